@@ -1,0 +1,1 @@
+kvatlas_module(blockmgr kvatlas::events kvatlas::transport kvatlas::gpu PkgConfig::prometheus)

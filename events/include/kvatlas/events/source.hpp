@@ -1,0 +1,48 @@
+// A source is one cache: a worker and a data-parallel rank.
+#pragma once
+
+#include <kvatlas/events/types.hpp>
+
+#include <array>
+#include <compare>
+#include <string>
+
+namespace kvatlas {
+
+/// Each text is UTF-8 of 1 to 512 bytes. Sources of different models or routing groups never match each other.
+struct SourceKey {
+  std::string model;
+  std::string routing_group = "default";
+  std::string worker;
+  std::uint32_t dp_rank = 0;
+
+  friend auto operator<=>(const SourceKey&, const SourceKey&) = default;
+};
+
+/// What a source says about itself in each heartbeat.
+struct SourceInfo {
+  /// Tokens in a block; 0 while it is not known. A change empties the source.
+  std::uint32_t block_size = 0;
+  /// Where its requests go, such as "http://host:8000"; empty if they do not go through the proxy.
+  std::string url;
+  /// The blocks that each tier can hold; 0 if unknown or absent.
+  std::array<std::uint64_t, tier_count> capacity_blocks{};
+  /// A tier that keeps blocks in aligned groups of this many serves only whole groups.
+  std::array<std::uint32_t, tier_count> group_blocks{1, 1, 1};
+  std::uint32_t running_requests = 0;
+  std::uint32_t waiting_requests = 0;
+  /// False if the publisher is not the engine, so that its heartbeat does not show that the engine is up.
+  bool in_engine = true;
+  /// False if some of the cache's history is lost, so that it may hold blocks that were not announced.
+  bool history_complete = true;
+  /// Something that an operator should hear about, with its remedy; empty if all is well.
+  std::string problem;
+
+  friend bool operator==(const SourceInfo&, const SourceInfo&) = default;
+};
+
+/// Throws std::invalid_argument, naming the field, if a value is outside its limits.
+void validate(const SourceKey& key);
+void validate(const SourceInfo& info);
+
+}  // namespace kvatlas

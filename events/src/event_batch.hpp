@@ -1,0 +1,56 @@
+#pragma once
+
+#include <kvatlas/events/event_sink.hpp>
+
+#include <vector>
+
+namespace kvatlas {
+
+/// Events kept in order, to be played later. It allocates nothing once it has grown and been reset.
+///
+/// Neighbouring events that say the same together are joined: removals from one tier, and stores that continue one
+/// chain. The index is much faster on the joined form than on the single-hash removals that vLLM sends.
+class EventBatch final : public EventSink {
+ public:
+  void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override;
+  void stored_by_name(Tier tier, std::span<const BlockName> names) override;
+  void removed(Tier tier, std::span<const BlockName> names) override;
+  void cleared() override;
+
+  /// As stored() and removed(), but the caller fills the returned blocks or names in place, before the next call.
+  std::span<StoredBlock> add_stored(Tier tier, std::optional<BlockName> parent, std::size_t count);
+  std::span<BlockName> add_removed(Tier tier, std::size_t count) { return add_names(Kind::removed, tier, count); }
+
+  void play(EventSink& sink) const;
+
+  /// Forgets the events and keeps the memory.
+  void reset();
+
+  bool empty() const { return events_.empty(); }
+  std::size_t event_count() const { return events_.size(); }
+  /// How many blocks the events name in all.
+  std::size_t block_count() const { return blocks_.size() + names_.size(); }
+  std::size_t size_bytes() const;
+
+ private:
+  enum class Kind : std::uint8_t { stored, stored_by_name, removed, cleared };
+  struct Event {
+    Kind kind;
+    Tier tier;
+    std::optional<BlockName> parent;
+    std::size_t count;
+  };
+
+  bool ends_with(Kind kind, Tier tier) const {
+    return !events_.empty() && events_.back().kind == kind && events_.back().tier == tier;
+  }
+  void count_stored(Tier tier, std::optional<BlockName> parent, std::size_t count);
+  void count_names(Kind kind, Tier tier, std::size_t count);
+  std::span<BlockName> add_names(Kind kind, Tier tier, std::size_t count);
+
+  std::vector<Event> events_;
+  std::vector<StoredBlock> blocks_;
+  std::vector<BlockName> names_;
+};
+
+}  // namespace kvatlas

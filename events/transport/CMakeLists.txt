@@ -1,0 +1,1 @@
+kvatlas_module(transport kvatlas::events PkgConfig::nats ${KVATLAS_ZMQ} PkgConfig::zstd ZLIB::ZLIB spdlog::spdlog)

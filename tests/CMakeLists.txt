@@ -1,0 +1,22 @@
+# Debian 12 has Catch2 version 2, and Ubuntu 24.04 has version 3.
+find_package(Catch2 REQUIRED)
+
+# Tests spend their time in the optimised libraries, so their own code is built for a quick compile.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-O0>")
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support})
+target_link_libraries(test_support PUBLIC kvatlas::events Catch2::Catch2)
+set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS KVATLAS_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+
+# tests/MODULE/ becomes build/tests/test_MODULE.
+foreach(module events transport gpu blockmgr indexer router tools)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${module}/*.cpp)
+  if(sources)
+    add_executable(test_${module} ${sources})
+    target_link_libraries(test_${module} PRIVATE test_support kvatlas::${module})
+    add_test(NAME ${module} COMMAND test_${module})
+    set_tests_properties(${module} PROPERTIES TIMEOUT 900)
+  endif()
+endforeach()
