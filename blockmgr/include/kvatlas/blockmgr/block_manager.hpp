@@ -1,0 +1,118 @@
+// Decides which block of memory holds which tokens, in up to three tiers, and announces every change.
+//
+// Every method is thread-safe. Without a Storage the manager only keeps the books: it starts no thread of its own,
+// reads no clock, and blocks move between tiers at once, so it also serves simulations.
+//
+// A released block stays cached. Eviction takes leaves only (blocks that no cached block follows), lowest priority
+// first, then least recently used.
+#pragma once
+
+#include <kvatlas/blockmgr/slot.hpp>
+#include <kvatlas/transport/publisher.hpp>
+
+#include <array>
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kvatlas {
+
+class Storage;
+
+struct BlockManagerOptions {
+  /// Tokens in a block.
+  std::uint32_t block_size = 16;
+  std::uint32_t device_blocks = 0;
+
+  /// Holds and moves the lower tiers' bytes, and knows their sizes: see storage.hpp.
+  std::shared_ptr<Storage> storage;
+  /// Sizes of lower tiers that hold no bytes, for simulations. They must be 0 if there is a `storage`.
+  std::uint32_t simulated_host_blocks = 0;
+  std::uint32_t simulated_disk_blocks = 0;
+  /// Spares the disk: a block is written there on its second use. If false, on its first.
+  bool disk_filter = true;
+
+  /// Receives the events, in place of a publisher. It is called under the manager's lock, so it must not call the
+  /// manager, and it must outlive the manager.
+  EventSink* events = nullptr;
+  /// By default PublisherOptions::from_environment(). Publishing is off while its URL is empty. The manager fills in
+  /// the block size and the capacities.
+  std::optional<PublisherOptions> publisher;
+};
+
+struct SlotOptions {
+  HashSeed seed = HashSeed::plain;
+  Priority priority = 0;
+};
+
+/// The first four count blocks as they are now; the others count blocks since the start.
+struct TierStats {
+  std::uint64_t capacity = 0;
+  std::uint64_t free = 0;
+  /// Registered, whether in use or not.
+  std::uint64_t cached = 0;
+  /// Free or evictable: the most that can be allocated.
+  std::uint64_t available = 0;
+
+  std::uint64_t stored = 0;
+  std::uint64_t evicted = 0;
+  /// Matched in this tier.
+  std::uint64_t hits = 0;
+  /// Copied into this tier from a higher one.
+  std::uint64_t offloaded = 0;
+  /// Not copied into this tier because the queue or the tier was full, or the block had gone.
+  std::uint64_t offloads_dropped = 0;
+  /// Copied from this tier to the device.
+  std::uint64_t onboarded = 0;
+  /// Copies into or out of this lower tier that failed.
+  std::uint64_t failed = 0;
+};
+
+class BlockManager {
+ public:
+  /// Throws std::invalid_argument for bad options.
+  explicit BlockManager(const BlockManagerOptions& options);
+  /// Lets queued offloads finish.
+  ~BlockManager();
+  BlockManager(const BlockManager&) = delete;
+  BlockManager& operator=(const BlockManager&) = delete;
+
+  /// Starts a request. The slot holds no block yet.
+  Slot open(std::span<const Token> prompt, const SlotOptions& options = {});
+  /// The same for a caller that hashes for itself. `blocks` may go on past the prompt, for output that is known
+  /// beforehand. Tokens beyond `blocks` can be given room, but are never cached.
+  Slot open(std::span<const LocalHash> blocks, std::size_t prompt_tokens, Priority priority = 0);
+
+  /// How much of a chain is cached. Changes nothing.
+  Match lookup(std::span<const LocalHash> chain) const;
+
+  /// All `count` blocks of the device or host tier, or nothing if that many were not available within the time.
+  std::optional<std::vector<MutableBlock>> allocate(Tier tier, std::size_t count,
+                                                    std::chrono::milliseconds timeout = {});
+  /// Registers a full block under `parent`, or as the start of a chain if that is null. If its tier already has such
+  /// a block, that one is returned and this one is freed.
+  Block register_block(MutableBlock block, const Block* parent, LocalHash local, Priority priority = 0);
+  /// The longest prefix of a chain that one tier holds.
+  std::vector<Block> match(std::span<const LocalHash> chain, Tier tier = Tier::device);
+
+  /// Empties every tier and announces Cleared, as is needed when the weights change. Blocks in use stay with their
+  /// holders, but neither they nor blocks that follow them are ever matched.
+  void reset();
+
+  /// Waits until no transfer is queued or under way. False if one still is after the time.
+  bool drain(std::chrono::milliseconds timeout);
+
+  std::uint32_t block_size() const;
+  TierStats stats(Tier tier) const;
+  /// The statistics of every tier in Prometheus's text format.
+  std::string metrics() const;
+  /// The publisher that the manager made, or null.
+  Publisher* publisher() const;
+
+ private:
+  std::unique_ptr<Publisher> publisher_;
+  std::shared_ptr<blockmgr::Cache> cache_;
+};
+
+}  // namespace kvatlas
