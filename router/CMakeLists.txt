@@ -1,1 +1,1 @@
-kvatlas_module(router kvatlas::indexer kvatlas::transport OpenSSL::SSL PkgConfig::prometheus tomlplusplus::tomlplusplus)
+kvatlas_module(router kvatlas::indexer kvatlas::transport OpenSSL::SSL PkgConfig::prometheus)

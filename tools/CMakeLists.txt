@@ -1,7 +1,9 @@
 kvatlas_module(tools kvatlas::router kvatlas::blockmgr kvatlas::indexer kvatlas::transport tomlplusplus::tomlplusplus)
+# These run once at start-up, and their libraries are slow to optimise.
+set_source_files_properties(src/cli/parser.cpp src/cli/config_file.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/main.cpp)
-  add_executable(kvatlas main.cpp)
-  target_link_libraries(kvatlas PRIVATE kvatlas::tools)
-  target_compile_definitions(kvatlas PRIVATE KVATLAS_VERSION="${PROJECT_VERSION}")
-endif()
+# Each command registers itself, so it must be part of the program: a library's unreferenced objects are left out.
+file(GLOB commands CONFIGURE_DEPENDS commands/*.cpp)
+add_executable(kvatlas main.cpp ${commands})
+target_link_libraries(kvatlas PRIVATE kvatlas::tools)
+set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS KVATLAS_VERSION="${PROJECT_VERSION}")
