@@ -1,4 +1,4 @@
-# Header-only libraries (Boost, CLI11, cppzmq, msgpack, nlohmann/json, xxHash) come from the system include path.
+# Header-only libraries (Boost, CLI11, cppzmq, msgpack, nlohmann/json, robin-map, xxHash) come from the system include path.
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(OpenSSL REQUIRED)

@@ -202,6 +202,7 @@ class Catalog {
   friend class CatalogSource;
   using PoolKey = std::pair<std::string, std::string>;
 
+  std::vector<Index> indexes() const;
   void describe_again(const SourceKey& key);
   void publish_pool(const PoolKey& key, Pool pool);
   void wrote(std::size_t blocks);

@@ -58,6 +58,7 @@ struct SourceCounts {
   std::uint64_t trimmed_blocks = 0;
 };
 
+/// A copy of an Index is another handle on the same one.
 class Index {
  public:
   class Source;

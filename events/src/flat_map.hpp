@@ -1,0 +1,38 @@
+// The hash table for hot paths, with a hash that spreads any 64-bit key. Names may be small consecutive numbers.
+#pragma once
+
+#include <tsl/robin_map.h>
+
+#include <utility>
+
+#include "events/src/mix.hpp"
+
+namespace kvatlas {
+
+struct MixHash {
+  template <typename Key>
+  std::size_t operator()(const Key& key) const {
+    if constexpr (requires { key.hash(); }) {
+      return key.hash();
+    } else {
+      return mix(static_cast<std::uint64_t>(key));
+    }
+  }
+};
+
+/// A key is an integer, an enumeration, or has a hash() method. An insertion or erasure invalidates iterators.
+template <typename Key, typename Value>
+using FlatMap = tsl::robin_map<Key, Value, MixHash>;
+
+template <typename Key, typename Value>
+std::size_t memory_of(const FlatMap<Key, Value>& map) {
+  return map.bucket_count() * (sizeof(std::pair<Key, Value>) + sizeof(std::uint64_t));
+}
+
+/// Gives memory back once a table is mostly empty.
+template <typename Key, typename Value>
+void shrink_if_sparse(FlatMap<Key, Value>& map) {
+  if (map.bucket_count() > 64 && map.size() * 16 < map.bucket_count()) map.rehash(map.size() * 4);
+}
+
+}  // namespace kvatlas

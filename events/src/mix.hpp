@@ -1,0 +1,25 @@
+// Cheap mixing of 64-bit words, for tables and for the digest.
+#pragma once
+
+#include <kvatlas/events/types.hpp>
+
+namespace kvatlas {
+
+/// The two halves of the 128-bit product, joined by exclusive or.
+constexpr std::uint64_t fold_multiply(std::uint64_t a, std::uint64_t b) {
+  const __uint128_t product = static_cast<__uint128_t>(a) * b;
+  return static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64);
+}
+
+constexpr std::uint64_t mix(std::uint64_t value) {
+  return fold_multiply(value ^ 0x2d358dccaa6c78a5U, 0x9e3779b97f4a7c15U);
+}
+
+/// One held block's share of its source's digest, which is the wrapping sum of these. Part of the wire format.
+constexpr std::uint64_t block_digest(BlockName name, LocalHash local, std::uint32_t depth, Tier tier) {
+  const std::uint64_t place = (std::uint64_t{depth} * 4 + static_cast<std::uint64_t>(tier) + 1) * 0x9e3779b97f4a7c15U;
+  return fold_multiply(static_cast<std::uint64_t>(name) ^ 0x8bb84b93962eacc9U,
+                       static_cast<std::uint64_t>(local) + place);
+}
+
+}  // namespace kvatlas

@@ -1,0 +1,107 @@
+#include <utility>
+
+#include "indexer/src/catalog.hpp"
+
+namespace kvatlas {
+
+std::string_view to_string(FeedKind kind) {
+  constexpr std::array<std::string_view, 5> names{"none", "nats", "zmq", "dynamo", "log"};
+  return names.at(static_cast<std::size_t>(kind));
+}
+
+std::string_view to_string(SyncState state) {
+  constexpr std::array<std::string_view, 4> names{"exact", "recovering", "partial", "trimmed"};
+  return names.at(static_cast<std::size_t>(state));
+}
+
+CatalogSource::CatalogSource(Catalog& catalog, SourceId id, SourceKey key, FeedKind feed, bool count_copies,
+                             std::unique_ptr<Index::Source> blocks)
+    : catalog_(catalog),
+      id_(id),
+      key_(std::move(key)),
+      feed_(feed),
+      count_copies_(count_copies),
+      blocks_(std::move(blocks)) {}
+
+void CatalogSource::write(const std::function<void(Index::Source&)>& change) {
+  const std::lock_guard write_guard(write_mutex_);
+  if (!blocks_) return;
+  change(*blocks_);
+  const SourceCounts counts = blocks_->counts();
+  const std::lock_guard guard(mutex_);
+  if (counts.clears != counts_.clears) trimmed_ = false;
+  if (counts.trimmed_blocks != counts_.trimmed_blocks) trimmed_ = true;
+  counts_ = counts;
+}
+
+void CatalogSource::apply(const EventBatch& events) {
+  write([&](Index::Source& blocks) { events.play(blocks); });
+  catalog_.wrote(events.block_count());
+}
+
+void CatalogSource::replace(const EventBatch& events) {
+  write([&](Index::Source& blocks) {
+    blocks.replace([&](EventSink& sink) { events.play(sink); });
+    const std::lock_guard guard(mutex_);
+    trimmed_ = false;
+  });
+  catalog_.wrote(events.block_count());
+}
+
+void CatalogSource::clear() { replace({}); }
+
+void CatalogSource::dump(EventSink& sink) const {
+  const std::lock_guard write_guard(write_mutex_);
+  if (blocks_) blocks_->dump(sink);
+}
+
+SourceInfo CatalogSource::info() const {
+  const std::lock_guard guard(mutex_);
+  return info_;
+}
+
+void CatalogSource::set_info(const SourceInfo& info) {
+  validate(info);
+  SourceInfo old;
+  {
+    const std::lock_guard guard(mutex_);
+    old = std::exchange(info_, info);
+  }
+  if (old.block_size != 0 && info.block_size != 0 && old.block_size != info.block_size) clear();
+  block_size_ = info.block_size;
+  if (old.group_blocks != info.group_blocks) {
+    write([&](Index::Source& blocks) { blocks.set_group_blocks(info.group_blocks); });
+  }
+  old.running_requests = info.running_requests;
+  old.waiting_requests = info.waiting_requests;
+  old.problem = info.problem;
+  if (old != info) catalog_.describe_again(key_);
+}
+
+SyncState CatalogSource::state() const {
+  return trimmed_ && status_.state != SyncState::recovering ? SyncState::trimmed : status_.state;
+}
+
+FeedStatus CatalogSource::status() const {
+  const std::lock_guard guard(mutex_);
+  FeedStatus status = status_;
+  status.state = state();
+  return status;
+}
+
+void CatalogSource::update_status(const std::function<void(FeedStatus&)>& change) {
+  const std::lock_guard guard(mutex_);
+  change(status_);
+}
+
+SourceCounts CatalogSource::counts() const {
+  const std::lock_guard guard(mutex_);
+  return counts_;
+}
+
+SourceVitals CatalogSource::vitals() const {
+  const std::lock_guard guard(mutex_);
+  return {state(), status_.silent, info_.block_size, counts_.blocks, info_.capacity_blocks, counts_.removed_blocks};
+}
+
+}  // namespace kvatlas

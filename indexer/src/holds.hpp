@@ -1,0 +1,50 @@
+// Who holds which stretches of one run.
+#pragma once
+
+#include <kvatlas/events/types.hpp>
+
+#include <span>
+#include <vector>
+
+namespace kvatlas {
+
+/// A source's small number inside one tree. It is used again after the source has left.
+enum class Seat : std::uint32_t {};
+
+/// One tier of one source. They order by seat, then tier.
+enum class Holder : std::uint32_t {};
+
+constexpr Holder holder_of(Seat seat, Tier tier) {
+  return Holder{static_cast<std::uint32_t>(seat) << 2 | static_cast<std::uint32_t>(tier)};
+}
+constexpr Seat seat_of(Holder holder) { return Seat{static_cast<std::uint32_t>(holder) >> 2}; }
+constexpr Tier tier_of(Holder holder) { return static_cast<Tier>(static_cast<std::uint32_t>(holder) & 3); }
+
+/// The blocks at offsets [begin, end).
+struct Hold {
+  Holder holder;
+  std::uint32_t begin;
+  std::uint32_t end;
+};
+
+/// Sorted by holder, then offset. One holder's stretches neither overlap nor touch, so it usually has one.
+class Holds {
+ public:
+  void add(Hold hold);
+  /// The holder must hold the whole stretch.
+  void remove(Hold hold);
+  void remove_all(Seat seat);
+
+  bool overlaps(Hold hold) const;
+  std::span<const Hold> all() const { return holds_; }
+  std::size_t memory_bytes() const { return holds_.capacity() * sizeof(Hold); }
+
+ private:
+  /// The holder's first stretch that ends at or after `offset`, or where one would go.
+  std::size_t position(Holder holder, std::uint32_t offset) const;
+  void erase(std::size_t first, std::size_t last);
+
+  std::vector<Hold> holds_;
+};
+
+}  // namespace kvatlas

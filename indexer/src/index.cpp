@@ -1,0 +1,182 @@
+#include <kvatlas/indexer/index.hpp>
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+#include <stdexcept>
+
+#include "events/src/block_hashing.hpp"
+#include "indexer/src/ledger.hpp"
+
+namespace kvatlas {
+
+struct Index::Shared {
+  class Writer;
+  class Member;
+
+  RunTree tree;
+  std::mutex writer_mutex;
+  std::list<Ledger> ledgers;
+};
+
+/// Owns one ledger, and takes the writers' turn for each use of it.
+class Index::Shared::Writer final : public EventSink {
+ public:
+  Writer(Shared& shared, const SourceOptions& options) : shared_(shared) {
+    const std::lock_guard guard(shared_.writer_mutex);
+    ledger = shared_.ledgers.emplace(shared_.ledgers.end(), shared_.tree, options);
+  }
+  ~Writer() override {
+    const std::lock_guard guard(shared_.writer_mutex);
+    shared_.ledgers.erase(ledger);
+  }
+  Writer(const Writer&) = delete;
+  Writer& operator=(const Writer&) = delete;
+
+  void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override {
+    const std::lock_guard guard(shared_.writer_mutex);
+    ledger->stored(tier, parent, blocks);
+  }
+  void stored_by_name(Tier tier, std::span<const BlockName> names) override {
+    const std::lock_guard guard(shared_.writer_mutex);
+    ledger->stored_by_name(tier, names);
+  }
+  void removed(Tier tier, std::span<const BlockName> names) override {
+    const std::lock_guard guard(shared_.writer_mutex);
+    ledger->removed(tier, names);
+  }
+  void cleared() override {
+    const std::lock_guard guard(shared_.writer_mutex);
+    ledger->cleared();
+  }
+
+  std::list<Ledger>::iterator ledger;
+
+ private:
+  Shared& shared_;
+};
+
+class Index::Shared::Member final : public Source {
+ public:
+  Member(std::shared_ptr<Shared> shared, SourceId id, const SourceOptions& options)
+      : shared_(std::move(shared)),
+        options_(options),
+        occupant_{.id = id, .visible = true},
+        writer_(*shared_, options) {
+    set_group_blocks(occupant_.group_blocks);
+  }
+
+  void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override {
+    writer_.stored(tier, parent, blocks);
+  }
+  void stored_by_name(Tier tier, std::span<const BlockName> names) override { writer_.stored_by_name(tier, names); }
+  void removed(Tier tier, std::span<const BlockName> names) override { writer_.removed(tier, names); }
+  void cleared() override { writer_.cleared(); }
+
+  void replace(const std::function<void(EventSink&)>& play) override {
+    Writer other(*shared_, options_);
+    play(other);
+    const std::lock_guard guard(shared_->writer_mutex);
+    // The running totals go on as they were: building a snapshot is not the cache's own traffic.
+    add_totals(earlier_, *writer_.ledger, 1);
+    add_totals(earlier_, *other.ledger, -std::uint64_t{1});
+    shared_->tree.move_occupant(writer_.ledger->seat(), other.ledger->seat(), occupant_);
+    std::swap(writer_.ledger, other.ledger);
+  }
+
+  void dump(EventSink& sink) const override {
+    EventBatch events;
+    {
+      const std::lock_guard guard(shared_->writer_mutex);
+      writer_.ledger->dump(events);
+    }
+    events.play(sink);
+  }
+
+  void set_group_blocks(const std::array<std::uint32_t, tier_count>& group_blocks) override {
+    if (std::ranges::count(group_blocks, 0U) > 0) throw std::invalid_argument("a group of blocks cannot be empty");
+    const std::lock_guard guard(shared_->writer_mutex);
+    occupant_.group_blocks = group_blocks;
+    shared_->tree.move_occupant(writer_.ledger->seat(), writer_.ledger->seat(), occupant_);
+  }
+
+  SourceCounts counts() const override {
+    const std::lock_guard guard(shared_->writer_mutex);
+    const Ledger& ledger = *writer_.ledger;
+    SourceCounts counts = earlier_;
+    counts.blocks = ledger.held_blocks();
+    counts.orphan_blocks = ledger.orphans().size();
+    counts.digest = ledger.digest();
+    add_totals(counts, ledger, 1);
+    return counts;
+  }
+
+ private:
+  static void add_totals(SourceCounts& counts, const Ledger& ledger, std::uint64_t times) {
+    const Resolver::Totals& totals = ledger.totals();
+    counts.stored_blocks += times * totals.stored_blocks;
+    counts.removed_blocks += times * totals.removed_blocks;
+    counts.clears += times * totals.clears;
+    counts.orphaned_blocks += times * totals.orphaned_blocks;
+    counts.unknown_names += times * totals.unknown_names;
+    counts.refused_stores += times * totals.refused_stores;
+    counts.dropped_orphan_blocks += times * ledger.orphans().dropped();
+    counts.trimmed_blocks += times * ledger.forgotten_blocks();
+  }
+
+  std::shared_ptr<Shared> shared_;
+  SourceOptions options_;
+  RunTree::Occupant occupant_;
+  SourceCounts earlier_;
+  Writer writer_;
+};
+
+Index::Index() : shared_(std::make_shared<Shared>()) {}
+
+std::unique_ptr<Index::Source> Index::add_source(SourceId id, const SourceOptions& options) {
+  return std::make_unique<Shared::Member>(shared_, id, options);
+}
+
+void Index::match(std::span<const LocalHash> hashes, std::vector<Match>& matches) const {
+  shared_->tree.match(hashes, matches);
+}
+
+void Index::match(std::span<const Token> tokens, std::uint32_t block_size, HashSeed seed,
+                  std::vector<Match>& matches) const {
+  check_block_size(block_size);
+  // Hashing costs far more than a walk, and must not happen under the lock. So hash a little, walk, and double that
+  // while some source holds all of it.
+  constexpr std::size_t first_tokens = 1024;
+  const std::size_t blocks = tokens.size() / block_size;
+  thread_local std::vector<LocalHash> hashes;
+  hashes.clear();
+  do {
+    const std::size_t done = hashes.size();
+    hashes.resize(std::min(blocks, std::max(2 * done, first_tokens / block_size + 1)));
+    hash_blocks(tokens.data() + done * block_size, block_size, seed, std::span(hashes).subspan(done));
+  } while (shared_->tree.match(hashes, matches) && hashes.size() < blocks);
+}
+
+std::size_t Index::memory_bytes() const {
+  const std::lock_guard guard(shared_->writer_mutex);
+  std::size_t bytes = shared_->tree.memory_bytes();
+  for (const Ledger& ledger : shared_->ledgers) bytes += ledger.memory_bytes();
+  return bytes;
+}
+
+void Index::forget_coldest(double share) {
+  if (!(share > 0)) return;
+  share = std::min(share, 1.0);
+  const std::lock_guard guard(shared_->writer_mutex);
+  std::vector<Ledger::Warmth> warmths;
+  for (const Ledger& ledger : shared_->ledgers) ledger.list_warmth(warmths);
+  Ledger::Warmth limit = 0;
+  if (!warmths.empty()) {
+    const auto last = warmths.begin() + static_cast<std::ptrdiff_t>(share * static_cast<double>(warmths.size() - 1));
+    std::nth_element(warmths.begin(), last, warmths.end());
+    limit = *last;
+  }
+  for (Ledger& ledger : shared_->ledgers) ledger.forget_cold(limit, share);
+}
+
+}  // namespace kvatlas

@@ -1,0 +1,61 @@
+// One source's blocks: its names, and its holds on the tree. Only the tree's writer uses it.
+#pragma once
+
+#include "events/src/resolver.hpp"
+#include "indexer/src/name_table.hpp"
+#include "indexer/src/run_tree.hpp"
+
+namespace kvatlas {
+
+class Ledger final : public Resolver {
+ public:
+  /// Orders pages of blocks from the first to forget: the least recently used, and of those the deepest.
+  using Warmth = std::uint64_t;
+
+  Ledger(RunTree& tree, const SourceOptions& options)
+      : Resolver(options.max_orphan_blocks, options.count_copies), tree_(tree), seat_(tree.take_seat()) {}
+  ~Ledger() override;
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+
+  Seat seat() const { return seat_; }
+  void dump(EventBatch& events) const;
+  std::size_t memory_bytes() const;
+
+  /// Appends the warmth of each page.
+  void list_warmth(std::vector<Warmth>& warmths) const;
+  /// Forgets the pages that are no warmer than `limit`, and this share of the orphans.
+  void forget_cold(Warmth limit, double orphan_share);
+  std::uint64_t forgotten_blocks() const { return forgotten_blocks_; }
+
+ private:
+  struct Spot {
+    const Run* run;
+    std::uint32_t offset;
+    Tier tier;
+
+    std::size_t hash() const { return mix(mix(reinterpret_cast<std::uintptr_t>(run)) + offset); }
+    friend bool operator==(const Spot&, const Spot&) = default;
+  };
+
+  std::optional<LocalHash> local_of(BlockName name) const override;
+  std::size_t attach(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override;
+  void hold(Tier tier, std::span<const BlockName> names) override;
+  void release(Tier tier, std::span<const BlockName> names) override;
+  void release_all() override;
+
+  std::size_t name_stretch(Tier tier, Stretch stretch, std::span<const StoredBlock> blocks, NameTable::Found& last);
+  void hold_found(Tier tier, const NameTable::Found& found, Stretch& pending);
+  void hold_stretch(Tier tier, Stretch stretch);
+  void release_stretch(Tier tier, Stretch stretch);
+  std::vector<Run*> held_runs() const;
+
+  RunTree& tree_;
+  Seat seat_;
+  NameTable names_;
+  /// Where several names stand for one block: how many hold it besides the first.
+  FlatMap<Spot, std::uint32_t> aliases_;
+  std::uint64_t forgotten_blocks_ = 0;
+};
+
+}  // namespace kvatlas

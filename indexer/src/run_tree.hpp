@@ -1,0 +1,124 @@
+// The tree of local hashes, compressed into runs.
+//
+// A run is a flat array of consecutive blocks, so a lookup pays a cache miss for each branch and not for each block.
+// Runs never split: a branch hangs off (run, offset), and so the place of a held block never changes.
+//
+// Invariant: a run is exactly as long as its furthest hold or branch needs, and is freed when it needs no block.
+//
+// match() may be called from any thread at any time. Every other method is for the one writer, which reads freely and
+// takes the lock only to change what lookups read.
+#pragma once
+
+#include <kvatlas/indexer/index.hpp>
+
+#include "events/src/flat_map.hpp"
+#include "indexer/src/holds.hpp"
+#include "indexer/src/read_mostly_lock.hpp"
+
+namespace kvatlas {
+
+struct Run {
+  struct Fork {
+    std::uint32_t offset;
+    std::uint32_t branches;
+  };
+
+  LocalHash* locals = nullptr;  // from malloc, since realloc trims a tail without moving the rest
+  std::uint32_t size = 0;
+  /// The tree's clock when a store or a lookup last came through. Never earlier than that of a run below it.
+  mutable std::atomic<std::uint32_t> used{0};
+  Holds holds;
+  std::vector<Fork> forks;  // by offset
+
+  Run* parent = nullptr;
+  std::uint32_t parent_offset = 0;
+  /// How many blocks come before this run's first.
+  std::uint32_t depth = 0;
+  std::uint32_t capacity = 0;
+};
+
+/// The point before a run's block at `offset`, which is also the point after the one at offset - 1.
+struct Place {
+  Run* run;
+  std::uint32_t offset;
+
+  friend bool operator==(const Place&, const Place&) = default;
+};
+
+/// The blocks of a run at offsets [begin, end).
+struct Stretch {
+  Run* run = nullptr;
+  std::uint32_t begin = 0;
+  std::uint32_t end = 0;
+};
+
+class RunTree {
+ public:
+  /// What lookups need to know about a source.
+  struct Occupant {
+    SourceId id{};
+    bool visible = false;
+    std::array<std::uint32_t, tier_count> group_blocks{1, 1, 1};
+  };
+
+  /// Returns whether some source holds all of `hashes`, so that more of them could lengthen a match.
+  bool match(std::span<const LocalHash> hashes, std::vector<Match>& matches) const;
+
+  /// A new seat is invisible to lookups. A seat must hold nothing when it is left.
+  Seat take_seat();
+  void leave_seat(Seat seat);
+  /// Gives `to` this occupant and hides `from`, in one step. They may be the same seat.
+  void move_occupant(Seat from, Seat to, const Occupant& occupant);
+
+  Place root() { return {&root_, 0}; }
+
+  /// The stretch that the first blocks of a chain after `place` lie in, at least one. It is made if it is not there,
+  /// and then the caller must hold all of it or call prune().
+  Stretch follow(Place place, std::span<const StoredBlock> blocks);
+
+  void hold(Holder holder, Stretch stretch);
+  /// These may free the run.
+  void release(Holder holder, Stretch stretch);
+  void release_all(Seat seat, Run* run);
+  void prune(Run* run);
+
+  std::size_t memory_bytes() const;
+
+ private:
+  struct BranchKey {
+    const Run* run;
+    LocalHash local;
+    std::uint32_t offset;
+
+    std::size_t hash() const {
+      return mix(static_cast<std::uint64_t>(local) + mix(reinterpret_cast<std::uintptr_t>(run) + offset));
+    }
+    friend bool operator==(const BranchKey&, const BranchKey&) = default;
+  };
+
+  Run* branch(const Run* run, std::uint32_t offset, LocalHash local) const {
+    if (run->forks.empty()) return nullptr;
+    const auto found = branches_.find({run, local, offset});
+    return found == branches_.end() ? nullptr : found->second;
+  }
+
+  Stretch append(Run* run, std::span<const StoredBlock> blocks);
+  Stretch add_branch(Place place, std::span<const StoredBlock> blocks);
+  void reallocate(Run* run, std::uint32_t capacity);
+  void unlink(Run* run);
+  void prune_locked(Run* run);
+  void mark_used(Run* run, std::uint32_t blocks);
+
+  mutable ReadMostlyLock lock_;
+  Run root_;  // it has no blocks, only branches
+  FlatMap<BranchKey, Run*> branches_;
+  std::vector<Occupant> occupants_;
+  // It ticks once in many stored blocks, so that lookups seldom have to write a run's time.
+  std::atomic<std::uint32_t> clock_{1};
+
+  alignas(64) std::vector<Seat> free_seats_;
+  std::uint64_t blocks_since_tick_ = 0;
+  std::size_t run_bytes_ = 0;
+};
+
+}  // namespace kvatlas
