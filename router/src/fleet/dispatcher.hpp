@@ -3,9 +3,12 @@
 #pragma once
 
 #include "router/src/fleet/fleet.hpp"
+#include "router/src/fleet/unknown_models.hpp"
 #include "router/src/select/selector.hpp"
 
 namespace kvatlas {
+
+inline constexpr std::size_t default_max_tokens = std::size_t{1} << 24;
 
 /// Nothing here is owned. With no tokens, hashes or text, the request is routed by load alone.
 struct Query {
@@ -27,10 +30,17 @@ struct Query {
   /// Members with these values of Member::url have been tried.
   std::span<const std::string> excluded_urls;
   SelectOptions options;
+
+  /// The prompt of an earlier choice, in place of all the above forms.
+  const Prompt* prompt = nullptr;
+  /// If set, only this worker will do, and only this rank.
+  std::string_view worker;
+  std::optional<std::uint32_t> dp_rank;
 };
 
 struct Choice {
-  /// Null if there is no worker. Then `status` is 404 for an unknown model and 503 otherwise, and `refusal` says why.
+  /// Null if there is no worker. Then `refusal` says why, and `status` is 404 for an unknown model, 413 for too many
+  /// tokens and 503 otherwise.
   const Member* member = nullptr;
   int status = 200;
   std::string refusal;
@@ -38,6 +48,7 @@ struct Choice {
   Decision decision;
   /// Holds the load after route().
   Reservation reservation;
+  Prompt prompt;
   const Team* team = nullptr;
   /// One for each of the team's members.
   std::vector<Candidate> candidates;
@@ -47,14 +58,19 @@ struct Choice {
   explicit operator bool() const { return member != nullptr; }
 };
 
+struct DispatcherOptions {
+  std::size_t max_tokens = default_max_tokens;
+  /// Hears of each choice that found a worker, on the thread that made it.
+  std::function<void(const Query&, const Choice&)> on_choice;
+  /// If set, it is told of queries for a model that no worker has.
+  UnknownModels* unknown_models = nullptr;
+};
+
 class Dispatcher {
  public:
-  /// Hears of each choice that found a worker, on the thread that made it.
-  using Observer = std::function<void(const Query&, const Choice&)>;
-
   /// Both must outlive it.
-  Dispatcher(Fleet& fleet, Selector& selector, Observer observer = {})
-      : fleet_(fleet), selector_(selector), observer_(std::move(observer)) {}
+  Dispatcher(Fleet& fleet, Selector& selector, DispatcherOptions options = {})
+      : fleet_(fleet), selector_(selector), options_(std::move(options)) {}
 
   // As the selector's methods of the same names.
   Choice select(const Query& query, Time now);
@@ -68,12 +84,11 @@ class Dispatcher {
   Fleet& fleet() const { return fleet_; }
 
  private:
-  Choice survey(const Query& query, Prompt& prompt) const;
   void conclude(const Query& query, Decision decision, Choice& choice) const;
 
   Fleet& fleet_;
   Selector& selector_;
-  Observer observer_;
+  DispatcherOptions options_;
 };
 
 }  // namespace kvatlas

@@ -17,6 +17,8 @@ enum class Health : std::uint8_t { unchecked, passing, failing };
 struct DrainMark {
   bool drained = false;
   std::uint64_t stamp = 0;
+
+  friend bool operator==(const DrainMark&, const DrainMark&) = default;
 };
 
 /// What an operator said about a source, as opposed to what the source says about itself.
@@ -42,6 +44,8 @@ struct Member {
   /// It was announced by a relay, whose heartbeat says nothing of the engine, and no check has passed yet.
   bool awaits_check = false;
   DrainMark drain;
+  /// Its events are known not to arrive, so the index may be out of date about it.
+  bool feed_cut = false;
   /// Unset while nobody has listed them.
   std::optional<std::set<std::string, std::less<>>> adapters;
 
@@ -81,33 +85,41 @@ class Fleet {
   std::shared_ptr<const FleetView> view() const;
 
   /// The outcome of a check of Member::url, or of a request that could not connect. Report every check, changed or
-  /// not: a URL counts as unchecked again when a new source comes to use it.
+  /// not: a source that is new at a URL counts as unchecked until the next one.
   void set_health(const std::string& url, bool passing, const std::string& error = {});
   /// The adapters that the engine at Member::url lists.
   void set_adapters(const std::string& url, std::vector<std::string> names);
 
-  /// A listing holds for whichever source has the key, now or later.
+  /// A listing holds for whichever source has the key, now or later, and for ranks of its worker that have none.
   void list(const SourceKey& key, Listing listing);
   void unlist(const SourceKey& key);
 
   /// Does nothing unless the stamp is larger than that of the source's present mark. The mark ends with the source.
   void mark(const CatalogSource& source, DrainMark mark);
+  /// Replaces the set of sources with Member::feed_cut.
+  void set_cut_feeds(std::set<SourceId> sources);
+
+  const Catalog& catalog() const { return catalog_; }
 
  private:
   struct Engine {
     Health health = Health::unchecked;
     std::string error;
     std::optional<std::vector<std::string>> adapters;
-    /// The newest source that has used its URL.
+    /// The newest source that uses its URL, now and at the last check. Addresses are reused, so that check says
+    /// nothing of later sources.
     SourceId newest{};
+    SourceId checked_up_to{};
   };
 
   void rebuild() const;
+  const Listing* find_listing(const SourceKey& key) const;
   Member describe(const std::shared_ptr<CatalogSource>& source) const;
 
   Catalog& catalog_;
   mutable std::shared_mutex mutex_;
   std::map<SourceKey, Listing> listings_;
+  std::set<SourceId> cut_feeds_;
   // Rebuilding drops the entries of these two that no source needs any more.
   mutable std::map<std::string, Engine> engines_;
   mutable std::map<SourceId, DrainMark> marks_;
