@@ -16,7 +16,9 @@
 
 namespace kvatlas {
 
+namespace routing {
 class Ledger;
+}
 class TrafficTrace;
 
 struct SelectorOptions {
@@ -71,9 +73,9 @@ class Reservation {
 
  private:
   friend class Selector;
-  Reservation(std::shared_ptr<Ledger> ledger, std::uint64_t ticket) : ledger_(std::move(ledger)), ticket_(ticket) {}
+  Reservation(std::shared_ptr<routing::Ledger> ledger, std::uint64_t ticket) : ledger_(std::move(ledger)), ticket_(ticket) {}
 
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<routing::Ledger> ledger_;
   std::uint64_t ticket_ = 0;
 };
 
@@ -138,7 +140,7 @@ class Selector {
   std::vector<TrafficSample> timeline() const;
 
  private:
-  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<routing::Ledger> ledger_;
 };
 
 }  // namespace kvatlas
