@@ -73,7 +73,8 @@ class Reservation {
 
  private:
   friend class Selector;
-  Reservation(std::shared_ptr<routing::Ledger> ledger, std::uint64_t ticket) : ledger_(std::move(ledger)), ticket_(ticket) {}
+  Reservation(std::shared_ptr<routing::Ledger> ledger, std::uint64_t ticket)
+      : ledger_(std::move(ledger)), ticket_(ticket) {}
 
   std::shared_ptr<routing::Ledger> ledger_;
   std::uint64_t ticket_ = 0;
