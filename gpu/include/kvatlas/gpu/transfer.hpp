@@ -67,6 +67,8 @@ struct TransferResult {
   bool ok() const { return failed.empty(); }
 };
 
+class Job;
+
 /// The outcome of a transfer, which goes on if this is dropped. Once it is ready, no block is touched any more.
 class Completion {
  public:
@@ -74,7 +76,7 @@ class Completion {
   TransferResult wait() const;
   std::optional<TransferResult> wait_for(std::chrono::milliseconds timeout) const;
 
-  /// Calls `callback` once: now if the transfer is complete, or else on a thread that completes or waits for it.
+  /// Calls `callback` once: now if the transfer is complete, or else on one of the engine's threads.
   /// It may submit transfers but not wait for one. What it throws is dropped.
   void then(std::function<void(const TransferResult&)> callback) const;
 
@@ -87,12 +89,12 @@ class Completion {
 
  private:
   friend class TransferEngine;
-  explicit Completion(std::shared_ptr<class Job> job) : job_(std::move(job)) {}
+  explicit Completion(std::shared_ptr<Job> job) : job_(std::move(job)) {}
   std::shared_ptr<Job> job_;
 };
 
 struct TransferOptions {
-  /// Threads for disk I/O and host copies, started as they are needed. Half of them at most write to disk.
+  /// Threads for disk reads and host copies, started as they are needed. Half as many more write to disk.
   std::uint32_t threads = 8;
   /// Transfers past this many unfinished ones fail at once.
   std::uint32_t max_transfers = 1U << 16;
@@ -113,7 +115,7 @@ class TransferEngine {
 
  private:
   class Impl;
-  std::shared_ptr<Impl> impl_;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace kvatlas::gpu

@@ -1,0 +1,46 @@
+# Looks for a CUDA toolkit of version 12 or later that works with this C++ compiler. Sets cuda_found, and with it
+# cuda_nvcc, cuda_flags, cuda_version, cuda_include and cuda_runtime, or else cuda_problem.
+set(KVATLAS_NVCC "" CACHE FILEPATH "The CUDA compiler; empty to look for one")
+
+if(KVATLAS_NVCC)
+  set(cuda_nvcc ${KVATLAS_NVCC})
+elseif(DEFINED ENV{CUDACXX})
+  set(cuda_nvcc $ENV{CUDACXX})
+else()
+  # The last place is within NVIDIA's Python wheels, which pip installs for a build of ours.
+  list(TRANSFORM CMAKE_PREFIX_PATH APPEND /nvidia/cu13/bin OUTPUT_VARIABLE wheels)
+  find_program(cuda_nvcc nvcc PATHS /usr/local/cuda/bin ${wheels} NO_CACHE)
+endif()
+if(NOT EXISTS "${cuda_nvcc}")
+  set(cuda_problem "nvcc was not found; set CUDACXX to it")
+  return()
+endif()
+
+execute_process(COMMAND ${cuda_nvcc} --version OUTPUT_VARIABLE banner)
+string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" match "${banner}")
+set(cuda_version ${CMAKE_MATCH_1})
+if(NOT match OR cuda_version VERSION_LESS 12.0)
+  set(cuda_problem "${cuda_nvcc} is not of CUDA 12 or later")
+  return()
+endif()
+
+file(REAL_PATH ${cuda_nvcc} real_nvcc)
+cmake_path(GET real_nvcc PARENT_PATH bin)
+cmake_path(GET bin PARENT_PATH prefix)
+file(GLOB targets ${prefix}/targets/*)
+find_path(cuda_include cuda_runtime_api.h HINTS ${targets} ${prefix} PATH_SUFFIXES include NO_CACHE)
+find_library(cuda_runtime libcudart_static.a HINTS ${targets} ${prefix} PATH_SUFFIXES lib lib64 NO_CACHE)
+if(NOT cuda_include OR NOT cuda_runtime)
+  set(cuda_problem "the toolkit of ${cuda_nvcc} lacks the runtime's headers or libcudart_static.a")
+  return()
+endif()
+file(REAL_PATH ${cuda_runtime} cuda_runtime)
+
+# A toolkit refuses a C++ compiler that is newer than itself. Preprocessing is enough to find that out.
+set(cuda_flags -std=c++17 -ccbin=${CMAKE_CXX_COMPILER})
+execute_process(COMMAND ${cuda_nvcc} ${cuda_flags} -E -x cu /dev/null RESULT_VARIABLE status OUTPUT_QUIET ERROR_VARIABLE why)
+if(NOT status EQUAL 0)
+  set(cuda_problem "${cuda_nvcc} does not work with ${CMAKE_CXX_COMPILER}:\n${why}")
+  return()
+endif()
+set(cuda_found TRUE)

@@ -1,0 +1,73 @@
+// One transfer in flight.
+//
+// Its blocks are split among tasks. Each task reports its failures and then finishes its blocks, and the one that
+// finishes the last block completes the job.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+
+#include "gpu/src/driver.hpp"
+
+namespace kvatlas::gpu {
+
+/// What jobs share with their engine, which they may outlive.
+struct EngineState {
+  std::atomic<bool> closing = false;
+  std::atomic<std::uint32_t> unfinished_jobs = 0;
+};
+
+/// Consecutive positions in Transfer::blocks.
+struct Slice {
+  std::uint32_t first = 0;
+  std::uint32_t count = 0;
+};
+
+class Job {
+ public:
+  Job(Transfer transfer, std::shared_ptr<EngineState> engine);
+
+  /// Valid for a task until it has finished its blocks.
+  const Transfer& transfer() const { return transfer_; }
+  std::span<const BlockMove> moves(Slice slice) const {
+    return std::span(transfer_.blocks).subspan(slice.first, slice.count);
+  }
+  Slice all() const { return {0, block_count_}; }
+  LayerRange layers() const { return layers_; }
+  ContentRange range() const { return range_; }
+
+  void cancel() { cancelled_ = true; }
+  /// Throws std::runtime_error if no more blocks should begin to move.
+  void check_not_cancelled() const;
+
+  /// Says that the whole job is over once `event` passes, so that waiters need not wait for a thread to notice.
+  void set_last_event(EventPtr event);
+  void set_checksum(std::uint32_t position, std::uint64_t checksum) { result_.checksums[position] = checksum; }
+  void fail(Slice slice, const std::string& error);
+  void finish(std::uint32_t blocks);
+
+ private:
+  friend class Completion;
+  using Callback = std::function<void(const TransferResult&)>;
+
+  EventPtr last_event();
+  void call(const Callback& callback) const;
+
+  Transfer transfer_;
+  const std::shared_ptr<EngineState> engine_;
+  const std::uint32_t block_count_;
+  const LayerRange layers_;
+  const ContentRange range_;
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<std::uint32_t> unfinished_blocks_;
+
+  std::mutex mutex_;
+  std::condition_variable completed_;
+  bool complete_ = false;
+  TransferResult result_;  // constant once complete
+  EventPtr last_event_;
+  std::vector<Callback> callbacks_;
+};
+
+}  // namespace kvatlas::gpu
