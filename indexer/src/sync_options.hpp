@@ -18,13 +18,15 @@ struct SyncOptions {
   std::size_t max_held_bytes = std::size_t{32} << 20;
 };
 
-/// Counts of messages that belong to no open source.
+/// What belongs to no one open source. All but `recovering` count messages.
 struct SyncTotals {
   std::uint64_t undecodable = 0;
   /// From a source that a limit of the catalog keeps out.
   std::uint64_t refused = 0;
   /// From an epoch that has ended or was removed.
   std::uint64_t late = 0;
+  /// Publishers whose snapshot is under way or waits for its turn, now.
+  std::size_t recovering = 0;
   /// The cause of the latest undecodable or refused one.
   std::string last_error;
 };

@@ -21,6 +21,8 @@ struct PublisherOptions {
   SourceInfo info;
   /// Set this if the engine announces each physical copy of a block, as vLLM does: two stores then need two removals.
   bool count_copies = false;
+  /// Without a goodbye, indexers keep the source's blocks until it has been silent for a while.
+  bool say_goodbye = true;
   /// Messages that wait for the broker may take this much. Further ones are dropped, and indexers repair the gap.
   std::size_t max_queue_bytes = std::size_t{32} << 20;
 
@@ -44,7 +46,7 @@ class Publisher final : public EventSink {
  public:
   /// Returns at once, whether or not a broker is there. Throws std::invalid_argument for bad options.
   explicit Publisher(const PublisherOptions& options);
-  /// Sends what is queued and a goodbye, waiting two seconds at most.
+  /// Sends what is queued and a goodbye. A broker that does not answer holds this up for a few seconds at most.
   ~Publisher() override;
   Publisher(const Publisher&) = delete;
   Publisher& operator=(const Publisher&) = delete;
