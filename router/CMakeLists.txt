@@ -1,1 +1,2 @@
 kvatlas_module(router kvatlas::indexer kvatlas::transport OpenSSL::SSL PkgConfig::prometheus)
+include(embed.cmake)
