@@ -114,9 +114,9 @@ class Transfer final : public Call, Link::User {
     link_.reset();
   }
 
-  void fail(const std::string& reason) {
+  void fail(const std::string& reason, bool reached = true) {
     close();
-    reader_.on_failure(reason);
+    reader_.on_failure({reason, reached});
   }
 
   void set_paused(bool paused) {
@@ -124,7 +124,7 @@ class Transfer final : public Call, Link::User {
     if (link_) link_->want((paused_ ? Watch::none : Watch::readable) | (writing_ ? Watch::writable : Watch::none));
   }
 
-  void on_connect_failure(const std::string& reason) override { fail(reason); }
+  void on_connect_failure(const std::string& reason) override { fail(reason, false); }
 
   void on_ready(Link& link, unsigned ready) override {
     if ((ready & Watch::writable) && writing_) write();
@@ -234,7 +234,8 @@ class Fetch final : public Call, ReplyReader {
     request.body = body_;
     transfer_.emplace(pool, url, request, static_cast<ReplyReader&>(*this));
     timer_.start(timeout, [this, timeout] {
-      on_failure(fmt::format("no reply within {:g} s", std::chrono::duration<double>(timeout).count()));
+      const double seconds = std::chrono::duration<double>(timeout).count();
+      finish({.failure = fmt::format("no reply within {:g} s", seconds), .timed_out = true});
     });
   }
 
@@ -254,13 +255,13 @@ class Fetch final : public Call, ReplyReader {
 
   void on_body(std::string_view data, bool last) override {
     if (reply_.body.size() + data.size() > max_bytes_) {
-      return on_failure(fmt::format("the reply exceeds the limit of {} bytes", max_bytes_));
+      return finish({.failure = fmt::format("the reply exceeds the limit of {} bytes", max_bytes_)});
     }
     reply_.body += data;
     if (last) finish(std::move(reply_));
   }
 
-  void on_failure(const std::string& reason) override { finish({.failure = reason}); }
+  void on_failure(const Failure& failure) override { finish({.failure = failure.reason}); }
 
   void finish(Reply reply) {
     timer_.cancel();

@@ -34,6 +34,12 @@ struct ReplyHead {
   std::optional<std::uint64_t> content_length;
 };
 
+struct Failure {
+  std::string reason;
+  /// False if no connection could be made, so that the server never saw the request.
+  bool reached = true;
+};
+
 /// Receives a reply as it arrives. The arguments last only during a call. No method runs inside Client::send(), and
 /// each may destroy the Call.
 class ReplyReader {
@@ -42,7 +48,7 @@ class ReplyReader {
   /// Everything that one read brought, without chunk framing. Only the last piece can be empty.
   virtual void on_body(std::string_view data, bool last) = 0;
   /// Ends the call, before or after on_head.
-  virtual void on_failure(const std::string& reason) = 0;
+  virtual void on_failure(const Failure& failure) = 0;
 
  protected:
   ~ReplyReader() = default;
@@ -53,6 +59,7 @@ struct Reply {
   /// 0 if there is no reply.
   int status = 0;
   std::string failure;
+  bool timed_out = false;
   std::vector<std::pair<std::string, std::string>> headers;
   /// Its capacity leaves `body_padding` bytes after it.
   std::string body;

@@ -3,8 +3,8 @@
 
 #include "events/src/time.hpp"
 
-#include <condition_variable>
 #include <functional>
+#include <mutex>
 #include <string>
 #include <thread>
 #include <vector>

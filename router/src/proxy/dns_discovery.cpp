@@ -1,0 +1,41 @@
+#include "router/src/proxy/dns_discovery.hpp"
+
+#include <algorithm>
+#include <condition_variable>
+
+#include "events/transport/src/log.hpp"
+#include "router/src/http/address.hpp"
+
+namespace kvatlas {
+
+DnsDiscovery::DnsDiscovery(std::string name, Duration interval, Listener listener)
+    : name_(std::move(name)), listener_(std::move(listener)), thread_([this, interval](const std::stop_token& stop) {
+        std::condition_variable_any sleeper;
+        while (!stop.stop_requested()) {
+          look_up();
+          std::unique_lock lock(mutex_);
+          sleeper.wait_for(lock, stop, interval, [] { return false; });
+        }
+      }) {}
+
+std::string DnsDiscovery::problem() const {
+  const std::lock_guard lock(mutex_);
+  return problem_;
+}
+
+void DnsDiscovery::look_up() {
+  std::string problem;
+  try {
+    std::vector<std::string> addresses = http::resolve(name_);
+    std::ranges::sort(addresses);
+    if (addresses.empty()) problem = fmt::format("the name {} has no address", name_);
+    listener_(addresses);
+  } catch (const std::exception& error) {
+    problem = error.what();
+  }
+  const std::lock_guard lock(mutex_);
+  if (!problem.empty() && problem != problem_) log::warn("discovering workers: {}", problem);
+  problem_ = std::move(problem);
+}
+
+}  // namespace kvatlas
