@@ -18,14 +18,16 @@ enum class Skip : std::uint8_t {
   token_count,
   unnamed_adapter,
   unknown_offloaded_block,
+  keyed_block_limit,
+  unknown_parent,
   other_rank,
   unknown_topic,
   duplicate,
 };
 
-inline constexpr std::array<std::string_view, 13> skip_names{
+inline constexpr std::array<std::string_view, 15> skip_names{
     "unknown_event",    "malformed_event", "unknown_medium", "other_owner",     "other_cache_group",
-    "other_block_size", "partial_block",   "token_count",    "unnamed_adapter", "unknown_offloaded_block",
+    "other_block_size", "partial_block",   "token_count",    "unnamed_adapter", "unknown_offloaded_block", "keyed_block_limit", "unknown_parent",
     "other_rank",       "unknown_topic",   "duplicate"};
 
 class SkipCounts {
@@ -41,6 +43,10 @@ class SkipCounts {
     }
   }
 
+  friend SkipCounts operator+(SkipCounts sum, const SkipCounts& more) {
+    for (std::size_t i = 0; i < sum.counts_.size(); ++i) sum.counts_[i] += more.counts_[i];
+    return sum;
+  }
   friend bool operator==(const SkipCounts&, const SkipCounts&) = default;
 
  private:

@@ -1,0 +1,303 @@
+#include "events/src/engine/normaliser.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "events/src/block_hashing.hpp"
+#include "events/src/decode_error.hpp"
+#include "events/src/engine/event_scope.hpp"
+#include "events/src/engine/extra_keys.hpp"
+#include "events/src/engine/recent_blocks.hpp"
+
+namespace kvatlas {
+namespace {
+
+using Type = EngineEvent::Type;
+
+constexpr std::uint32_t max_group_blocks = NormaliserState::max_group_blocks;
+/// The most blocks that a batch may come to, since a few bytes can name a block that spans many.
+constexpr std::size_t max_batch_blocks = std::size_t{1} << 24;
+
+// An offloaded block that spans several has one name, which is that of its last. The others get names made from it.
+BlockName name_in_group(BlockName name, std::uint32_t place, std::uint32_t group_blocks) {
+  if (place + 1 == group_blocks) return name;
+  return name_of(sequence_hash(static_cast<SequenceHash>(name), LocalHash{place}));
+}
+
+// Scratch space. It is shared by all the normalisers of a thread, so that it stays in the processor's cache.
+struct Buffers {
+  EngineEventDecoder decoder;
+  ExtraKeys extra_keys;
+  std::vector<LocalHash> locals;
+  std::vector<std::uint64_t> block_keys;
+};
+
+}  // namespace
+
+class Normaliser::Impl {
+ public:
+  explicit Impl(const EngineOptions& options) : options_(options) {
+    if (options.block_size != 0) check_block_size(options.block_size);
+  }
+
+  void read(std::string_view payload, EventBatch& out) {
+    static thread_local Buffers buffers;
+    buffers_ = &buffers;
+    out_ = &out;
+    const std::size_t most_blocks = out.block_count() + max_batch_blocks;
+    MsgpackReader reader(payload);
+    for (std::uint32_t left = open_batch(reader); left-- > 0;) {
+      const std::string_view start = reader.rest();
+      const EngineEvent& event = buffers.decoder.read(reader);
+      const auto tier = tier_of_medium(event.medium);
+      const std::uint32_t widest = tier > Tier::device ? std::max(group_of(*tier), span_of(event)) : 1;
+      if (out.block_count() + event.names.size() * std::min(widest, max_group_blocks) > most_blocks) {
+        throw DecodeError(fmt::format("the batch names more than {} blocks", max_batch_blocks));
+      }
+      if (const auto reason = apply(event, tier)) {
+        skipped.add(*reason);
+      } else if (event.type == Type::removed && widest == 1) {
+        left -= read_like_removals(reader.since(start), event.packed_names, *tier, left, reader);
+      }
+    }
+  }
+
+  std::uint32_t block_size() const { return options_.block_size != 0 ? options_.block_size : state.engine_block_size; }
+
+  void forget_blocks() {
+    state.keyed_blocks.clear();
+    recent_ = {};
+  }
+
+  NormaliserState state;
+  SkipCounts skipped;
+  std::uint64_t clears = 0;
+
+ private:
+  std::uint32_t& group_of(Tier tier) { return state.group_blocks[static_cast<std::size_t>(tier)]; }
+
+  // How many of the source's blocks each block of the event spans; 0 if it is no whole number.
+  std::uint32_t span_of(const EngineEvent& event) const {
+    const std::uint32_t size = block_size();
+    if (size == 0 || event.block_size == 0) return 1;
+    return event.block_size % size == 0 ? event.block_size / size : 0;
+  }
+
+  std::optional<Skip> apply(const EngineEvent& event, std::optional<Tier> tier) {
+    if (event.type == Type::unknown) return Skip::unknown_event;
+    if (event.type == Type::cleared) {
+      out_->cleared();
+      forget_blocks();
+      ++clears;
+      return std::nullopt;
+    }
+    if (event.malformed) return Skip::malformed_event;
+    if (!tier) return Skip::unknown_medium;
+    // vLLM names its own lower tiers as owners. In SGLang an owner is a store that the engine may not reach.
+    if (event.locality == "REMOTE" || (options_.kind == EngineKind::sglang && !event.owner.empty())) {
+      return Skip::other_owner;
+    }
+    if (!in_full_attention_group(event, *tier, state)) return Skip::other_cache_group;
+    if (event.type == Type::stored) return store(event, *tier);
+    remove(event.names, *tier);
+    return std::nullopt;
+  }
+
+  void remove(std::span<const BlockName> names, Tier tier) {
+    const std::uint32_t group = group_of(tier);
+    BlockName* slot = out_->add_removed(tier, names.size() * group).data();
+    for (const BlockName name : names) {
+      for (std::uint32_t place = group; place-- > 0;) *slot++ = name_in_group(name, place, group);
+      if (!state.keyed_blocks.empty()) release_keyed(name, tier);
+    }
+  }
+
+  // vLLM evicts thousands of blocks in events that differ only in their one 64-bit hash. Those that follow `packed`
+  // are recognised by their bytes. Returns how many it consumed.
+  std::uint32_t read_like_removals(std::string_view packed, std::string_view packed_names, Tier tier,
+                                   std::uint32_t most, MsgpackReader& reader) {
+    const auto is_64_bits = [](char tag) { return tag == '\xcf' || tag == '\xd3'; };
+    if (packed_names.size() != 10 || packed_names[0] != '\x91' || !is_64_bits(packed_names[1])) return 0;
+    const std::string_view head = packed.substr(0, packed_names.data() + 1 - packed.data());
+    const std::string_view tail = packed.substr(head.size() + 9);
+    std::uint32_t count = 0;
+    for (std::string_view rest = reader.rest(); count < most && rest.size() >= packed.size(); ++count) {
+      if (!rest.starts_with(head) || !is_64_bits(rest[head.size()]) || !rest.substr(head.size() + 9).starts_with(tail)) break;
+      rest.remove_prefix(packed.size());
+    }
+    for (BlockName& name : out_->add_removed(tier, count)) {
+      name = BlockName{MsgpackReader(reader.take(packed.size()).substr(head.size() + 1)).big_endian<std::uint64_t>()};
+      if (!state.keyed_blocks.empty()) release_keyed(name, tier);
+    }
+    return count;
+  }
+
+  std::optional<Skip> store(const EngineEvent& event, Tier tier) {
+    if (event.names.empty()) return event.tokens.empty() ? std::nullopt : std::optional(Skip::token_count);
+    const bool by_name = event.tokens.empty() && tier != Tier::device;
+    if (!by_name && (event.tokens.empty() || event.tokens.size() != event.names.size() * event.block_size)) {
+      return Skip::token_count;
+    }
+    if (event.block_size > max_block_size) return Skip::other_block_size;
+    if (tier == Tier::device) learn_block_size(event.block_size);
+    const std::uint32_t span = span_of(event);
+    if (span == 0 || span > (tier == Tier::device ? 1 : max_group_blocks) || (block_size() == 0 && !by_name)) {
+      const bool partial = event.names.size() == 1 && event.block_size < std::min(block_size(), state.engine_block_size);
+      return partial ? Skip::partial_block : Skip::other_block_size;
+    }
+    if (event.group) {
+      if (!state.leading_group) state.leading_group = event.group;
+      if (event.group != state.leading_group) return Skip::other_cache_group;
+    }
+    if (span > 1) group_of(tier) = span;
+    if (by_name || lacks_its_keys(event, tier)) return store_by_name(event.names, tier, span);
+    return store_tokens(event, tier, span);
+  }
+
+  // A smaller size is that of a partial block. So if a larger one comes, all that came before were partial.
+  void learn_block_size(std::uint32_t size) {
+    if (size <= state.engine_block_size) return;
+    if (options_.block_size == 0 && state.engine_block_size != 0) {
+      out_->cleared();
+      forget_blocks();
+      state.leading_group.reset();
+      state.group_blocks.fill(1);
+    }
+    state.engine_block_size = size;
+  }
+
+  bool lacks_its_keys(const EngineEvent& event, Tier tier) const {
+    return tier != Tier::device && event.packed_extra_keys.empty() && event.cache_salt.empty() &&
+           std::any_of(event.names.begin(), event.names.end(),
+                       [this](BlockName name) { return state.keyed_blocks.contains(name); });
+  }
+
+  std::optional<Skip> store_by_name(std::span<const BlockName> names, Tier tier, std::uint32_t span) {
+    std::optional<Skip> reason;
+    if (span == 1) out_->stored_by_name(tier, names);
+    for (const BlockName& name : names) {
+      if (span > 1) {
+        std::optional<BlockName> parent;
+        buffers_->locals.resize(span);
+        if (!recent_.chain(name, buffers_->locals, parent)) {
+          reason = Skip::unknown_offloaded_block;
+          continue;
+        }
+        add_blocks(tier, parent, {&name, 1}, span);
+      }
+      if (const auto keyed = state.keyed_blocks.find(name); keyed != state.keyed_blocks.end()) {
+        hold_keyed(keyed->second, tier);
+      }
+    }
+    return reason;
+  }
+
+  std::optional<Skip> store_tokens(const EngineEvent& event, Tier tier, std::uint32_t span) {
+    if (event.has_lora_id && event.lora_name.empty()) return Skip::unnamed_adapter;
+    ExtraKeys& extra = buffers_->extra_keys;
+    if (!extra.read(event)) return Skip::malformed_event;
+
+    const std::string_view salt = event.cache_salt.empty() ? extra.salt() : event.cache_salt;
+    const HashSeed unsalted = hash_seed(event.lora_name, {});
+    HashSeed seed = salt.empty() ? unsalted : hash_seed(event.lora_name, salt);
+    if (salt.empty() && event.parent && !state.keyed_blocks.empty()) {
+      if (const auto parent = state.keyed_blocks.find(*event.parent); parent != state.keyed_blocks.end()) {
+        seed = parent->second.seed;
+      }
+    }
+    // SGLang repeats the salt on every store.
+    if (options_.kind != EngineKind::sglang && (seed != unsalted || !extra.keys().empty())) {
+      if (state.keyed_blocks.size() + event.names.size() > NormaliserState::max_keyed_blocks) return Skip::keyed_block_limit;
+      for (const BlockName name : event.names) {
+        auto& keyed = state.keyed_blocks[name];
+        keyed.seed = seed;
+        hold_keyed(keyed, tier);
+      }
+    }
+
+    buffers_->locals.resize(event.names.size() * span);
+    hash_blocks(event.tokens.data(), block_size(), seed, buffers_->locals);
+    hash_keyed_blocks(event, seed, span);
+    const auto blocks = add_blocks(tier, event.parent, event.names, span);
+    if (tier == Tier::device && options_.kind == EngineKind::vllm) recent_.add(event.parent, blocks);
+    return std::nullopt;
+  }
+
+  void hash_keyed_blocks(const EngineEvent& event, HashSeed seed, std::uint32_t span) {
+    const auto& keys = buffers_->extra_keys.keys();
+    for (auto key = keys.begin(); key != keys.end();) {
+      const std::size_t block = key->block;
+      buffers_->block_keys.clear();
+      for (; key != keys.end() && key->block == block; ++key) buffers_->block_keys.push_back(key->hash);
+      const std::size_t first = block * span;
+      buffers_->locals[first] = local_hash(event.tokens.subspan(first * block_size(), block_size()), seed, buffers_->block_keys);
+    }
+  }
+
+  std::span<const StoredBlock> add_blocks(Tier tier, std::optional<BlockName> parent, std::span<const BlockName> names,
+                                          std::uint32_t span) {
+    const std::span<StoredBlock> blocks = out_->add_stored(tier, parent, names.size() * span);
+    const LocalHash* local = buffers_->locals.data();
+    StoredBlock* slot = blocks.data();
+    for (const BlockName name : names) {
+      for (std::uint32_t place = 0; place < span; ++place) *slot++ = {name_in_group(name, place, span), *local++};
+    }
+    return blocks;
+  }
+
+  void hold_keyed(NormaliserState::KeyedBlock& keyed, Tier tier) const {
+    std::uint32_t& copies = keyed.copies[static_cast<std::size_t>(tier)];
+    copies = options_.counts_copies() ? copies + 1 : 1;
+  }
+
+  void release_keyed(BlockName name, Tier tier) {
+    const auto found = state.keyed_blocks.find(name);
+    if (found == state.keyed_blocks.end()) return;
+    auto& copies = found->second.copies;
+    if (auto& count = copies[static_cast<std::size_t>(tier)]; count > 0) --count;
+    if (copies == std::array<std::uint32_t, tier_count>{}) state.keyed_blocks.erase(found);
+  }
+
+  const EngineOptions options_;
+  RecentBlocks recent_;
+  // Set for the length of read().
+  Buffers* buffers_ = nullptr;
+  EventBatch* out_ = nullptr;
+};
+
+Normaliser::Normaliser(const EngineOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+Normaliser::~Normaliser() = default;
+
+void Normaliser::read(std::string_view payload, EventBatch& out) { impl_->read(payload, out); }
+
+void Normaliser::describe(SourceInfo& info) const {
+  if (impl_->block_size() != 0) info.block_size = impl_->block_size();
+  info.group_blocks = impl_->state.group_blocks;
+}
+
+void Normaliser::forget_blocks() { impl_->forget_blocks(); }
+
+void Normaliser::forget_engine() {
+  impl_->forget_blocks();
+  impl_->state = {};
+}
+
+const SkipCounts& Normaliser::skipped() const { return impl_->skipped; }
+std::uint64_t Normaliser::clears() const { return impl_->clears; }
+NormaliserState& Normaliser::state() { return impl_->state; }
+const NormaliserState& Normaliser::state() const { return impl_->state; }
+
+std::string Normaliser::problem() const {
+  const NormaliserState& state = impl_->state;
+  // A hybrid model may have groups with larger blocks beside the one that matches.
+  if (state.engine_block_size != 0 && state.engine_block_size != impl_->block_size() && !state.leading_group) {
+    return fmt::format(
+        "the engine's block size is {0}, but the worker was given block size {1}, so its events are skipped; give it "
+        "{0}, or no block size",
+        state.engine_block_size, impl_->block_size());
+  }
+  return {};
+}
+
+}  // namespace kvatlas

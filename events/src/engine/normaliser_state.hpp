@@ -1,0 +1,38 @@
+// What the normaliser remembers from one batch to the next.
+#pragma once
+
+#include <kvatlas/events/hashing.hpp>
+
+#include <array>
+#include <bitset>
+#include <unordered_map>
+
+namespace kvatlas {
+
+struct NormaliserState {
+  static constexpr std::size_t max_cache_groups = 256;
+  static constexpr std::uint32_t max_group_blocks = 1024;
+  static constexpr std::size_t max_keyed_blocks = std::size_t{1} << 22;
+
+  /// A block under a salt or with an image. vLLM names a salt only on a prompt's first block, and neither on an
+  /// offloaded one, so later events cannot be read without this.
+  struct KeyedBlock {
+    HashSeed seed = HashSeed::plain;
+    std::array<std::uint32_t, tier_count> copies{};
+  };
+
+  /// The largest block size that the engine has used on the device; 0 before its first store.
+  std::uint32_t engine_block_size = 0;
+  /// How many of the source's blocks each tier keeps under one hash.
+  std::array<std::uint32_t, tier_count> group_blocks{1, 1, 1};
+
+  /// Removals do not say what kind a cache group is, so stores teach it.
+  std::bitset<max_cache_groups> full_attention_groups;
+  std::bitset<max_cache_groups> other_groups;
+  /// All full-attention groups announce the same hashes, and a hit needs them all. So only this one's stores count.
+  std::optional<std::uint32_t> leading_group;
+
+  std::unordered_map<BlockName, KeyedBlock> keyed_blocks;
+};
+
+}  // namespace kvatlas

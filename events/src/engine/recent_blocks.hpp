@@ -1,0 +1,39 @@
+// The blocks that an engine stored last. An offloaded block that spans several of them may be announced by the hash
+// of its last one alone, shortly after they were stored; this gives the others.
+#pragma once
+
+#include <kvatlas/events/types.hpp>
+
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+namespace kvatlas {
+
+class RecentBlocks {
+ public:
+  static constexpr std::size_t capacity = 8192;
+
+  void add(std::optional<BlockName> parent, std::span<const StoredBlock> blocks);
+
+  /// Fills `locals` with the chain that ends at `last`, and `parent` with what it follows. False if any is forgotten.
+  bool chain(BlockName last, std::span<LocalHash> locals, std::optional<BlockName>& parent);
+
+ private:
+  struct Entry {
+    StoredBlock block;
+    /// The block's own name if it starts a prompt.
+    BlockName parent;
+  };
+
+  void index_new_entries();
+
+  std::vector<Entry> ring_;
+  std::uint64_t added_ = 0;
+  /// Built only when asked, since most engines never ask. It may point at slots that have been overwritten.
+  std::unordered_map<BlockName, std::size_t> slots_;
+  std::uint64_t indexed_ = 0;
+};
+
+}  // namespace kvatlas

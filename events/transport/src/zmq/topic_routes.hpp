@@ -1,0 +1,54 @@
+// Says whose a message is when several engines may send to one socket.
+#pragma once
+
+#include <map>
+
+#include "events/transport/src/zmq/engine_follower.hpp"
+
+namespace kvatlas {
+
+/// llm-d's topics have the form "kv@WORKER@MODEL".
+struct NamedTopic {
+  std::string_view worker;
+  std::string_view model;
+};
+std::optional<NamedTopic> parse_topic(std::string_view topic);
+
+/// A topic may be any bytes. This is the start of it in ASCII, for a message.
+std::string printable_topic(std::string_view topic);
+
+class TopicRoutes {
+ public:
+  /// A dialled socket has one engine behind it, so its follower takes every topic unless it asks for one.
+  explicit TopicRoutes(bool bound) : bound_(bound) {}
+
+  void add(EngineFollower& follower);
+  void remove(EngineFollower& follower);
+  const std::vector<EngineFollower*>& followers() const { return followers_; }
+
+  /// Null if the message is nobody's.
+  EngineFollower* find(const ZmqMessage& message);
+
+  /// From now on a topic must name its worker.
+  void require_names() { names_required_ = true; }
+  void peer_lost(int peer);
+
+ private:
+  std::vector<EngineFollower*> owners_of(const ZmqMessage& message);
+
+  /// While a socket has had only one worker, that worker takes the first topic that is heard, whatever it is.
+  struct Adopted {
+    std::string topic;
+    std::string worker;
+    std::optional<int> peer;
+  };
+
+  const bool bound_;
+  bool names_required_ = false;
+  std::optional<Adopted> adopted_;
+  std::vector<EngineFollower*> followers_;
+  /// The ranks of a worker share its topic.
+  std::map<std::string, std::vector<EngineFollower*>, std::less<>> known_;
+};
+
+}  // namespace kvatlas
