@@ -24,7 +24,8 @@ int run_relay(Flags& flags) {
   }
   options.checkpoint = flags.checkpoint;
   if (!flags.no_checkpoint && flags.checkpoint.empty()) {
-    options.checkpoint = default_checkpoint_path(options.publisher.nats.name_space, options.publisher.source, options.address.endpoint);
+    options.checkpoint =
+        default_checkpoint_path(options.publisher.nats.name_space, options.publisher.source, options.address.endpoint);
   }
 
   cli::catch_stop_signals();
@@ -44,7 +45,8 @@ void declare(cli::Command& command) {
   command.option("--worker", publisher.source.worker, "ID", "The worker's id").required();
   command.option("--model", publisher.source.model, "NAME", "The model's name, as requests give it").required();
   command.option("--routing-group", publisher.source.routing_group, "NAME", "The worker's routing group");
-  const cli::Option& rank = command.option("--dp-rank", publisher.source.dp_rank, "N", "Its data-parallel rank, if not the one that its events name");
+  const cli::Option& rank = command.option("--dp-rank", publisher.source.dp_rank, "N",
+                                           "Its data-parallel rank, if not the one that its events name");
   command.option("--url", publisher.info.url, "URL", "Where the proxy sends this worker's requests");
   command.option("--capacity-blocks", publisher.info.capacity_blocks[0], "N", "How many blocks its device cache holds");
 
@@ -54,11 +56,15 @@ void declare(cli::Command& command) {
   command.option("--replay-endpoint", address.replay_endpoint, "ZMQ", "Its replay socket, which repairs gaps");
   command.option("--topic", address.topic, "TEXT", "Take only messages with this topic");
   command.option("--engine", flags.engine, "NAME", "Its kind").choices({"vllm", "sglang", "trtllm"});
-  command.option("--block-size", flags.relay.engine.block_size, "N", "Tokens in a block, if not learned from the events").range(1, max_block_size);
-  command.option("--copies", flags.copies, "HOW", "Whether two stores need two removals; by default only for vLLM").choices({"count", "ignore"});
+  command
+      .option("--block-size", flags.relay.engine.block_size, "N", "Tokens in a block, if not learned from the events")
+      .range(1, max_block_size);
+  command.option("--copies", flags.copies, "HOW", "Whether two stores need two removals; by default only for vLLM")
+      .choices({"count", "ignore"});
 
   command.heading("Restarts");
-  command.option("--checkpoint", flags.checkpoint, "FILE", "Where the mirror is kept; by default in ~/.local/state/kvatlas");
+  command.option("--checkpoint", flags.checkpoint, "FILE",
+                 "Where the mirror is kept; by default in ~/.local/state/kvatlas");
   command.flag("--no-checkpoint", flags.no_checkpoint, "Keep no file");
 
   cli::add_nats_flags(command, publisher.nats, "The broker to publish on").required();

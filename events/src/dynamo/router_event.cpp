@@ -231,7 +231,8 @@ void RouterEventWriter::removed(Tier tier, std::span<const BlockName> names) {
   open(tier);
   json_ += R"({"removed":{"block_hashes":[)";
   for (const BlockName& name : names) {
-    fmt::format_to(std::back_inserter(json_), "{}{}", &name == names.data() ? "" : ",", static_cast<std::uint64_t>(name));
+    fmt::format_to(std::back_inserter(json_), "{}{}", &name == names.data() ? "" : ",",
+                   static_cast<std::uint64_t>(name));
   }
   json_ += "]}}";
   close();

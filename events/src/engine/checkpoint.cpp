@@ -178,7 +178,8 @@ Checkpoint decode_checkpoint(std::string_view bytes, const EngineOptions& option
   position.next_sequence = reader.word();
   position.complete = reader.word(1) != 0;
   position.rank = reader.small_or_none();
-  position.fingerprints.resize(reader.word(std::min<std::uint64_t>(StreamPosition::max_fingerprints, position.next_sequence)));
+  position.fingerprints.resize(
+      reader.word(std::min<std::uint64_t>(StreamPosition::max_fingerprints, position.next_sequence)));
   if (position.fingerprints.empty()) throw DecodeError("the checkpoint is damaged: it names no batch");
   for (std::uint64_t& fingerprint : position.fingerprints) fingerprint = reader.word();
   read_normaliser(reader, checkpoint.normaliser);

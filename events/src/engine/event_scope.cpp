@@ -14,10 +14,12 @@ bool is_full_attention(std::string_view kind) {
 std::optional<Tier> tier_of_medium(std::string_view medium) {
   if (medium.empty() || medium == "GPU") return Tier::device;
   static constexpr std::pair<std::string_view, Tier> media[] = {
-      {"GPU", Tier::device}, {"DEVICE", Tier::device}, {"CPU", Tier::host}, {"CPU_PINNED", Tier::host},
+      {"GPU", Tier::device},     {"DEVICE", Tier::device},  {"CPU", Tier::host},  {"CPU_PINNED", Tier::host},
       {"CPU_TIER1", Tier::host}, {"CPU_TIER2", Tier::disk}, {"DISK", Tier::disk}, {"NVME", Tier::disk},
-      {"STORAGE", Tier::disk}, {"EXTERNAL", Tier::disk}};
-  const auto same_letter = [](char given, char upper) { return given == upper || (upper >= 'A' && given == upper + 32); };
+      {"STORAGE", Tier::disk},   {"EXTERNAL", Tier::disk}};
+  const auto same_letter = [](char given, char upper) {
+    return given == upper || (upper >= 'A' && given == upper + 32);
+  };
   for (const auto& [name, tier] : media) {
     if (std::equal(medium.begin(), medium.end(), name.begin(), name.end(), same_letter)) return tier;
   }

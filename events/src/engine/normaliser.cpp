@@ -123,7 +123,8 @@ class Normaliser::Impl {
     const std::string_view tail = packed.substr(head.size() + 9);
     std::uint32_t count = 0;
     for (std::string_view rest = reader.rest(); count < most && rest.size() >= packed.size(); ++count) {
-      if (!rest.starts_with(head) || !is_64_bits(rest[head.size()]) || !rest.substr(head.size() + 9).starts_with(tail)) break;
+      if (!rest.starts_with(head) || !is_64_bits(rest[head.size()]) || !rest.substr(head.size() + 9).starts_with(tail))
+        break;
       rest.remove_prefix(packed.size());
     }
     for (BlockName& name : out_->add_removed(tier, count)) {
@@ -143,7 +144,8 @@ class Normaliser::Impl {
     if (tier == Tier::device) learn_block_size(event.block_size);
     const std::uint32_t span = span_of(event);
     if (span == 0 || span > (tier == Tier::device ? 1 : max_group_blocks) || (block_size() == 0 && !by_name)) {
-      const bool partial = event.names.size() == 1 && event.block_size < std::min(block_size(), state.engine_block_size);
+      const bool partial =
+          event.names.size() == 1 && event.block_size < std::min(block_size(), state.engine_block_size);
       return partial ? Skip::partial_block : Skip::other_block_size;
     }
     if (event.group) {
@@ -208,7 +210,8 @@ class Normaliser::Impl {
     }
     // SGLang repeats the salt on every store.
     if (options_.kind != EngineKind::sglang && (seed != unsalted || !extra.keys().empty())) {
-      if (state.keyed_blocks.size() + event.names.size() > NormaliserState::max_keyed_blocks) return Skip::keyed_block_limit;
+      if (state.keyed_blocks.size() + event.names.size() > NormaliserState::max_keyed_blocks)
+        return Skip::keyed_block_limit;
       for (const BlockName name : event.names) {
         auto& keyed = state.keyed_blocks[name];
         keyed.seed = seed;
@@ -231,7 +234,8 @@ class Normaliser::Impl {
       buffers_->block_keys.clear();
       for (; key != keys.end() && key->block == block; ++key) buffers_->block_keys.push_back(key->hash);
       const std::size_t first = block * span;
-      buffers_->locals[first] = local_hash(event.tokens.subspan(first * block_size(), block_size()), seed, buffers_->block_keys);
+      buffers_->locals[first] =
+          local_hash(event.tokens.subspan(first * block_size(), block_size()), seed, buffers_->block_keys);
     }
   }
 

@@ -26,9 +26,9 @@ enum class Skip : std::uint8_t {
 };
 
 inline constexpr std::array<std::string_view, 15> skip_names{
-    "unknown_event",    "malformed_event", "unknown_medium", "other_owner",     "other_cache_group",
-    "other_block_size", "partial_block",   "token_count",    "unnamed_adapter", "unknown_offloaded_block", "keyed_block_limit", "unknown_parent",
-    "other_rank",       "unknown_topic",   "duplicate"};
+    "unknown_event",     "malformed_event", "unknown_medium", "other_owner",     "other_cache_group",
+    "other_block_size",  "partial_block",   "token_count",    "unnamed_adapter", "unknown_offloaded_block",
+    "keyed_block_limit", "unknown_parent",  "other_rank",     "unknown_topic",   "duplicate"};
 
 class SkipCounts {
  public:

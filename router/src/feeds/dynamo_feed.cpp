@@ -92,7 +92,8 @@ class DynamoFeed::Impl {
     }
     try {
       const auto other = catalog_.find(key);
-      if (other && other->feed() != FeedKind::none) throw std::invalid_argument("another feed has the worker " + key.worker);
+      if (other && other->feed() != FeedKind::none)
+        throw std::invalid_argument("another feed has the worker " + key.worker);
       const auto source = catalog_.open(key, FeedKind::dynamo);
       source->set_info({.block_size = options_.block_size, .in_engine = false});
       return &(entries_[key] = {source});

@@ -54,7 +54,8 @@ class ZmqFeed::Impl {
     const auto old = entries.find(worker.key);
     if (old != entries.end()) {
       ZmqSources& sources = *old->second.sources;
-      if (sources.worker.address == worker.address && sources.worker.engine == worker.engine && !sources.first().closed()) {
+      if (sources.worker.address == worker.address && sources.worker.engine == worker.engine &&
+          !sources.first().closed()) {
         sources.worker.url = worker.url;
         old->second.heard = false;
         old->second.follower->report(Clock::now());

@@ -40,7 +40,8 @@ void ZmqSources::follow_rank(std::size_t index, std::uint32_t rank) {
   }
 }
 
-void ZmqSources::update(std::size_t index, const EngineStream& stream, const EventBatch& events, const EngineLink& link) {
+void ZmqSources::update(std::size_t index, const EngineStream& stream, const EventBatch& events,
+                        const EngineLink& link) {
   if (index >= slots_.size()) slots_.resize(index + 1);
   Slot& slot = slots_[index];
   if (stream.rank() && stream.rank() != slot.rank) follow_rank(index, *stream.rank());
@@ -71,7 +72,8 @@ void ZmqSources::update(std::size_t index, const EngineStream& stream, const Eve
   const StreamTotals& totals = stream.totals();
   if (const std::uint64_t losses = totals.restarts + totals.failed_recoveries; losses != slot.logged_losses) {
     slot.logged_losses = losses;
-    if (!totals.last_error.empty()) log::info("worker {}, rank {}: {}", worker.key.worker, slot.source->key().dp_rank, totals.last_error);
+    if (!totals.last_error.empty())
+      log::info("worker {}, rank {}: {}", worker.key.worker, slot.source->key().dp_rank, totals.last_error);
   }
 }
 

@@ -18,7 +18,8 @@ fs::path default_checkpoint_path(const std::string& name_space, const SourceKey&
   const fs::path state = environment_or("XDG_STATE_HOME", home.empty() ? "" : home + "/.local/state");
   if (state.empty()) return {};
   std::uint64_t hash = key.dp_rank;
-  for (const std::string& part : {name_space, key.model, key.routing_group, key.worker, endpoint}) hash = hash_bytes(part, hash);
+  for (const std::string& part : {name_space, key.model, key.routing_group, key.worker, endpoint})
+    hash = hash_bytes(part, hash);
   return state / "kvatlas" / fmt::format("relay-{:016x}.checkpoint", hash);
 }
 

@@ -39,7 +39,8 @@ void Relay::restore() {
     if (follower_->restore(bytes, CheckpointOrigin::file)) log::info("starting from the checkpoint {}", path);
   } catch (const std::runtime_error& error) {
     if (!looks_like_checkpoint(bytes)) {
-      throw std::invalid_argument(fmt::format("{} is not a checkpoint, and would be overwritten; give --checkpoint another path", path));
+      throw std::invalid_argument(
+          fmt::format("{} is not a checkpoint, and would be overwritten; give --checkpoint another path", path));
     }
     log::warn("the checkpoint {} is not used: {}", path, error.what());
   }
@@ -112,11 +113,13 @@ void Relay::log_changes(const EngineStream& stream, const SourceInfo& info) {
   const StreamTotals& totals = stream.totals();
   if (!info.problem.empty() && info.problem != options_.publisher.info.problem) log::warn("{}", info.problem);
   if (std::exchange(logged_restarts_, totals.restarts) != totals.restarts) log::info("the engine restarted");
-  if (const StreamState state = stream.state(); state != StreamState::recovering && std::exchange(logged_state_, state) != state) {
+  if (const StreamState state = stream.state();
+      state != StreamState::recovering && std::exchange(logged_state_, state) != state) {
     if (state == StreamState::exact) {
       log::info("the mirror is exact");
     } else {
-      log::info("the mirror is partial: {}", totals.last_error.empty() ? "the engine's history is not known" : totals.last_error);
+      log::info("the mirror is partial: {}",
+                totals.last_error.empty() ? "the engine's history is not known" : totals.last_error);
     }
   }
   const SkipCounts skipped = stream.skipped();

@@ -12,7 +12,11 @@ constexpr std::size_t max_kept_batch_bytes = std::size_t{1} << 20;
 
 EngineFollower::EngineFollower(SourceKey key, EngineAddress address, const EngineOptions& engine, SocketTurns& turns,
                                Listener listener)
-    : key_(std::move(key)), address_(std::move(address)), engine_(engine), turns_(turns), listener_(std::move(listener)) {
+    : key_(std::move(key)),
+      address_(std::move(address)),
+      engine_(engine),
+      turns_(turns),
+      listener_(std::move(listener)) {
   const bool can_replay = !address_.replay_endpoint.empty();
   if (can_replay) check_zmq_endpoint(address_.replay_endpoint, false);
   lanes_.push_back({std::make_unique<EngineStream>(engine_, can_replay)});

@@ -29,10 +29,11 @@ class EngineFollower {
 
   /// Hears of each stream after its input, and several times a second besides. Stream 0 is there from the start, and
   /// owns the replay socket. A listener must not call the follower or the reader.
-  using Listener =
-      std::function<void(std::size_t index, const EngineStream& stream, const EventBatch& events, const EngineLink& link)>;
+  using Listener = std::function<void(std::size_t index, const EngineStream& stream, const EventBatch& events,
+                                      const EngineLink& link)>;
 
-  EngineFollower(SourceKey key, EngineAddress address, const EngineOptions& engine, SocketTurns& turns, Listener listener);
+  EngineFollower(SourceKey key, EngineAddress address, const EngineOptions& engine, SocketTurns& turns,
+                 Listener listener);
   ~EngineFollower();
 
   const SourceKey& key() const { return key_; }

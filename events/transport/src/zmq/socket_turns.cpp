@@ -32,7 +32,8 @@ SocketTurns::~SocketTurns() {
 }
 
 void SocketTurns::add(int descriptor, Turn turn) {
-  if (!watch(epoll_, descriptor)) throw std::system_error(errno, std::generic_category(), "cannot wait for a ZMQ socket");
+  if (!watch(epoll_, descriptor))
+    throw std::system_error(errno, std::generic_category(), "cannot wait for a ZMQ socket");
   turns_[descriptor] = std::make_shared<Turn>(std::move(turn));
   give_turn(descriptor);
 }
@@ -45,7 +46,8 @@ void SocketTurns::remove(int descriptor) {
 
 void SocketTurns::run(std::chrono::milliseconds timeout) {
   std::array<epoll_event, 256> events;
-  const int count = epoll_wait(epoll_, events.data(), events.size(), ready_.empty() ? static_cast<int>(timeout.count()) : 0);
+  const int count =
+      epoll_wait(epoll_, events.data(), events.size(), ready_.empty() ? static_cast<int>(timeout.count()) : 0);
   for (int i = 0; i < count; ++i) {
     eventfd_t wakes = 0;
     if (events[i].data.fd == wake_) {

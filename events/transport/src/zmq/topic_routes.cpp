@@ -75,9 +75,9 @@ std::vector<EngineFollower*> TopicRoutes::owners_of(const ZmqMessage& message) {
   for (EngineFollower* owner : owners) {
     owner->link.topic_problem.clear();
     if (!other_model(owner) || !owner->address().topic.empty()) continue;
-    owner->link.topic_problem =
-        fmt::format("the engine's topic names the model '{}', but the worker was given the model '{}'; use one name for both",
-                    printable_topic(parse_topic(message.topic)->model), owner->key().model);
+    owner->link.topic_problem = fmt::format(
+        "the engine's topic names the model '{}', but the worker was given the model '{}'; use one name for both",
+        printable_topic(parse_topic(message.topic)->model), owner->key().model);
   }
   return owners;
 }

@@ -123,7 +123,8 @@ void check_zmq_endpoint(const std::string& endpoint, bool bind) {
     throw std::invalid_argument(fmt::format("a ZMQ endpoint may have {} bytes at most", max_endpoint_bytes));
   }
   const auto is_odd = [](char letter) { return letter < ' ' || letter > '~'; };
-  if (std::any_of(endpoint.begin(), endpoint.end(), is_odd)) throw std::invalid_argument("a ZMQ endpoint must be printable ASCII");
+  if (std::any_of(endpoint.begin(), endpoint.end(), is_odd))
+    throw std::invalid_argument("a ZMQ endpoint must be printable ASCII");
   constexpr std::size_t scheme_bytes = 6;
   if (endpoint.starts_with("ipc://") && endpoint.size() > scheme_bytes) {
     // libzmq deletes whatever is at the path that it binds.
@@ -134,11 +135,14 @@ void check_zmq_endpoint(const std::string& endpoint, bool bind) {
     return;
   }
   const std::size_t colon = endpoint.rfind(':');
-  if (!endpoint.starts_with("tcp://") || colon <= scheme_bytes) refuse("is not of the form tcp://HOST:PORT or ipc://PATH");
+  if (!endpoint.starts_with("tcp://") || colon <= scheme_bytes)
+    refuse("is not of the form tcp://HOST:PORT or ipc://PATH");
   std::uint16_t port = 0;
   const char* const end = endpoint.data() + endpoint.size();
-  if (std::from_chars(endpoint.data() + colon + 1, end, port).ptr != end || port == 0) refuse("needs a port from 1 to 65535");
-  if (!bind && endpoint[scheme_bytes] == '*') refuse("cannot be dialled; name the engine's host, or listen there with bind");
+  if (std::from_chars(endpoint.data() + colon + 1, end, port).ptr != end || port == 0)
+    refuse("needs a port from 1 to 65535");
+  if (!bind && endpoint[scheme_bytes] == '*')
+    refuse("cannot be dialled; name the engine's host, or listen there with bind");
 }
 
 class ZmqSubscriber::Impl {
@@ -146,7 +150,8 @@ class ZmqSubscriber::Impl {
   Impl(std::string where, bool binds) : endpoint(std::move(where)), bind(binds) {
     static std::atomic<std::uint64_t> monitors{0};
     const std::string name = fmt::format("inproc://kvatlas-monitor-{}", monitors++);
-    constexpr int events = ZMQ_EVENT_CONNECTED | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED;
+    constexpr int events =
+        ZMQ_EVENT_CONNECTED | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED;
     if (zmq_socket_monitor(socket.raw.handle(), name.c_str(), events) != 0) throw zmq::error_t();
     try {
       // libzmq's thread would block on a full monitor.
@@ -245,10 +250,12 @@ int ZmqSubscriber::descriptor() const { return impl_->socket.raw.get(zmq::sockop
 std::string ZmqSubscriber::problem() const {
   if (connected()) return {};
   if (impl_->bind) {
-    return fmt::format("no engine has connected to {}; an engine whose endpoint has a * listens itself, so dial it", impl_->endpoint);
+    return fmt::format("no engine has connected to {}; an engine whose endpoint has a * listens itself, so dial it",
+                       impl_->endpoint);
   }
   if (impl_->stranger) {
-    return fmt::format("{} is not a ZMQ publisher; give the engine's event port, not its HTTP or replay port", impl_->endpoint);
+    return fmt::format("{} is not a ZMQ publisher; give the engine's event port, not its HTTP or replay port",
+                       impl_->endpoint);
   }
   return fmt::format(
       "nothing is listening at {}; check the engine's event port, and use bind if the engine's endpoint has no *, "
