@@ -16,6 +16,8 @@ enum class NodeId : std::uint32_t;
 /// A block's position in its tier's memory, counted from 0.
 enum class BlockId : std::uint32_t {};
 
+inline constexpr std::uint32_t max_tier_blocks = 1U << 28;
+
 /// Blocks of higher priority are evicted later and offloaded sooner. A block keeps the highest that it was used with.
 using Priority = std::int32_t;
 

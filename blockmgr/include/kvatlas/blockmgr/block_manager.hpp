@@ -1,12 +1,13 @@
 // Decides which block of memory holds which tokens, in up to three tiers, and announces every change.
 //
-// Every method is thread-safe. Without a Storage the manager only keeps the books: it starts no thread of its own,
+// Every method is thread-safe. Without a TierStorage the manager only keeps the books: it starts no thread of its own,
 // reads no clock, and blocks move between tiers at once, so it also serves simulations.
 //
 // A released block stays cached. Eviction takes leaves only (blocks that no cached block follows), lowest priority
 // first, then least recently used.
 #pragma once
 
+#include <kvatlas/blockmgr/offload_slot.hpp>
 #include <kvatlas/blockmgr/slot.hpp>
 #include <kvatlas/transport/publisher.hpp>
 
@@ -18,23 +19,24 @@
 
 namespace kvatlas {
 
-class Storage;
+class TierStorage;
 
 struct BlockManagerOptions {
   /// Tokens in a block.
   std::uint32_t block_size = 16;
+  /// 0 if the engine keeps a device cache of its own, and uses only the lower tiers, through OffloadSlot.
   std::uint32_t device_blocks = 0;
 
-  /// Holds and moves the lower tiers' bytes, and knows their sizes: see storage.hpp.
-  std::shared_ptr<Storage> storage;
+  /// Holds and moves the lower tiers' bytes, and knows their sizes: see worker.hpp and leader.hpp.
+  std::shared_ptr<TierStorage> storage;
   /// Sizes of lower tiers that hold no bytes, for simulations. They must be 0 if there is a `storage`.
   std::uint32_t simulated_host_blocks = 0;
   std::uint32_t simulated_disk_blocks = 0;
   /// Spares the disk: a block is written there on its second use. If false, on its first.
   bool disk_filter = true;
 
-  /// Receives the events, in place of a publisher. It is called under the manager's lock, so it must not call the
-  /// manager, and it must outlive the manager.
+  /// Receives the events, in place of a publisher. It is called under the manager's lock, so it must neither
+  /// throw nor call the manager. It must outlive the manager.
   EventSink* events = nullptr;
   /// By default PublisherOptions::from_environment(). Publishing is off while its URL is empty. The manager fills in
   /// the block size and the capacities.
@@ -73,7 +75,7 @@ class BlockManager {
  public:
   /// Throws std::invalid_argument for bad options.
   explicit BlockManager(const BlockManagerOptions& options);
-  /// Lets queued offloads finish.
+  /// Gives queued offloads ten seconds to start, and waits for those that have.
   ~BlockManager();
   BlockManager(const BlockManager&) = delete;
   BlockManager& operator=(const BlockManager&) = delete;
@@ -84,8 +86,13 @@ class BlockManager {
   /// beforehand. Tokens beyond `blocks` can be given room, but are never cached.
   Slot open(std::span<const LocalHash> blocks, std::size_t prompt_tokens, Priority priority = 0);
 
+  /// Starts a request of an engine that keeps its own device cache. Throws std::logic_error unless device_blocks is 0.
+  OffloadSlot open_offload(Priority priority = 0);
+  /// Such an engine calls this before it overwrites device blocks. It waits for offloads that still need them.
+  void reclaim(std::span<const BlockId> device_blocks);
+
   /// How much of a chain is cached. Changes nothing.
-  Match lookup(std::span<const LocalHash> chain) const;
+  CacheHit lookup(std::span<const LocalHash> chain) const;
 
   /// All `count` blocks of the device or host tier, or nothing if that many were not available within the time.
   std::optional<std::vector<MutableBlock>> allocate(Tier tier, std::size_t count,
@@ -98,6 +105,7 @@ class BlockManager {
 
   /// Empties every tier and announces Cleared, as is needed when the weights change. Blocks in use stay with their
   /// holders, but neither they nor blocks that follow them are ever matched.
+  /// Throws std::runtime_error, with all that done, if the disk could not be told, so that a restart may undo it.
   void reset();
 
   /// Waits until no transfer is queued or under way. False if one still is after the time.

@@ -18,14 +18,14 @@
 namespace kvatlas {
 
 /// A cached prefix: blocks on the device, continued by blocks that come from host memory or from disk.
-struct Match {
+struct CacheHit {
   std::size_t device_blocks = 0;
   std::size_t host_blocks = 0;
   std::size_t disk_blocks = 0;
   /// The tokens in all of these.
   std::size_t tokens = 0;
 
-  friend bool operator==(const Match&, const Match&) = default;
+  friend bool operator==(const CacheHit&, const CacheHit&) = default;
 };
 
 class Slot {
@@ -38,14 +38,14 @@ class Slot {
   /// Takes the longest cached prefix that leaves at least one token to compute. Blocks in lower tiers start loading,
   /// as far as the device has room; slots that want the same block share one load. While the slot holds blocks, a
   /// further call changes nothing.
-  Match match();
+  CacheHit match();
 
   /// Whether wait() would have to wait.
   bool loading() const;
 
   /// Waits for the loads and returns the hit. It is shorter than match() said if a load failed.
   /// allocate() and commit() wait in the same way.
-  Match wait();
+  CacheHit wait();
 
   /// Makes room for the first `tokens` tokens, which may be more than token_count(), evicting as needed.
   /// False, with nothing changed, if too many blocks are in use.

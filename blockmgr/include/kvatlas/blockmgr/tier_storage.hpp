@@ -1,0 +1,69 @@
+// The bytes behind a block manager's tiers. The manager decides what goes where; a TierStorage carries it out.
+// Worker does so in this process, and Leader through a Worker in each rank's process.
+#pragma once
+
+#include <kvatlas/blockmgr/block.hpp>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace kvatlas {
+
+/// A block's identity.
+struct BlockKey {
+  std::optional<SequenceHash> parent;
+  LocalHash local{};
+
+  friend bool operator==(const BlockKey&, const BlockKey&) = default;
+};
+
+struct BlockCopy {
+  BlockId from{};
+  BlockId to{};
+  BlockKey key;
+};
+
+struct CopyOrder {
+  Tier from = Tier::device;
+  Tier to = Tier::host;
+  std::vector<BlockCopy> blocks;
+};
+
+struct CopyResult {
+  /// The positions in CopyOrder::blocks that did not arrive.
+  std::vector<std::uint32_t> failed;
+  std::string error;
+};
+
+/// A block that an earlier run left on disk.
+struct SavedBlock {
+  BlockId id{};
+  BlockKey key;
+
+  friend bool operator==(const SavedBlock&, const SavedBlock&) = default;
+};
+
+/// One manager at a time may use a storage, from several threads.
+class TierStorage {
+ public:
+  virtual ~TierStorage() = default;
+
+  /// The blocks that a tier can hold; 0 if it is absent.
+  virtual std::uint32_t capacity(Tier tier) const = 0;
+
+  /// What the disk holds, in the order in which it was written.
+  virtual std::vector<SavedBlock> saved() = 0;
+
+  /// Starts the copies, and calls `done` exactly once, from any thread, this one included. Does not throw.
+  virtual void copy(CopyOrder order, std::function<void(CopyResult)> done) = 0;
+
+  /// Forgets what the disk holds, durably. No copy to the disk may be under way. Throws std::runtime_error.
+  virtual void clear() = 0;
+
+  /// False while every copy would fail. The manager then neither matches in the lower tiers nor offloads.
+  virtual bool usable() const { return true; }
+};
+
+}  // namespace kvatlas

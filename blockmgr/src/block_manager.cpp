@@ -1,0 +1,178 @@
+#include <kvatlas/blockmgr/block_manager.hpp>
+
+#include "blockmgr/src/cache.hpp"
+#include "events/src/block_hashing.hpp"
+
+#include <fmt/core.h>
+
+namespace kvatlas {
+namespace {
+
+using blockmgr::Capacities;
+using blockmgr::Lock;
+using blockmgr::no_node;
+using blockmgr::NodeId;
+using blockmgr::Pool;
+
+Capacities checked_capacities(const BlockManagerOptions& options) {
+  check_block_size(options.block_size);
+  Capacities capacities{options.device_blocks, options.simulated_host_blocks, options.simulated_disk_blocks};
+  if (const auto& storage = options.storage) {
+    if (options.simulated_host_blocks != 0 || options.simulated_disk_blocks != 0) {
+      throw std::invalid_argument("a block manager has either a storage or simulated tiers, not both");
+    }
+    if (options.device_blocks > storage->capacity(Tier::device)) {
+      throw std::invalid_argument(fmt::format("device_blocks is {}, but the storage's device memory holds {}",
+                                              options.device_blocks, storage->capacity(Tier::device)));
+    }
+    capacities = {options.device_blocks, storage->capacity(Tier::host), storage->capacity(Tier::disk)};
+  }
+  if (capacities == Capacities{}) throw std::invalid_argument("a block manager needs blocks: set device_blocks");
+  if (std::ranges::max(capacities) > max_tier_blocks) {
+    throw std::invalid_argument(fmt::format("a tier of {} blocks is above the limit of {}: use larger blocks",
+                                            std::ranges::max(capacities), max_tier_blocks));
+  }
+  return capacities;
+}
+
+std::unique_ptr<Publisher> make_publisher(const BlockManagerOptions& options, const Capacities& capacities) {
+  if (options.events != nullptr) return nullptr;
+  PublisherOptions publisher = options.publisher ? *options.publisher : PublisherOptions::from_environment();
+  if (publisher.nats.url.empty()) return nullptr;
+  publisher.info.block_size = options.block_size;
+  std::ranges::copy(capacities, publisher.info.capacity_blocks.begin());
+  return std::make_unique<Publisher>(publisher);
+}
+
+}  // namespace
+
+BlockManager::BlockManager(const BlockManagerOptions& options) {
+  const Capacities capacities = checked_capacities(options);
+  publisher_ = make_publisher(options, capacities);
+  cache_ = std::make_shared<blockmgr::Cache>(options, capacities, publisher_ ? publisher_.get() : options.events);
+  if (!options.storage) return;
+  const std::vector<SavedBlock> saved = options.storage->saved();
+  const Lock lock(cache_->ledger.mutex);
+  cache_->ledger.restore(saved);
+}
+
+BlockManager::~BlockManager() {
+  Lock lock(cache_->ledger.mutex);
+  cache_->close(lock);
+}
+
+void BlockManager::reclaim(std::span<const BlockId> device_blocks) {
+  cache_->check_device_blocks(device_blocks);
+  Lock lock(cache_->ledger.mutex);
+  cache_->offloader.reclaim(lock, device_blocks);
+}
+
+CacheHit BlockManager::lookup(std::span<const LocalHash> chain) const {
+  const Lock lock(cache_->ledger.mutex);
+  const Pool& device = cache_->ledger.pool(Tier::device);
+  CacheHit match;
+  std::optional<SequenceHash> hash;
+  for (const LocalHash local : chain) {
+    hash = sequence_hash(hash, local);
+    if (device.find_held(*hash) != no_node) {
+      ++match.device_blocks;
+    } else if (const blockmgr::Source source = cache_->find_below(*hash); source.node != no_node) {
+      ++(source.tier == Tier::host ? match.host_blocks : match.disk_blocks);
+    } else {
+      break;
+    }
+    match.tokens += block_size();
+  }
+  return match;
+}
+
+std::optional<std::vector<MutableBlock>> BlockManager::allocate(Tier tier, std::size_t count,
+                                                                std::chrono::milliseconds timeout) {
+  if (tier != Tier::device && tier != Tier::host) {
+    throw std::invalid_argument("only device and host blocks can be allocated: the disk fills by offloading");
+  }
+  blockmgr::Ledger& ledger = cache_->ledger;
+  const Pool& pool = ledger.pool(tier);
+  if (count > pool.capacity()) return std::nullopt;
+  std::vector<BlockId> ids;
+  {
+    Lock lock(ledger.mutex);
+    const auto has_room = [&] { return pool.available() >= count; };
+    if (!has_room() && (timeout.count() <= 0 || !ledger.changed.wait_for(lock, timeout, has_room))) return std::nullopt;
+    if (tier == Tier::device) {
+      cache_->take_device_blocks(lock, count, ids);
+    } else {
+      ledger.take(tier, count, ids);
+    }
+  }
+  std::vector<MutableBlock> blocks;
+  blocks.reserve(count);
+  for (const BlockId id : ids) blocks.push_back(MutableBlock(cache_, tier, id));
+  return blocks;
+}
+
+Block BlockManager::register_block(MutableBlock block, const Block* parent, LocalHash local, Priority priority) {
+  if (block.cache_ != cache_) throw std::invalid_argument("the block was moved from, or belongs to another manager");
+  if (parent != nullptr && (parent->cache_ != cache_ || parent->tier_ != block.tier_)) {
+    throw std::invalid_argument("a block's parent must be in the same tier of the same manager");
+  }
+  const std::optional<SequenceHash> parent_hash = parent != nullptr ? std::optional(parent->hash_) : std::nullopt;
+  const SequenceHash hash = sequence_hash(parent_hash, local);
+  const NodeId parent_node = parent != nullptr ? parent->node_ : no_node;
+  Pool& pool = cache_->ledger.pool(block.tier_);
+
+  const Lock lock(cache_->ledger.mutex);
+  block.cache_.reset();
+  pool.pin(parent_node);
+  const NodeId node = pool.extend(parent_node, hash, local, priority);
+  cache_->ledger.fill(block.tier_, node, block.id_);
+  cache_->ledger.flush();
+  Block registered(cache_, block.tier_, node);
+  pool.unpin(node);
+  if (!pool[node].detached) {
+    const std::span<const BlockId> on_device(&registered.id_, block.tier_ == Tier::device ? 1 : 0);
+    blockmgr::Trail trail = blockmgr::no_trail;
+    cache_->offloader.offer({{parent_hash, {&local, 1}, {&hash, 1}}, on_device, priority}, trail);
+    cache_->offloader.release(trail);
+  }
+  cache_->ledger.changed.notify_all();
+  return registered;
+}
+
+std::vector<Block> BlockManager::match(std::span<const LocalHash> chain, Tier tier) {
+  const std::vector<SequenceHash> hashes = sequence_hashes(chain);
+  std::vector<Block> blocks;
+  blocks.reserve(hashes.size());
+  const Lock lock(cache_->ledger.mutex);
+  const Pool& pool = cache_->ledger.pool(tier);
+  NodeId node = no_node;
+  for (const SequenceHash hash : hashes) {
+    node = pool.find_child(node, hash);
+    if (node == no_node || !pool[node].held()) break;
+    blocks.push_back(Block(cache_, tier, node));
+  }
+  cache_->ledger.requested_blocks += hashes.size();
+  cache_->ledger.counters(tier).hits += blocks.size();
+  return blocks;
+}
+
+void BlockManager::reset() {
+  Lock lock(cache_->ledger.mutex);
+  cache_->reset(lock);
+}
+
+bool BlockManager::drain(std::chrono::milliseconds timeout) {
+  Lock lock(cache_->ledger.mutex);
+  return cache_->drain(lock, timeout);
+}
+
+std::uint32_t BlockManager::block_size() const { return cache_->block_size; }
+
+TierStats BlockManager::stats(Tier tier) const {
+  const Lock lock(cache_->ledger.mutex);
+  return cache_->ledger.stats(tier);
+}
+
+Publisher* BlockManager::publisher() const { return publisher_.get(); }
+
+}  // namespace kvatlas

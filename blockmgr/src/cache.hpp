@@ -1,0 +1,47 @@
+// All that a manager shares with its slots and blocks, which keep it alive.
+#pragma once
+
+#include "blockmgr/src/offloader.hpp"
+
+namespace kvatlas::blockmgr {
+
+/// A block in a lower tier. While the node is pinned, `block` is not reused, even if the node has lost it.
+struct Source {
+  Tier tier = Tier::host;
+  NodeId node = no_node;
+  BlockId block = no_block;
+};
+
+/// Every method needs the ledger's lock.
+class Cache {
+ public:
+  Cache(const BlockManagerOptions& options, const Capacities& capacities, EventSink* events);
+
+  const std::uint32_t block_size;
+  /// Device block ids are below this, whoever manages them.
+  const std::uint32_t device_id_limit;
+  Ledger ledger;
+  Courier courier;
+  Offloader offloader;
+
+  /// The nearest lower tier that can supply a block. Pins nothing; the node is absent if there is none.
+  Source find_below(SequenceHash hash);
+
+  /// Ledger::take() for the device, returning once the blocks may be written. It may unlock meanwhile.
+  void take_device_blocks(Lock& lock, std::size_t count, std::vector<BlockId>& out);
+
+  /// Loads each source into its device block, taking over the pins. `targets` is empty for the engine's own blocks.
+  /// `done` hears of each job, with the position of its first block.
+  void onboard(std::span<const Source> sources, std::span<const NodeId> targets, std::span<const BlockId> blocks,
+               const std::function<void(const Job&, std::size_t)>& done = {});
+
+  /// Throws std::invalid_argument for an id that the device does not have.
+  void check_device_blocks(std::span<const BlockId> blocks) const;
+
+  bool drain(Lock& lock, std::chrono::milliseconds timeout);
+  void reset(Lock& lock);
+  /// Ends all transfers and events.
+  void close(Lock& lock);
+};
+
+}  // namespace kvatlas::blockmgr

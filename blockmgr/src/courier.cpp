@@ -1,0 +1,109 @@
+#include "blockmgr/src/courier.hpp"
+
+#include "events/transport/src/log.hpp"
+
+namespace kvatlas::blockmgr {
+namespace {
+
+constexpr std::chrono::seconds warning_interval{10};
+
+}  // namespace
+
+Courier::Courier(Ledger& ledger, std::shared_ptr<TierStorage> storage) : ledger_(ledger), storage_(std::move(storage)) {
+  if (storage_) thread_ = std::thread([this] { run(); });
+}
+
+Courier::~Courier() {
+  if (!thread_.joinable()) return;
+  Lock lock(ledger_.mutex);
+  close(lock);
+}
+
+void Courier::send(Job job) {
+  ++jobs_under_way_;
+  if (storage_ && !closed_) {
+    outbox_.push_back(std::make_shared<Job>(std::move(job)));
+    outbox_changed_.notify_one();
+    return;
+  }
+  CopyResult result;
+  for (std::uint32_t i = 0; closed_ && i < job.copies.size(); ++i) result.failed.push_back(i);
+  finish(job, result);
+}
+
+void Courier::run() {
+  Lock lock(ledger_.mutex);
+  while (true) {
+    outbox_changed_.wait(lock, [&] { return closed_ || !outbox_.empty(); });
+    if (outbox_.empty()) return;
+    std::shared_ptr<Job> job = std::move(outbox_.front());
+    outbox_.pop_front();
+    CopyOrder order{.from = job->from, .to = job->to};
+    order.blocks.reserve(job->copies.size());
+    for (const Copy& copy : job->copies) {
+      const BlockKey key =
+          copy.source != no_node ? ledger_.key(job->from, copy.source) : ledger_.key(job->to, copy.target);
+      order.blocks.push_back({copy.from, copy.to, key});
+    }
+    lock.unlock();
+    storage_->copy(std::move(order), [this, job = std::move(job)](const CopyResult& result) {
+      const Lock finishing(ledger_.mutex);
+      if (!result.failed.empty()) report(*job, result);
+      finish(*job, result);
+    });
+    lock.lock();
+  }
+}
+
+void Courier::report(const Job& job, const CopyResult& result) {
+  const auto now = std::chrono::steady_clock::now();
+  if (now < quiet_until_) return;
+  quiet_until_ = now + warning_interval;
+  log::warn("{} of {} blocks were not copied from {} to {}, and count as misses: {}", result.failed.size(),
+            job.copies.size(), tier_name(job.from), tier_name(job.to), result.error);
+}
+
+void Courier::finish(Job& job, const CopyResult& result) {
+  for (Copy& copy : job.copies) copy.arrived = true;
+  for (const std::uint32_t position : result.failed) {
+    if (position < job.copies.size()) job.copies[position].arrived = false;
+  }
+  const bool onboarding = job.to == Tier::device;
+  TierStats& counters = ledger_.counters(onboarding ? job.from : job.to);
+  Pool& targets = ledger_.pool(job.to);
+  for (const Copy& copy : job.copies) {
+    ++(!copy.arrived ? counters.failed : onboarding ? counters.onboarded : counters.offloaded);
+    // A block that could not be loaded must miss from now on, or its request would try for ever.
+    if (onboarding && !copy.arrived) ledger_.lose(job.from, copy.source);
+    if (copy.target == no_node) continue;
+    targets[copy.target].pending = false;
+    if (copy.arrived) {
+      ledger_.fill(job.to, copy.target, copy.to);
+    } else {
+      targets.give_back(copy.to);
+    }
+  }
+  ledger_.flush();
+  for (const Copy& copy : job.copies) {
+    ledger_.pool(job.from).unpin(copy.source);
+    targets.unpin(copy.target);
+  }
+  --jobs_under_way_;
+  if (job.done) job.done(job);
+  ledger_.changed.notify_all();
+}
+
+void Courier::close(Lock& lock) {
+  closed_ = true;
+  outbox_changed_.notify_one();
+  ledger_.changed.wait(lock, [&] { return jobs_under_way_ == 0; });
+  lock.unlock();
+  if (thread_.joinable()) thread_.join();
+  lock.lock();
+  std::shared_ptr<TierStorage> storage = std::move(storage_);
+  lock.unlock();
+  storage.reset();
+  lock.lock();
+}
+
+}  // namespace kvatlas::blockmgr

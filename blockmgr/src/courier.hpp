@@ -1,0 +1,64 @@
+// Carries out copies between tiers, and enters their outcome in the ledger.
+//
+// Copies are decided under the ledger's lock, on the thread that causes them. A thread of the courier's own hands
+// them to the storage, so that no engine thread waits for a driver or a socket. Without a storage they end at once.
+#pragma once
+
+#include "blockmgr/src/ledger.hpp"
+
+#include <deque>
+#include <thread>
+
+namespace kvatlas::blockmgr {
+
+/// One block's move. Each node that it names is pinned for it.
+struct Copy {
+  NodeId source = no_node;
+  /// Pending. Absent for a device block that the engine manages.
+  NodeId target = no_node;
+  BlockId from = no_block;
+  BlockId to = no_block;
+  bool arrived = false;
+};
+
+struct Job {
+  Tier from = Tier::device;
+  Tier to = Tier::device;
+  std::vector<Copy> copies;
+  /// Called under the lock, once the ledger shows the outcome.
+  std::function<void(const Job&)> done;
+};
+
+/// Every method needs the ledger's lock.
+class Courier {
+ public:
+  Courier(Ledger& ledger, std::shared_ptr<TierStorage> storage);
+  /// Closes it, if that has not been done. The caller does not hold the lock.
+  ~Courier();
+
+  /// Whether copies can succeed now.
+  bool usable() const { return !closed_ && (!storage_ || storage_->usable()); }
+  std::size_t jobs_under_way() const { return jobs_under_way_; }
+  const std::shared_ptr<TierStorage>& storage() const { return storage_; }
+
+  void send(Job job);
+
+  /// Waits for every job, and lets go of the storage. Later jobs fail.
+  void close(Lock& lock);
+
+ private:
+  void run();
+  void finish(Job& job, const CopyResult& result);
+  void report(const Job& job, const CopyResult& result);
+
+  Ledger& ledger_;
+  std::shared_ptr<TierStorage> storage_;
+  std::deque<std::shared_ptr<Job>> outbox_;
+  std::condition_variable outbox_changed_;
+  std::size_t jobs_under_way_ = 0;
+  bool closed_ = false;
+  std::chrono::steady_clock::time_point quiet_until_;
+  std::thread thread_;
+};
+
+}  // namespace kvatlas::blockmgr

@@ -1,0 +1,68 @@
+// The pools of all tiers under one lock, with the events that their changes cause. Events leave under that lock, so
+// their order is that of the changes.
+#pragma once
+
+#include <kvatlas/blockmgr/block_manager.hpp>
+#include <kvatlas/blockmgr/tier_storage.hpp>
+
+#include "blockmgr/src/pool.hpp"
+
+#include <condition_variable>
+#include <mutex>
+
+namespace kvatlas::blockmgr {
+
+using Lock = std::unique_lock<std::mutex>;
+using Capacities = std::array<std::uint32_t, tier_count>;
+
+constexpr std::size_t index_of(Tier tier) { return static_cast<std::size_t>(tier); }
+constexpr const char* tier_name(Tier tier) { return std::array{"device", "host", "disk"}[index_of(tier)]; }
+
+/// Every method needs `mutex`.
+class Ledger {
+ public:
+  Ledger(const Capacities& capacities, EventSink* events);
+
+  std::mutex mutex;
+  /// Signalled when blocks are released and when copies end.
+  std::condition_variable changed;
+  /// Blocks that slots have asked for, hits included.
+  std::uint64_t requested_blocks = 0;
+
+  Pool& pool(Tier tier) { return pools_[index_of(tier)]; }
+  TierStats& counters(Tier tier) { return counters_[index_of(tier)]; }
+  TierStats stats(Tier tier) const;
+  BlockKey key(Tier tier, NodeId id) const;
+  /// Counts the resets.
+  std::uint64_t generation() const { return generation_; }
+
+  /// Pool::take(), announcing the evictions.
+  void take(Tier tier, std::size_t count, std::vector<BlockId>& out);
+
+  /// Gives a pinned node its block, or frees the block if the node has one. Call flush() before unlocking: blocks that
+  /// follow each other gather into one event.
+  void fill(Tier tier, NodeId id, BlockId block);
+  void flush();
+
+  /// The bytes of a pinned node turned out to be gone.
+  void lose(Tier tier, NodeId id);
+
+  /// Registers what an earlier run left on disk, except blocks whose ancestors are missing.
+  void restore(std::span<const SavedBlock> saved);
+
+  void clear();
+  void stop_events() { events_ = nullptr; }
+
+ private:
+  std::array<Pool, tier_count> pools_;
+  std::array<TierStats, tier_count> counters_;
+  std::uint64_t generation_ = 0;
+  EventSink* events_;
+
+  std::vector<StoredBlock> chain_;
+  Tier chain_tier_ = Tier::device;
+  std::optional<BlockName> chain_parent_;
+  NodeId chain_tail_ = no_node;
+};
+
+}  // namespace kvatlas::blockmgr

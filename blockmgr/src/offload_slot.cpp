@@ -1,0 +1,135 @@
+#include <kvatlas/blockmgr/offload_slot.hpp>
+
+#include "blockmgr/src/cache.hpp"
+
+#include <fmt/core.h>
+
+namespace kvatlas {
+
+using blockmgr::Lock;
+using blockmgr::Source;
+
+class OffloadSlot::Impl {
+ public:
+  /// Shared with the jobs, which may outlive the slot. Guarded by the ledger's lock.
+  struct Load {
+    std::size_t unfinished = 0;
+    /// The position of the first block that failed, or else the number of blocks.
+    std::size_t good = 0;
+  };
+
+  Impl(std::shared_ptr<blockmgr::Cache> shared, Priority request_priority)
+      : cache(std::move(shared)), priority(request_priority) {
+    const Lock held = lock();
+    generation = cache->ledger.generation();
+  }
+  ~Impl() { release(); }
+
+  Lock lock() const { return Lock(cache->ledger.mutex); }
+
+  void unpin_matched(std::size_t first = 0) {
+    for (const Source& source : std::span(matched).subspan(first)) cache->ledger.pool(source.tier).unpin(source.node);
+    matched.resize(first);
+  }
+
+  void release() {
+    const Lock held = lock();
+    unpin_matched();
+    cache->offloader.release(trail);
+    cache->ledger.changed.notify_all();
+  }
+
+  std::shared_ptr<blockmgr::Cache> cache;
+  Priority priority;
+  std::uint64_t generation = 0;
+  blockmgr::Chain chain;
+  std::vector<Source> matched;
+  std::shared_ptr<Load> load = std::make_shared<Load>();
+  blockmgr::Trail trail = blockmgr::no_trail;
+  /// Blocks whose use by this request has been counted.
+  std::size_t offered = 0;
+  bool looked_up = false;
+};
+
+OffloadSlot BlockManager::open_offload(Priority priority) {
+  if (stats(Tier::device).capacity != 0) {
+    throw std::logic_error("this manager owns the device's blocks: use open(), or set device_blocks to 0");
+  }
+  return OffloadSlot(std::make_unique<OffloadSlot::Impl>(cache_, priority));
+}
+
+OffloadSlot::OffloadSlot(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+OffloadSlot::OffloadSlot(OffloadSlot&& other) noexcept = default;
+OffloadSlot& OffloadSlot::operator=(OffloadSlot&& other) noexcept = default;
+OffloadSlot::~OffloadSlot() = default;
+
+void OffloadSlot::append(std::span<const LocalHash> blocks) { impl_->chain.append(blocks); }
+
+std::size_t OffloadSlot::block_count() const { return impl_->chain.size(); }
+
+std::size_t OffloadSlot::match(std::size_t first, std::size_t end) {
+  blockmgr::Cache& cache = *impl_->cache;
+  end = std::min(end, block_count());
+  const Lock lock = impl_->lock();
+  impl_->unpin_matched();
+  if (!std::exchange(impl_->looked_up, true)) cache.ledger.requested_blocks += end - std::min(end, first);
+  for (std::size_t i = first; i < end; ++i) {
+    const Source source = cache.find_below(impl_->chain.hashes[i]);
+    if (source.node == blockmgr::no_node) break;
+    cache.ledger.pool(source.tier).pin(source.node);
+    impl_->matched.push_back(source);
+  }
+  return impl_->matched.size();
+}
+
+void OffloadSlot::load(std::span<const BlockId> device_blocks) {
+  blockmgr::Cache& cache = *impl_->cache;
+  cache.check_device_blocks(device_blocks);
+  if (device_blocks.size() > impl_->matched.size()) {
+    throw std::invalid_argument(
+        fmt::format("cannot load {} blocks: {} were matched", device_blocks.size(), impl_->matched.size()));
+  }
+  Lock lock = impl_->lock();
+  if (impl_->load->unfinished > 0) throw std::invalid_argument("the slot is still loading: wait() first");
+  cache.offloader.reclaim(lock, device_blocks);
+  impl_->unpin_matched(device_blocks.size());
+  *impl_->load = {.unfinished = device_blocks.size(), .good = device_blocks.size()};
+  const auto done = [load = impl_->load, &ledger = cache.ledger](const blockmgr::Job& job, std::size_t first) {
+    const auto failed = std::ranges::find(job.copies, false, &blockmgr::Copy::arrived);
+    const auto arrived = static_cast<std::size_t>(failed - job.copies.begin());
+    if (failed != job.copies.end()) load->good = std::min(load->good, first + arrived);
+    ledger.counters(job.from).hits += arrived;
+    load->unfinished -= job.copies.size();
+  };
+  cache.onboard(std::exchange(impl_->matched, {}), {}, device_blocks, done);
+}
+
+bool OffloadSlot::loading() const {
+  const Lock lock = impl_->lock();
+  return impl_->load->unfinished > 0;
+}
+
+std::size_t OffloadSlot::wait() {
+  Lock lock = impl_->lock();
+  impl_->cache->ledger.changed.wait(lock, [&] { return impl_->load->unfinished == 0; });
+  return impl_->load->good;
+}
+
+void OffloadSlot::store(std::size_t first, std::span<const BlockId> device_blocks) {
+  blockmgr::Cache& cache = *impl_->cache;
+  cache.check_device_blocks(device_blocks);
+  if (first > block_count() || device_blocks.size() > block_count() - first) {
+    throw std::invalid_argument(fmt::format("cannot store {} blocks from block {}: the slot's chain has {}",
+                                            device_blocks.size(), first, block_count()));
+  }
+  const std::size_t end = first + device_blocks.size();
+  const Lock lock = impl_->lock();
+  if (impl_->generation != cache.ledger.generation()) return;
+  const std::size_t counted = impl_->offered - std::min(impl_->offered, first);
+  cache.offloader.offer({impl_->chain.run(first, end), device_blocks, impl_->priority, counted}, impl_->trail);
+  impl_->offered = std::max(impl_->offered, end);
+}
+
+void OffloadSlot::release() { impl_->release(); }
+
+}  // namespace kvatlas

@@ -1,0 +1,87 @@
+// Writes blocks through to the lower tiers: by priority, then in order, in batches, a few at a time.
+//
+// A queued block is a pending node in its target tier, so it is queued only once. The device keeps a block until the
+// host has it, as that takes microseconds. Nothing waits for the disk: a block that has left the tiers above it
+// before its turn is dropped.
+#pragma once
+
+#include "blockmgr/src/chain.hpp"
+#include "blockmgr/src/courier.hpp"
+#include "blockmgr/src/use_filter.hpp"
+
+namespace kvatlas::blockmgr {
+
+inline constexpr std::size_t max_queued_offloads = std::size_t{1} << 18;
+inline constexpr std::size_t max_job_blocks = 256;
+inline constexpr std::size_t max_offload_jobs = 4;
+
+/// A request's pins on the ends of its chain in the lower tiers. They make those blocks age from the request's end,
+/// as the device's do.
+using Trail = std::array<NodeId, tier_count>;
+inline constexpr Trail no_trail{no_node, no_node, no_node};
+
+/// A use of some blocks.
+struct Offer {
+  Run run;
+  /// Where the blocks lie on the device; empty if they are in host memory.
+  std::span<const BlockId> device_blocks;
+  Priority priority = 0;
+  /// The leading blocks whose use by this request has been counted before.
+  std::size_t counted = 0;
+};
+
+/// Every method needs the ledger's lock.
+class Offloader {
+ public:
+  Offloader(Ledger& ledger, Courier& courier, std::uint32_t device_blocks, bool disk_filter);
+
+  /// Queues the blocks that the lower tiers lack, and moves the trail to the last.
+  void offer(const Offer& offer, Trail& trail);
+  void release(Trail& trail);
+
+  /// Returns once no offload will read these device blocks. It may unlock meanwhile.
+  void reclaim(Lock& lock, std::span<const BlockId> device_blocks);
+
+  bool idle() const { return lanes_[0].queued + lanes_[1].queued == 0; }
+  bool writing_to_disk() const { return lanes_[1].jobs > 0; }
+  void drop_queued();
+  /// Between these, offloads are queued but not started. They nest.
+  void pause() { ++pauses_; }
+  void resume();
+
+ private:
+  struct Queued {
+    NodeId target;
+    BlockId device_block;
+    std::uint32_t device_version;
+  };
+  struct Lane {
+    Tier tier;
+    std::map<Priority, std::deque<Queued>, std::greater<>> queues;
+    std::size_t queued = 0;
+    std::size_t jobs = 0;
+  };
+  struct DeviceUse {
+    /// Changes when the block is reclaimed.
+    std::uint32_t version = 0;
+    std::uint32_t readers = 0;
+  };
+
+  std::size_t admitted_to_disk(const Offer& offer);
+  void enqueue(Lane& lane, const Offer& offer, std::size_t wanted, NodeId& trail);
+  void pump();
+  /// False if the lane's next block has to wait for its copy to the host.
+  bool start_job(Lane& lane);
+  Queued pop(Lane& lane);
+  void drop_next(Lane& lane);
+  DeviceUse& use_of(BlockId block) { return device_uses_[static_cast<std::size_t>(block)]; }
+
+  Ledger& ledger_;
+  Courier& courier_;
+  std::array<Lane, 2> lanes_{Lane{Tier::host}, Lane{Tier::disk}};
+  std::vector<DeviceUse> device_uses_;
+  std::optional<UseFilter> filter_;
+  std::size_t pauses_ = 0;
+};
+
+}  // namespace kvatlas::blockmgr

@@ -1,0 +1,150 @@
+#include "blockmgr/src/request_blocks.hpp"
+
+namespace kvatlas::blockmgr {
+
+CacheHit RequestBlocks::match(const Chain& chain, std::size_t limit) {
+  if (!ids_.empty() || !loading_.empty()) return match_;
+  Ledger& ledger = cache_->ledger;
+  Pool& device = ledger.pool(Tier::device);
+  std::vector<Source> sources;
+  std::vector<NodeId> targets;
+  ids_.reserve(limit + 1);
+
+  Lock lock(ledger.mutex);
+  generation_ = ledger.generation();
+  ledger.requested_blocks += limit;
+  for (std::size_t i = 0; i < limit; ++i) {
+    device.prefetch_ahead(chain.hashes, i);
+    const NodeId node = device.find_child(tail_, chain.hashes[i]);
+    const bool held = node != no_node && device[node].held();
+    if (held && loading_.empty()) {
+      device.descend(tail_ = node, priority_);
+      ids_.push_back(device[node].block);
+      continue;
+    }
+    const bool on_its_way = node != no_node && device[node].pending;
+    const Source source = held ? Source{Tier::device} : cache_->find_below(chain.hashes[i]);
+    if (!held && source.node == no_node) break;
+    if (!on_its_way && device.available() <= sources.size()) break;
+    tail_ = device.extend(tail_, chain.hashes[i], chain.locals[i], priority_);
+    loading_.push_back({tail_, source.tier});
+    if (held || on_its_way) continue;
+    device[tail_].pending = true;
+    device.pin(tail_);
+    ledger.pool(source.tier).pin(source.node);
+    sources.push_back(source);
+    targets.push_back(tail_);
+  }
+  registered_ = ids_.size();
+
+  if (!sources.empty()) {
+    std::vector<BlockId> room;
+    cache_->take_device_blocks(lock, sources.size(), room);
+    cache_->onboard(sources, targets, room);
+  }
+  match_ = hit(loading_.size());
+  if (!any_on_its_way()) settle(chain);
+  return match_;
+}
+
+CacheHit RequestBlocks::hit(std::size_t awaited) const {
+  std::array<std::size_t, tier_count> blocks{registered_};
+  for (std::size_t i = 0; i < awaited; ++i) ++blocks[index_of(loading_[i].from)];
+  return {blocks[0], blocks[1], blocks[2], (registered_ + awaited) * block_size()};
+}
+
+bool RequestBlocks::any_on_its_way() const {
+  const Pool& device = cache_->ledger.pool(Tier::device);
+  // The last block is the likeliest to be late.
+  return std::any_of(loading_.rbegin(), loading_.rend(),
+                     [&](const Awaited& block) { return device[block.node].pending && !device[block.node].held(); });
+}
+
+bool RequestBlocks::loading() const {
+  if (loading_.empty()) return false;
+  const Lock lock(cache_->ledger.mutex);
+  return any_on_its_way();
+}
+
+CacheHit RequestBlocks::wait(const Chain& chain) {
+  if (loading_.empty()) return match_;
+  Lock lock(cache_->ledger.mutex);
+  cache_->ledger.changed.wait(lock, [&] { return !any_on_its_way(); });
+  settle(chain);
+  return match_;
+}
+
+void RequestBlocks::settle(const Chain& chain) {
+  Ledger& ledger = cache_->ledger;
+  Pool& device = ledger.pool(Tier::device);
+  std::size_t arrived = 0;
+  for (; arrived < loading_.size() && device[loading_[arrived].node].held(); ++arrived) {
+    ids_.push_back(device[loading_[arrived].node].block);
+  }
+  if (arrived < loading_.size()) {
+    const NodeId last_good = device[loading_[arrived].node].parent;
+    device.pin(last_good);
+    device.unpin(std::exchange(tail_, last_good));
+    ledger.changed.notify_all();
+  }
+  match_ = hit(arrived);
+  registered_ = ids_.size();
+  loading_.clear();
+  ledger.counters(Tier::device).hits += match_.device_blocks;
+  ledger.counters(Tier::host).hits += match_.host_blocks;
+  ledger.counters(Tier::disk).hits += match_.disk_blocks;
+  if (generation_ == ledger.generation()) offer(chain, 0);
+}
+
+void RequestBlocks::offer(const Chain& chain, std::size_t first) {
+  const std::size_t counted = offered_ - std::min(offered_, first);
+  cache_->offloader.offer(
+      {chain.run(first, registered_), std::span(ids_).subspan(first, registered_ - first), priority_, counted}, trail_);
+  offered_ = std::max(offered_, registered_);
+}
+
+bool RequestBlocks::allocate(std::size_t blocks) {
+  if (blocks <= ids_.size()) return true;
+  Lock lock(cache_->ledger.mutex);
+  if (blocks - ids_.size() > cache_->ledger.pool(Tier::device).available()) return false;
+  if (ids_.empty()) generation_ = cache_->ledger.generation();
+  cache_->take_device_blocks(lock, blocks - ids_.size(), ids_);
+  return true;
+}
+
+void RequestBlocks::commit(const Chain& chain, std::size_t blocks) {
+  if (blocks <= registered_) return;
+  Ledger& ledger = cache_->ledger;
+  Pool& device = ledger.pool(Tier::device);
+  const Lock lock(ledger.mutex);
+  // What was begun before a reset may come from other weights.
+  if (generation_ != ledger.generation()) return;
+  const std::size_t first = registered_;
+  const std::size_t was_free = device.free();
+  for (; registered_ < blocks; ++registered_) {
+    device.prefetch_ahead(chain.hashes, registered_);
+    tail_ = device.extend(tail_, chain.hashes[registered_], chain.locals[registered_], priority_);
+    ledger.fill(Tier::device, tail_, ids_[registered_]);
+    ids_[registered_] = device[tail_].block;
+  }
+  ledger.flush();
+  if (device.free() > was_free) ledger.changed.notify_all();
+  offer(chain, first);
+}
+
+void RequestBlocks::release() {
+  if (ids_.empty() && loading_.empty()) return;
+  Ledger& ledger = cache_->ledger;
+  Pool& device = ledger.pool(Tier::device);
+  const Lock lock(ledger.mutex);
+  for (std::size_t i = ids_.size(); i-- > registered_;) device.give_back(ids_[i]);
+  device.unpin(std::exchange(tail_, no_node));
+  cache_->offloader.release(trail_);
+  ledger.changed.notify_all();
+  ids_.clear();
+  loading_.clear();
+  registered_ = 0;
+  match_ = {};
+}
+
+}  // namespace kvatlas::blockmgr

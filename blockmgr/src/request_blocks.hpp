@@ -1,0 +1,55 @@
+// The device blocks of one request: a registered prefix, pinned through its last node, then blocks of its own.
+#pragma once
+
+#include "blockmgr/src/cache.hpp"
+
+namespace kvatlas::blockmgr {
+
+/// Each method takes the ledger's lock if it needs it.
+class RequestBlocks {
+ public:
+  RequestBlocks(std::shared_ptr<Cache> cache, Priority priority) : cache_(std::move(cache)), priority_(priority) {}
+  ~RequestBlocks() { release(); }
+  RequestBlocks(const RequestBlocks&) = delete;
+  RequestBlocks& operator=(const RequestBlocks&) = delete;
+
+  std::uint32_t block_size() const { return cache_->block_size; }
+  std::span<const BlockId> ids() const { return loading_.empty() ? ids_ : std::span<const BlockId>(); }
+
+  /// Matches at most the first `limit` blocks.
+  CacheHit match(const Chain& chain, std::size_t limit);
+  bool loading() const;
+  CacheHit wait(const Chain& chain);
+  bool allocate(std::size_t blocks);
+  /// Registers the first `blocks` blocks.
+  void commit(const Chain& chain, std::size_t blocks);
+  void release();
+
+ private:
+  /// A matched block that was not on the device, or that follows such a one.
+  struct Awaited {
+    NodeId node;
+    Tier from;
+  };
+
+  bool any_on_its_way() const;
+  /// Takes the blocks that arrived, and counts the hit.
+  void settle(const Chain& chain);
+  void offer(const Chain& chain, std::size_t first);
+  CacheHit hit(std::size_t awaited) const;
+
+  std::shared_ptr<Cache> cache_;
+  Priority priority_;
+  std::vector<BlockId> ids_;
+  std::size_t registered_ = 0;
+  NodeId tail_ = no_node;
+  Trail trail_ = no_trail;
+  std::vector<Awaited> loading_;
+  CacheHit match_;
+  /// The ledger's generation when the first block was taken.
+  std::uint64_t generation_ = 0;
+  /// Blocks that were offered before, so that coming back from a preemption is not a second use.
+  std::size_t offered_ = 0;
+};
+
+}  // namespace kvatlas::blockmgr
