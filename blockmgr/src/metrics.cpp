@@ -50,10 +50,14 @@ std::string BlockManager::metrics() const {
   lock.unlock();
 
   std::vector<prometheus::MetricFamily> families{
-      {"kvatlas_tier_requested_blocks_total", "Blocks that requests looked for.", MetricType::Counter,
+      {"kvatlas_tier_requested_blocks_total",
+       "Blocks that requests looked for.",
+       MetricType::Counter,
        {sample(requested)}},
-      {"kvatlas_tier_storage_up", "0 while a rank is dead or late, so that the lower tiers are not used.",
-       MetricType::Gauge, {sample(usable ? 1 : 0)}},
+      {"kvatlas_tier_storage_up",
+       "0 while a rank is dead or late, so that the lower tiers are not used.",
+       MetricType::Gauge,
+       {sample(usable ? 1 : 0)}},
   };
   for (const TierMetric& metric : tier_metrics) {
     families.push_back({std::string("kvatlas_tier_") + metric.name, metric.help, metric.type});

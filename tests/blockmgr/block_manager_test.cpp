@@ -189,7 +189,8 @@ TEST_CASE_METHOD(Fixture, "after a reset nothing that began before it is cached"
 
 TEST_CASE("handles and slots outlive their manager") {
   Recorder events;
-  auto manager = std::make_unique<BlockManager>(BlockManagerOptions{.block_size = 4, .device_blocks = 4, .events = &events});
+  auto manager =
+      std::make_unique<BlockManager>(BlockManagerOptions{.block_size = 4, .device_blocks = 4, .events = &events});
   serve(*manager, "A");
   const std::vector<Block> blocks = manager->match(chain("A"));
   Slot slot = manager->open(prompt("AB"));
