@@ -1,0 +1,73 @@
+// The two ways in which a recording is played. peers/src/lib.rs does the same for the peers.
+#pragma once
+
+#include <atomic>
+#include <thread>
+
+#include "tools/bench/index/recording.hpp"
+#include "tools/bench/measure.hpp"
+
+namespace kvatlas::bench {
+
+struct Throughput {
+  double cpu_s = 0;
+  std::int64_t resident_bytes = 0;
+  /// Lookups whose answer differed from the model's.
+  std::size_t wrong = 0;
+};
+
+template <typename Contender>
+void write_request(Contender& index, const Recording::Request& request, bool single_removals) {
+  for (const Recording::Step& step : request.steps) index.write(request.worker, step, single_removals);
+}
+
+/// Each request's lookup, then its events.
+template <typename Contender>
+Throughput play_in_order(const Recording& recording, bool single_removals) {
+  Throughput result;
+  const std::int64_t bytes = resident_bytes();
+  const double start = cpu_seconds();
+  Contender index(recording.workers());
+  for (const Recording::Request& request : recording.requests()) {
+    result.wrong += index.lookup(request.hashes) != request.checksum;
+    write_request(index, request, single_removals);
+  }
+  result.cpu_s = cpu_seconds() - start;
+  result.resident_bytes = resident_bytes() - bytes;
+  return result;
+}
+
+/// Each lookup starts on one thread as the previous request's events start on another. Returns their microseconds.
+/// A prompt is in the reader's cache, as one is that has just been hashed.
+template <typename Contender>
+std::vector<double> play_beside_writes(const Recording& recording, bool single_removals) {
+  const auto& requests = recording.requests();
+  Contender index(recording.workers());
+  std::vector<double> times_us;
+  times_us.reserve(requests.size());
+  std::atomic<std::size_t> ready{0};
+  std::atomic<std::size_t> started{0};
+  const auto wait_for = [](const std::atomic<std::size_t>& counter, std::size_t value) {
+    while (counter < value) std::this_thread::yield();
+  };
+  std::thread reader([&] {
+    std::vector<LocalHash> prompt;
+    for (std::size_t turn = 1; turn < requests.size(); ++turn) {
+      prompt.assign(requests[turn].hashes.begin(), requests[turn].hashes.end());
+      ready = turn;
+      wait_for(started, turn);
+      const double start = wall_seconds();
+      [[maybe_unused]] const volatile std::uint64_t answer = index.lookup(prompt);
+      times_us.push_back((wall_seconds() - start) * 1e6);
+    }
+  });
+  for (std::size_t turn = 1; turn < requests.size(); ++turn) {
+    wait_for(ready, turn);
+    started = turn;
+    write_request(index, requests[turn - 1], single_removals);
+  }
+  reader.join();
+  return times_us;
+}
+
+}  // namespace kvatlas::bench

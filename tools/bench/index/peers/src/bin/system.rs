@@ -1,0 +1,3 @@
+fn main() {
+    kvatlas_peers::main();
+}
