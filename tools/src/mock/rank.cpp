@@ -1,0 +1,190 @@
+#include "tools/src/mock/rank.hpp"
+
+#include <algorithm>
+#include <random>
+
+#include "events/src/block_hashing.hpp"
+
+namespace kvatlas::mock {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t prefill_tokens_per_step = 2048;
+/// Without delays, this many tokens of a request are made before the others and the sockets have their turn.
+constexpr std::size_t undelayed_tokens_per_step = 512;
+constexpr auto flush_timeout = 5s;
+
+BlockManagerOptions manager_options(const Options& options, std::uint32_t dp_rank) {
+  PublisherOptions publisher{.nats = options.nats,
+                             .source = {options.model, options.routing_group, options.worker, dp_rank}};
+  validate(publisher.source);
+  publisher.info.url = options.url;
+  return {.block_size = options.block_size,
+          .device_blocks = static_cast<std::uint32_t>(options.cache_tokens / options.block_size),
+          .publisher = publisher};
+}
+
+}  // namespace
+
+struct Rank::Job {
+  Job(const std::shared_ptr<http::Exchange>& exchange, Request parsed, Api kind, std::uint64_t serial)
+      : request(std::move(parsed)), reply(exchange, request, kind, serial) {}
+
+  Request request;
+  Reply reply;
+  HashSeed hash_seed = HashSeed::plain;
+  /// Equal prompts get equal replies.
+  std::uint64_t reply_seed = 0;
+  bool flush_events = false;
+
+  std::optional<Slot> slot;
+  bool admitted = false;
+  std::size_t cached_tokens = 0;
+  std::size_t committed_tokens = 0;
+  /// The prompt tokens that are computed when the present step ends.
+  std::size_t prefilled_tokens = 0;
+  std::size_t generated_tokens = 0;
+  /// Its client does not keep up.
+  bool stalled = false;
+};
+
+Rank::Rank(http::EventLoop& loop, const Options& options, std::uint32_t dp_rank)
+    : options_(options),
+      blocks_(manager_options(options, dp_rank)),
+      serial_(std::uint64_t{std::random_device()()} << 32),
+      timer_(loop) {}
+
+Rank::~Rank() = default;
+
+void Rank::submit(const std::shared_ptr<http::Exchange>& exchange, Request request, Api kind, HashSeed seed,
+                  bool flush_events) {
+  const auto job = waiting_.emplace(waiting_.end(), exchange, std::move(request), kind, serial_++);
+  const std::span<const Token> prompt = job->request.prompt;
+  const auto tail = prompt.last(std::min<std::size_t>(prompt.size(), 64));
+  job->reply_seed = hash_bytes({reinterpret_cast<const char*>(tail.data()), tail.size_bytes()}, prompt.size());
+  job->hash_seed = seed;
+  job->flush_events = flush_events;
+  exchange->release_body();
+  exchange->on_writable([this, job] {
+    job->stalled = false;
+    wake();
+  });
+  exchange->on_hang_up([this, job] {
+    ++stats_.aborted;
+    (job->admitted ? running_ : waiting_).erase(job);
+    report_load();
+    wake();
+  });
+  wake();
+}
+
+void Rank::wake() {
+  if (stepping_) return;
+  step_end_ = Time::clock::now();
+  begin_step();
+}
+
+bool Rank::admit(Job& job) {
+  if (!job.slot) job.slot = blocks_.open(job.request.prompt, {.seed = job.hash_seed});
+  job.slot->match();
+  job.cached_tokens = job.slot->wait().tokens;
+  if (!job.slot->allocate(job.request.prompt.size())) {
+    job.slot->preempt();
+    return false;
+  }
+  job.admitted = true;
+  job.committed_tokens = job.prefilled_tokens = job.cached_tokens;
+  stats_.prompt_tokens += job.request.prompt.size();
+  stats_.cached_tokens += job.cached_tokens;
+  return true;
+}
+
+void Rank::begin_step() {
+  std::size_t budget = prefill_tokens_per_step;
+  std::size_t decoding = 0;
+  const auto prefill = [&](Job& job) {
+    const std::size_t left = job.request.prompt.size() - job.prefilled_tokens;
+    const std::size_t tokens = options_.no_delay ? left : std::min(left, budget);
+    job.prefilled_tokens += tokens;
+    budget -= std::min(tokens, budget);
+    decoding += left == 0 && !job.stalled;
+  };
+  for (Job& job : running_) prefill(job);
+  // A request is matched only when its turn comes, so it finds what those before it have computed.
+  while (budget > 0 && !waiting_.empty() && admit(waiting_.front())) {
+    running_.splice(running_.end(), waiting_, waiting_.begin());
+    prefill(running_.back());
+    if (options_.no_delay) break;
+  }
+  report_load();
+  const std::size_t prefilled = prefill_tokens_per_step - budget;
+  stepping_ = prefilled > 0 || decoding > 0;
+  if (!stepping_) return;
+  const Time now = Time::clock::now();
+  if (!options_.no_delay) {
+    const std::chrono::duration<double> prefill_time(static_cast<double>(prefilled) / options_.prefill_rate);
+    // Timers fire up to a millisecond late. The next step makes up for that much.
+    step_end_ = std::max(step_end_, now - 1ms) + options_.step_time +
+                options_.decode_time * static_cast<std::int64_t>(decoding) + std::chrono::round<Duration>(prefill_time);
+  }
+  timer_.start(std::max<Duration>(step_end_ - now, 0s), [this] { end_step(); });
+}
+
+void Rank::end_step() {
+  running_.remove_if([this](Job& job) { return advance(job); });
+  begin_step();
+}
+
+void Rank::commit(Job& job, std::size_t tokens) {
+  if (tokens <= job.committed_tokens || !job.slot->allocate(tokens)) return;
+  job.slot->commit(tokens);
+  job.committed_tokens = tokens;
+}
+
+bool Rank::advance(Job& job) {
+  commit(job, job.prefilled_tokens);
+  if (job.prefilled_tokens < job.request.prompt.size() || job.stalled) return false;
+  const std::size_t count = std::min(job.request.max_tokens - job.generated_tokens,
+                                     options_.no_delay ? undelayed_tokens_per_step : std::size_t{1});
+  Token tokens[undelayed_tokens_per_step];
+  for (std::size_t i = 0; i < count; ++i) {
+    const Word& word = reply_word(job.reply_seed, job.generated_tokens++);
+    job.reply.add(word);
+    tokens[i] = word.token;
+  }
+  stats_.generated_tokens += count;
+  job.slot->append({tokens, count});
+  // The newest token has been sampled but not computed.
+  commit(job, job.slot->token_count() - 1);
+  if (job.generated_tokens < job.request.max_tokens) {
+    job.stalled = !job.reply.flush();
+    return false;
+  }
+  job.slot->free();
+  if (job.flush_events) flush();
+  job.reply.finish(job.cached_tokens);
+  // If the client has just gone, its hang-up notice is still to come, and must not find the job.
+  job.reply.exchange().on_hang_up({});
+  ++stats_.finished;
+  return true;
+}
+
+bool Rank::flush() {
+  return blocks_.drain(flush_timeout) && (blocks_.publisher() == nullptr || blocks_.publisher()->flush(flush_timeout));
+}
+
+void Rank::report_load() {
+  if (blocks_.publisher() == nullptr) return;
+  blocks_.publisher()->set_load(static_cast<std::uint32_t>(running_.size()),
+                                static_cast<std::uint32_t>(waiting_.size()));
+}
+
+RankStats Rank::stats() const {
+  RankStats stats = stats_;
+  stats.running = running_.size();
+  stats.waiting = waiting_.size();
+  return stats;
+}
+
+}  // namespace kvatlas::mock
