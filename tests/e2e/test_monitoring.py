@@ -1,4 +1,4 @@
-"""The alert rules and the Grafana dashboard against a real service's metrics. `./run check alerts` tests their logic."""
+"""The alert rules and the Grafana dashboard against a real service's metrics."""
 
 import json
 import re

@@ -1,0 +1,80 @@
+#include "tools/src/logs/frame_streams.hpp"
+
+#include "events/transport/src/log.hpp"
+
+namespace kvatlas::logs {
+namespace {
+
+SourceKey source_of(const LogRecord& frames) {
+  SourceKey key = frames.source;
+  std::string_view worker = frames.topic;
+  if (const auto second_at = worker.find('@', 3); worker.starts_with("kv@") && second_at != std::string_view::npos) {
+    if (key.model.empty()) key.model = worker.substr(second_at + 1);
+    worker = worker.substr(3, second_at - 3);
+  }
+  if (key.worker.empty()) key.worker = worker.empty() ? "0" : worker;
+  key.dp_rank = batch_rank(frames.payload, key.dp_rank).value_or(key.dp_rank);
+  return key;
+}
+
+}  // namespace
+
+FrameStream::FrameStream(LogState& state, SourceKey key, const EngineOptions& options, bool can_replay)
+    : state_(state),
+      stream_(options, can_replay),
+      description_{.kind = LogRecord::Kind::source, .source = key, .count_copies = options.counts_copies()},
+      events_{.kind = LogRecord::Kind::events, .source = std::move(key)} {
+  stream_.describe(description_.info);
+  state_.play(description_);
+}
+
+void FrameStream::live(std::uint64_t sequence, std::string_view payload, Time now) {
+  const std::uint64_t undecodable = stream_.totals().undecodable;
+  stream_.live(sequence, payload, now, events_.events);
+  pass_on();
+  if (stream_.totals().undecodable > undecodable) throw DecodeError(stream_.totals().last_error);
+}
+
+void FrameStream::replayed(std::uint64_t sequence, std::string_view payload, Time now) {
+  stream_.replayed(sequence, payload, now, events_.events);
+  pass_on();
+}
+
+std::optional<std::uint64_t> FrameStream::tick(Time now) {
+  const auto wanted = stream_.tick(now, events_.events);
+  pass_on();
+  return wanted;
+}
+
+void FrameStream::pass_on() {
+  const SourceKey& key = events_.source;
+  SourceInfo info = description_.info;
+  stream_.describe(info);
+  if (info != description_.info) {
+    description_.info = info;
+    state_.play(description_);
+  }
+  for (; gaps_ < stream_.totals().gaps; ++gaps_) state_.play({.kind = LogRecord::Kind::gap, .source = key});
+  if (!events_.events.empty()) state_.play(events_);
+  events_.events.reset();
+
+  stream_.skipped().each([&](std::string_view reason, std::uint64_t count) { state_.set_skipped(key, reason, count); });
+  if (std::string problem = stream_.problem(); problem != problem_) {
+    problem_ = std::move(problem);
+    if (!problem_.empty()) log::warn("worker {}: {}", key.worker, problem_);
+  }
+}
+
+FrameStream& FrameStreams::stream_of(const LogRecord& frames) {
+  if (can_replay_ && only() != nullptr) return *only();
+  const SourceKey key = source_of(frames);
+  EngineOptions options = options_;
+  options.kind = frames.engine.value_or(options.kind);
+  return streams_.try_emplace(key, state_, key, options, can_replay_).first->second;
+}
+
+void FrameStreams::live(const LogRecord& frames, Time now) {
+  stream_of(frames).live(frames.sequence.value(), frames.payload, now);
+}
+
+}  // namespace kvatlas::logs

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <chrono>
+
+namespace kvatlas::logs {
+
+/// Says when a long run should report its progress: soon at first, then less often unless somebody is watching.
+class ProgressTimer {
+ public:
+  bool due() {
+    const auto now = std::chrono::steady_clock::now();
+    if (now < next_) return false;
+    if (isatty(STDERR_FILENO) == 0) interval_ = std::min(2 * interval_, std::chrono::seconds(60));
+    next_ = now + interval_;
+    return true;
+  }
+
+ private:
+  std::chrono::seconds interval_{2};
+  std::chrono::steady_clock::time_point next_ = std::chrono::steady_clock::now() + interval_;
+};
+
+}  // namespace kvatlas::logs
