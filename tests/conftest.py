@@ -1,4 +1,5 @@
 import pytest
+from fake_worker import fake  # noqa: F401
 from harness import Stage
 
 

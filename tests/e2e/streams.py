@@ -9,9 +9,8 @@ class Stream:
         body = json.dumps(body).encode()
         self.received = b""
         self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=60)
-        self.socket.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
-        )
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+        self.socket.sendall(head.encode() + body)
 
     def read_until(self, marker):
         """Returns what has arrived; with None for a marker, all of it up to the connection's end."""

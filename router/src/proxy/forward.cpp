@@ -55,6 +55,7 @@ class Forward final : http::ReplyReader {
       if (route_ == Route::conversation) prompt_.has_messages = false;
       call_ = context_.tokenizer.tokenize(context_.client_for(*exchange_), prompt_, query(),
                                           context_.client_authorization(request()), [this](std::vector<Token> tokens) {
+                                            if (!tokens.empty()) std::string().swap(prompt_.text);
                                             prompt_.tokens = std::move(tokens);
                                             dispatch();
                                           });

@@ -1,0 +1,133 @@
+"""Compares the proxy's CPU time for each streamed request with that of smg and vllm-router. Prints one JSON object."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from fleet import Fleet, Server
+
+HERE = Path(__file__).resolve().parent
+CONCURRENCY = 32
+STREAMS = 2000
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": round(median(values), 3), "min": round(min(values), 3), "max": round(max(values), 3)}
+
+
+def start_routers(fleet: Fleet, peers: Path, quick: bool) -> dict[str, Server]:
+    routers = {}
+    for name in ("smg", "vllm-router"):
+        for threads in [1] if quick else sorted({1, len(os.sched_getaffinity(0))}):
+            routers[f"{name}, {threads} thread{'s' * (threads > 1)}"] = fleet.start_peer(peers, name, threads)
+    routers["kvatlas"] = fleet.start_kvatlas()
+    if not quick:
+        routers["kvatlas, on text"] = fleet.start_kvatlas_on_text()
+    for router in routers.values():
+        router.wait_until_serving()
+    return routers
+
+
+def compare_cpu(fleet: Fleet, routers: dict[str, Server], trace: str | None, rounds: int, count: int) -> dict[str, Any]:
+    """Each round sends the next requests of the trace straight to one engine, and then through each router."""
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in routers}
+    names = list(routers)
+    for turn in range(rounds):
+        work = {"trace": trace, "first": turn * count, "requests": count, "concurrency": CONCURRENCY}
+        expected = fleet.stream(fleet.engines[0], **work)
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            fleet.empty_caches()
+            before = routers[name].cpu_seconds()
+            run = fleet.stream(routers[name], **work)
+            run["cpu_ms"] = (routers[name].cpu_seconds() - before) * 1000 / count
+            run["right"] = run["failed"] == 0 and run["digest"] == expected["digest"]
+            runs[name].append(run)
+            print(f"proxy: round {turn + 1}, {name}: {run['cpu_ms']:.2f} ms {run['failure']}", file=sys.stderr)
+
+    def total(name: str, field: str) -> int:
+        return sum(run[field] for run in runs[name])
+
+    return {
+        name: {
+            "cpu_ms_per_request": spread([run["cpu_ms"] for run in runs[name]]),
+            "replies_right": all(run["right"] for run in runs[name]),
+            "hit_rate": round(total(name, "cached_tokens") / max(total(name, "prompt_tokens"), 1), 3),
+            "prompt_tokens_per_request": total(name, "prompt_tokens") // (rounds * count),
+            "output_tokens_per_request": total(name, "output_tokens") // (rounds * count),
+            "client_reads_per_request": total(name, "reads") // (rounds * count),
+            "peak_mb": round(routers[name].peak_megabytes()),
+        }
+        for name in names
+    }
+
+
+def first_token_delay(build: Path) -> dict[str, Any]:
+    """The median time to the first token of a cached 50,000-token chat, sent one at a time."""
+    with Fleet(build, step="0") as fleet:
+        fleet.start_engines()
+        paths = {
+            "direct": fleet.engines[0],
+            "tokenizing": fleet.start_kvatlas(),
+            "on_text": fleet.start_kvatlas_on_text(),
+        }
+        work = {"requests": 40, "concurrency": 1, "prompt_tokens": 50_000, "output_tokens": 1}
+        rounds = [{name: checked(fleet.stream(path, **work)) for name, path in paths.items()} for _ in range(5)]
+    times = {name: [runs[name]["first_token_ms"] for runs in rounds] for name in paths}
+    direct = times.pop("direct")
+    added = {f"added_{name}": spread([a - b for a, b in zip(ms, direct, strict=True)]) for name, ms in times.items()}
+    return {"direct": spread(direct)} | added
+
+
+def many_streams(build: Path) -> dict[str, Any]:
+    """The router's peak resident memory while it relays all the streams at once."""
+    with Fleet(build, step="20ms") as fleet:
+        fleet.start_engines()
+        router = fleet.start_kvatlas()
+        work = {"requests": STREAMS, "concurrency": STREAMS, "prompt_tokens": 4000, "output_tokens": 400}
+        run = checked(fleet.stream(router, **work))
+        return {"open_at_once": run["most_streams"], "peak_mb": round(router.peak_megabytes())}
+
+
+def checked(run: dict[str, Any]) -> dict[str, Any]:
+    if run["failed"]:
+        raise SystemExit(f"{run['failed']} requests failed: {run['failure']}")
+    return run
+
+
+def main() -> int:
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="one short round, and only the comparison")
+    parser.add_argument("--trace", help="a Mooncake-format trace, in place of generated chats")
+    parser.add_argument("--build", type=Path, default=HERE.parents[2] / "build", help="has kvatlas and bench_proxy")
+    parser.add_argument(
+        "--peers", type=Path, default=cache / "kvatlas/proxy-peers", help="a Python environment for requirements.txt"
+    )
+    args = parser.parse_args()
+    if not (args.peers / "bin/smg").exists():
+        parser.error(f"{args.peers} lacks the peers; `./run bench` installs them")
+
+    with Fleet(args.build, step="2ms") as fleet:
+        fleet.start_engines()
+        routers = start_routers(fleet, args.peers, args.quick)
+        results = compare_cpu(fleet, routers, args.trace, *((1, 64) if args.quick else (5, 300)))
+    cpu = {name: result["cpu_ms_per_request"]["median"] for name, result in results.items()}
+    best_peer = min((name for name in cpu if not name.startswith("kvatlas")), key=cpu.__getitem__)
+    report = {
+        "proxy_cpu": round(cpu[best_peer] / cpu["kvatlas"], 2),
+        "best_peer": best_peer,
+        "versions": (HERE / "requirements.txt").read_text().split(),
+        "routers": results,
+    }
+    if not args.quick:
+        report |= {"first_token_ms": first_token_delay(args.build), "streams": many_streams(args.build)}
+    print(json.dumps(report))
+    return int(not all(result["replies_right"] for name, result in results.items() if name.startswith("kvatlas")))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

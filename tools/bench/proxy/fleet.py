@@ -1,0 +1,136 @@
+"""The processes of the proxy benchmark, all on loopback: mock engines, and each router in front of them."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+WORKERS = 4
+LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def call(url: str, body: object = None) -> bytes:
+    data = None if body is None else json.dumps(body).encode()
+    with LOCAL.open(urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=30) as reply:
+        return bytes(reply.read())
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def cpu_seconds(self) -> float:
+        """User and system time of all its threads, from the process's own CPU clock."""
+        return time.clock_gettime((~self.process.pid << 3) | 2)
+
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        deadline = time.monotonic() + 120
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                if condition():
+                    return
+            except OSError:
+                pass
+            time.sleep(0.05)
+        raise SystemExit(f"{self.process.args!r} did not come up:\n{self.log.read_text()[-2000:]}")
+
+    def wait_until_serving(self) -> None:
+        body = {"model": "m", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+        self.wait_until(lambda: call(f"{self.url}/v1/chat/completions", body))
+
+
+class Fleet(ExitStack):
+    """Mock engines that publish to a broker. Each takes `step` for a token of all its requests."""
+
+    def __init__(self, build: Path, step: str) -> None:
+        super().__init__()
+        self.build, self.step = build, step
+        self.engines: list[Server] = []
+
+    def __enter__(self) -> "Fleet":
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.nats_port = free_port()
+        self.nats = f"nats://127.0.0.1:{self.nats_port}"
+        return self
+
+    def start(self, port: int, *command: object, env: dict[str, str] | None = None) -> Server:
+        log = self.folder / f"{port}.log"
+        with log.open("wb") as output:
+            words = [str(word) for word in command]
+            process = subprocess.Popen(words, stdout=output, stderr=output, env=os.environ | (env or {}))
+        self.callback(process.wait)
+        self.callback(process.send_signal, signal.SIGKILL)
+        return Server(f"http://127.0.0.1:{port}", process, log)
+
+    def start_own(self, command: str, *flags: object) -> Server:
+        port = free_port()
+        server = self.start(port, self.build / "bin/kvatlas", command, "--listen", f"127.0.0.1:{port}", *flags)
+        server.wait_until(lambda: call(f"{server.url}/health") is not None)
+        return server
+
+    def start_engines(self) -> None:
+        nats_server = shutil.which("nats-server") or "/usr/sbin/nats-server"
+        broker = self.start(self.nats_port, nats_server, "-a", "127.0.0.1", "-p", self.nats_port)
+        broker.wait_until(lambda: "Server is ready" in broker.log.read_text())
+        pace = ["--step-time", self.step, "--decode-time", 0, "--prefill-rate", 10**9]
+        for n in range(WORKERS):
+            flags = ["--worker", f"w{n}", "--model", "m", "--nats", self.nats, "--cache-tokens", 1 << 21, *pace]
+            self.engines.append(self.start_own("mock-engine", *flags))
+
+    def empty_caches(self) -> None:
+        for engine in self.engines:
+            call(f"{engine.url}/reset_prefix_cache", {})
+
+    def start_kvatlas(self, *flags: object) -> Server:
+        """As it is deployed: it tokenizes each prompt, and follows the engines' events."""
+        router = self.start_own("serve", "--nats", self.nats, *flags)
+        router.wait_until(lambda: len(json.loads(call(f"{router.url}/workers"))) == WORKERS)
+        return router
+
+    def start_kvatlas_on_text(self) -> Server:
+        """Doing what the peers do: no tokens and no events, only the history of text."""
+        router = self.start_own("serve", "--no-tokenize")
+        for n, engine in enumerate(self.engines):
+            call(f"{router.url}/register", {"instance_id": n, "model_name": "m", "url": engine.url, "block_size": 16})
+        return router
+
+    def start_peer(self, venv: Path, name: str, threads: int) -> Server:
+        """Cache-aware, with logging and what is optional on a request's path turned off."""
+        port = free_port()
+        command: list[object] = [venv / "bin" / name]
+        if name == "smg":
+            command += ["launch", "--disable-load-monitoring", "--disable-worker-overload-protection"]
+        command += ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1"]
+        command += ["--prometheus-port", free_port(), "--policy", "cache_aware", "--log-level", "error"]
+        command += ["--disable-retries", "--disable-circuit-breaker", "--worker-startup-check-interval", 1]
+        command += ["--worker-urls", *(engine.url for engine in self.engines)]
+        return self.start(port, *command, env={"TOKIO_WORKER_THREADS": str(threads)})
+
+    def stream(self, server: Server, **options: object) -> dict[str, Any]:
+        """Runs the client, whose flags are the options, and returns its report."""
+        command = [str(self.build / "bin/bench_proxy"), "stream", "--url", server.url]
+        for name, value in options.items():
+            command += [f"--{name.replace('_', '-')}", str(value)] if value is not None else []
+        return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout))
