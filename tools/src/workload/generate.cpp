@@ -123,6 +123,8 @@ class Generator {
       ids = extended(std::move(ids), length);
       const std::uint32_t output = dice_.length(shape_.output_tokens);
       trace_.push_back({time_s * 1000, length, output, ids});
+      // As in a recorded trace, a partial block has an id of its own.
+      ids.resize(length / trace_block_tokens);
       length += output + dice_.length(shape_.later_turn_tokens);
       constexpr double reading_s_per_token = 0.02;
       time_s += output * reading_s_per_token + dice_.exponential(shape_.pause_s);

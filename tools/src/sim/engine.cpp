@@ -1,0 +1,121 @@
+#include "tools/src/sim/engine.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "events/src/block_hashing.hpp"
+
+namespace kvatlas::sim {
+namespace {
+
+BlockManagerOptions worker_options(const Settings& settings, EventSink& events) {
+  BlockManagerOptions options = bookkeeping_options(settings.block_size, settings.cache_tokens, &events);
+  options.simulated_host_blocks = static_cast<std::uint32_t>(settings.host_cache_tokens / settings.block_size);
+  return options;
+}
+
+}  // namespace
+
+std::vector<LocalHash> block_hashes(const TraceRequest& request, std::uint32_t block_size) {
+  std::vector<LocalHash> hashes(request.input_length / block_size);
+  for (std::size_t block = 0; block < hashes.size(); ++block) {
+    const std::size_t first = block * block_size / trace_block_tokens;
+    const std::size_t last = ((block + 1) * block_size - 1) / trace_block_tokens;
+    const std::span ids = std::span(request.hash_ids).subspan(first, last - first + 1);
+    // XXH3 adds its seed to short input, so the position is spread over all the bits first.
+    const std::uint64_t position = block * 0x9e3779b97f4a7c15;
+    hashes[block] = LocalHash{hash_bytes({reinterpret_cast<const char*>(ids.data()), ids.size_bytes()}, position)};
+  }
+  return hashes;
+}
+
+BlockManagerOptions bookkeeping_options(std::uint32_t block_size, std::uint64_t cache_tokens, EventSink* events) {
+  return {.block_size = block_size,
+          .device_blocks = static_cast<std::uint32_t>(cache_tokens / block_size),
+          .events = events,
+          .publisher = PublisherOptions{}};
+}
+
+Engine::Engine(const Settings& settings, const Trace& trace, std::size_t worker, Listener& listener)
+    : settings_(settings),
+      trace_(trace),
+      worker_(worker),
+      listener_(listener),
+      blocks_(worker_options(settings, events_)),
+      capacity_tokens_(settings.cache_tokens - settings.cache_tokens % settings.block_size) {}
+
+void Engine::submit(std::size_t request, Time now) {
+  waiting_.push_back({request});
+  if (run_steps_ == 0) {
+    start_step(now);
+  } else {
+    run_steps_ = std::min(run_steps_, (now - run_start_) / step_time_ + 1);
+  }
+}
+
+std::optional<Time> Engine::due() const {
+  return run_steps_ ? std::optional(run_start_ + run_steps_ * step_time_) : std::nullopt;
+}
+
+void Engine::advance() {
+  const Time now = *due();
+  steps_done_ += std::exchange(run_steps_, 0);
+  if (!events_.empty()) listener_.announced(worker_, std::exchange(events_, {}));
+  for (Job& job : prefilled_) {
+    listener_.first_token(job.request);
+    const std::uint64_t last_step = steps_done_ + std::max(trace_[job.request].output_length, 1U) - 1;
+    decoding_.emplace(last_step, std::move(job));
+  }
+  prefilled_.clear();
+  while (!decoding_.empty() && decoding_.begin()->first <= steps_done_) {
+    const Job& job = decoding_.begin()->second;
+    listener_.finished(job.request, job.cached_tokens);
+    decoding_.erase(decoding_.begin());
+  }
+  if (!waiting_.empty() || !decoding_.empty()) start_step(now);
+}
+
+void Engine::start_step(Time now) {
+  std::uint32_t prefill_tokens = 0;
+  std::size_t loaded_tokens = 0;
+  while (!waiting_.empty() && prefill_tokens < settings_.step_prefill_tokens) {
+    Job& job = waiting_.front();
+    if (!job.slot) {
+      const std::optional<std::size_t> loaded = admit(job);
+      if (!loaded) break;
+      loaded_tokens += *loaded;
+    }
+    const std::uint32_t length = trace_[job.request].input_length;
+    const std::uint32_t chunk = std::min(length - job.computed_tokens, settings_.step_prefill_tokens - prefill_tokens);
+    prefill_tokens += chunk;
+    job.computed_tokens += chunk;
+    // As in vLLM, a request later in the same step can already use these blocks.
+    job.slot->commit(std::min<std::size_t>(job.computed_tokens, capacity_tokens_));
+    if (job.computed_tokens < length) break;
+    prefilled_.push_back(std::move(job));
+    waiting_.pop_front();
+  }
+
+  const double seconds = (settings_.step_ms + settings_.decode_ms * static_cast<double>(decoding_.size())) / 1000 +
+                         prefill_tokens / settings_.prefill_rate +
+                         static_cast<double>(loaded_tokens) / settings_.host_load_rate;
+  const double speed = settings_.worker_speeds[worker_ % settings_.worker_speeds.size()];
+  step_time_ = std::max(std::chrono::round<Duration>(std::chrono::duration<double>(seconds / speed)), Duration(1));
+  run_start_ = now;
+  run_steps_ = prefill_tokens > 0 ? 1 : static_cast<std::int64_t>(decoding_.begin()->first - steps_done_);
+}
+
+std::optional<std::size_t> Engine::admit(Job& job) {
+  const TraceRequest& request = trace_[job.request];
+  Slot slot = blocks_.open(block_hashes(request, settings_.block_size), request.input_length);
+  slot.match();
+  const auto hit = slot.wait();
+  // A request that is larger than the cache runs alone, and only its start is cached.
+  const std::size_t room = std::size_t{request.input_length} + request.output_length;
+  if (!slot.allocate(std::min(room, capacity_tokens_))) return std::nullopt;
+  job.slot = std::move(slot);
+  job.cached_tokens = job.computed_tokens = static_cast<std::uint32_t>(hit.tokens);
+  return hit.host_blocks * settings_.block_size;
+}
+
+}  // namespace kvatlas::sim

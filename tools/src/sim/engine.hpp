@@ -1,0 +1,75 @@
+// One simulated worker: a real block manager under a model of continuous batching.
+//
+// Each step gives every decoding request one token, and computes the next prompt tokens in the order of arrival. A
+// request starts once the cache has room for its prompt and its whole output, so none is ever preempted.
+#pragma once
+
+#include <kvatlas/blockmgr/block_manager.hpp>
+
+#include <deque>
+#include <map>
+
+#include "events/src/event_batch.hpp"
+#include "tools/src/sim/simulation.hpp"
+
+namespace kvatlas::sim {
+
+/// Stand-ins for the hashes of a request's whole blocks: equal exactly where those of its tokens would be.
+std::vector<LocalHash> block_hashes(const TraceRequest& request, std::uint32_t block_size);
+
+/// Only keeps the books, and announces its changes to `events`.
+BlockManagerOptions bookkeeping_options(std::uint32_t block_size, std::uint64_t cache_tokens, EventSink* events);
+
+class Engine {
+ public:
+  class Listener {
+   public:
+    virtual void first_token(std::size_t request) = 0;
+    virtual void finished(std::size_t request, std::uint32_t cached_tokens) = 0;
+    virtual void announced(std::size_t worker, EventBatch events) = 0;
+
+   protected:
+    ~Listener() = default;
+  };
+
+  Engine(const Settings& settings, const Trace& trace, std::size_t worker, Listener& listener);
+
+  void submit(std::size_t request, Time now);
+  /// When advance() is next due; nothing while the engine is idle.
+  std::optional<Time> due() const;
+  void advance();
+
+ private:
+  struct Job {
+    std::size_t request = 0;
+    std::optional<Slot> slot;
+    std::uint32_t cached_tokens = 0;
+    std::uint32_t computed_tokens = 0;
+  };
+
+  void start_step(Time now);
+  /// Returns the tokens that it loads from the host, or nothing if there is no room for it yet.
+  std::optional<std::size_t> admit(Job& job);
+
+  const Settings& settings_;
+  const Trace& trace_;
+  const std::size_t worker_;
+  Listener& listener_;
+  EventBatch events_;
+  BlockManager blocks_;
+  const std::size_t capacity_tokens_;
+
+  std::deque<Job> waiting_;
+  /// Their prefill ends with the current step.
+  std::vector<Job> prefilled_;
+  /// By the number of the step that gives their last token.
+  std::multimap<std::uint64_t, Job> decoding_;
+  std::uint64_t steps_done_ = 0;
+
+  // Steps that only decode are all alike, so they are taken as one run, which an arrival cuts short.
+  Time run_start_;
+  Duration step_time_{};
+  std::int64_t run_steps_ = 0;
+};
+
+}  // namespace kvatlas::sim

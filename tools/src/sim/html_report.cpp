@@ -1,0 +1,176 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "tools/src/sim/plot.hpp"
+#include "tools/src/sim/report.hpp"
+
+namespace kvatlas::sim {
+namespace {
+
+constexpr std::string_view style = R"(
+:root { color-scheme: light dark; --text: #1c2430; --faint: #5d6877; --line: #dde2e9; --page: #fff }
+@media (prefers-color-scheme: dark) { :root { --text: #e4e8ee; --faint: #9aa5b4; --line: #333b47; --page: #14181f } }
+body { font: 15px/1.5 system-ui, sans-serif; color: var(--text); background: var(--page); max-width: 1100px;
+  margin: 32px auto; padding: 0 20px }
+h1 { font-size: 24px; margin: 0; overflow-wrap: anywhere }
+h2, figcaption { font-size: 16px; font-weight: 600; margin: 28px 0 8px }
+p { color: var(--faint); margin: 6px 0 }
+section { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; white-space: nowrap }
+th, td { padding: 6px 10px; text-align: right; border-bottom: 1px solid var(--line) }
+th { color: var(--faint); font-weight: 500 }
+tr > :first-child { text-align: left; padding-left: 0 }
+.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 0 36px }
+figure { margin: 0 }
+svg text { font-size: 12px; fill: var(--faint) }
+svg .share text { fill: #fff }
+.grid { stroke: var(--line) }
+polyline { fill: none; stroke-width: 2; stroke-linejoin: round }
+.legend { display: flex; flex-wrap: wrap; gap: 0 14px; font-size: 13px }
+.legend i { display: inline-block; width: 10px; height: 10px; border-radius: 2px; margin-right: 5px }
+)";
+
+/// From Okabe and Ito's palette, which people with any colour vision can tell apart.
+constexpr std::array<std::string_view, 6> colours = {"#0072b2", "#d55e00", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"};
+constexpr std::string_view grey = "#7d8795";
+
+std::string html_of(const Table& table) {
+  std::string html = fmt::format("<section><h2>{}</h2><table>", escape_html(table.caption));
+  for (const auto& row : table.rows) {
+    html += "<tr>";
+    for (const std::string& cell : row) {
+      html += fmt::format("<{0}>{1}</{0}>", &row == &table.rows.front() ? "th" : "td", escape_html(cell));
+    }
+    html += "</tr>\n";
+  }
+  return html + fmt::format("</table><p>{}</p></section>\n", escape_html(table.conclusion));
+}
+
+/// One for each policy, without points.
+std::vector<Series> policy_series(const Study& study) {
+  std::vector<Series> series;
+  for (const PolicyKind policy : study.plan.policies) {
+    series.push_back({std::string(to_string(policy)), colours.at(static_cast<std::size_t>(policy))});
+  }
+  return series;
+}
+
+std::string cache_size_plot(const Study& study) {
+  std::vector<Series> series = policy_series(study);
+  series.push_back({"one pooled cache", grey, true});
+  Axis sizes{"Cache tokens of each worker", true};
+  for (const CurvePoint& point : study.curve) {
+    const double size = sizes.marks.emplace_back(static_cast<double>(point.cache_tokens));
+    for (std::size_t index = 0; index < point.hit_rates.size(); ++index) {
+      series[index].points.emplace_back(size, 100 * point.hit_rates[index]);
+    }
+    series.back().points.emplace_back(size, 100 * point.pooled_hit_rate);
+  }
+  return line_plot("Hit rate against cache size", sizes, {"Hit rate (%)"}, series);
+}
+
+std::string miss_plot(const Study& study) {
+  const Table table = miss_table(study);
+  const std::array part_colours = {colours[3], grey, colours[1], colours[0], colours[4], colours[2]};
+  std::vector<Series> parts;
+  for (std::size_t part = 0; part < part_colours.size(); ++part) {
+    parts.push_back({table.rows[0][part + 1], part_colours[part]});
+  }
+  std::vector<Bar> bars;
+  for (const Outcome& outcome : study.outcomes) {
+    Bar bar{std::string(to_string(outcome.policy)), {outcome.total.hit_rate()}};
+    for (const std::uint64_t tokens : outcome.total.missed_tokens) {
+      bar.shares.push_back(static_cast<double>(tokens) / static_cast<double>(outcome.total.prompt_tokens));
+    }
+    bars.push_back(std::move(bar));
+  }
+  return share_plot("Hits, and misses by cause", parts, bars);
+}
+
+std::string ttft_spread_plot(const Study& study) {
+  std::vector<Series> series = policy_series(study);
+  for (std::size_t index = 0; index < series.size(); ++index) {
+    const std::vector<double> ttfts = sorted_ttfts_s(study.outcomes[index]);
+    for (int percent = 1; percent <= 100; ++percent) {
+      series[index].points.emplace_back(quantile(ttfts, percent / 100.0), percent);
+    }
+  }
+  return line_plot("Time to the first token", {"TTFT (s)", true}, {"Requests at or below (%)"}, series);
+}
+
+std::string ttft_course_plot(const Study& study) {
+  constexpr std::size_t points = 30;
+  std::vector<Series> series = policy_series(study);
+  for (std::size_t index = 0; index < series.size(); ++index) {
+    const std::vector<Served>& requests = study.outcomes[index].requests;
+    const std::size_t slice = requests.size() / points + 1;
+    for (std::size_t begin = 0; begin < requests.size(); begin += slice) {
+      const auto part = std::span(requests).subspan(begin, std::min(slice, requests.size() - begin));
+      double mean_s = 0;
+      for (const Served& request : part) mean_s += request.ttft_s / static_cast<double>(part.size());
+      series[index].points.emplace_back(part[part.size() / 2].arrival_s / 60, mean_s);
+    }
+  }
+  return line_plot("TTFT over the trace", {"Minutes"}, {"Mean TTFT (s)"}, series);
+}
+
+std::string balance_plot(const Study& study) {
+  std::vector<Series> series = policy_series(study);
+  for (std::size_t index = 0; index < series.size(); ++index) {
+    std::vector<Traffic> workers = study.outcomes[index].workers;
+    std::ranges::sort(workers, std::greater(), &Traffic::requests);
+    for (std::size_t rank = 0; rank < workers.size(); ++rank) {
+      const auto requests = static_cast<double>(workers[rank].requests);
+      series[index].points.insert(series[index].points.end(), {{rank, requests}, {rank + 1, requests}});
+    }
+  }
+  return line_plot("Requests of each worker", {"Workers, busiest first"}, {"Requests"}, series);
+}
+
+std::string sweep_plot(const Study& study) {
+  std::map<std::uint64_t, Series> by_host;
+  for (const SweepPoint& point : study.sweep) {
+    by_host[point.host_cache_tokens].points.emplace_back(point.workers, point.figures.ttft_p99_s);
+  }
+  std::vector<Series> series;
+  for (auto& [tokens, line] : by_host) {
+    series.push_back(
+        {fmt::format("{} host tokens", tokens), colours[series.size() % colours.size()], false, line.points});
+  }
+  if (const double target_s = study.plan.ttft_target_s; target_s > 0) {
+    series.push_back(
+        {"target", grey, true, {{study.sweep.front().workers, target_s}, {study.sweep.back().workers, target_s}}});
+  }
+  return line_plot("p99 TTFT against workers", {"Workers"}, {"p99 TTFT (s)", true}, series);
+}
+
+}  // namespace
+
+std::string html_report(const Study& study) {
+  const Settings& settings = study.plan.settings;
+  const bool swept = !study.sweep.empty();
+  const std::string plots = cache_size_plot(study) + miss_plot(study) + ttft_spread_plot(study) +
+                            ttft_course_plot(study) + balance_plot(study) + (swept ? sweep_plot(study) : "");
+  const std::string model = fmt::format(
+      "A step takes {} ms, plus {} ms for each decoding request, plus up to {} prefill tokens at {} a second. Cache "
+      "events reach the router after {} ms.",
+      settings.step_ms, settings.decode_ms, settings.step_prefill_tokens, settings.prefill_rate,
+      settings.event_delay_ms);
+  return fmt::format(R"(<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<link rel="icon" href="data:,">
+<title>kvatlas simulation of {0}</title>
+<style>{1}</style>
+<h1>Simulation of {0}</h1>
+<p>{2} {3}</p>
+{4}<div class="plots">{5}</div>
+{6}{7}</html>
+)",
+                     escape_html(study.title), style, setting_of(study), model, html_of(policy_table(study)), plots,
+                     html_of(miss_table(study)), swept ? html_of(sweep_table(study)) : "");
+}
+
+}  // namespace kvatlas::sim

@@ -1,0 +1,54 @@
+#include <nlohmann/json.hpp>
+
+#include "tools/src/sim/report.hpp"
+
+namespace kvatlas::sim {
+namespace {
+
+using nlohmann::json;
+
+json json_of(const Figures& figures) {
+  return {{"hit_rate", figures.hit_rate},         {"ttft_mean_s", figures.ttft_mean_s},
+          {"ttft_p50_s", figures.ttft_p50_s},     {"ttft_p99_s", figures.ttft_p99_s},
+          {"tpot_mean_ms", figures.tpot_mean_ms}, {"latency_mean_s", figures.latency_mean_s},
+          {"imbalance", figures.imbalance}};
+}
+
+json json_of(const Traffic& traffic) {
+  json object = {{"requests", traffic.requests},
+                 {"prompt_tokens", traffic.prompt_tokens},
+                 {"cached_tokens", traffic.cached_tokens}};
+  for (std::size_t cause = 0; cause < miss_cause_count; ++cause) {
+    object["missed_tokens"][std::string(to_string(static_cast<MissCause>(cause)))] = traffic.missed_tokens[cause];
+  }
+  return object;
+}
+
+json json_of(const SweepPoint& point, bool has_target) {
+  json object = json_of(point.figures);
+  object["workers"] = point.workers;
+  object["host_cache_tokens"] = point.host_cache_tokens;
+  if (has_target) object["meets_target"] = point.meets_target;
+  return object;
+}
+
+}  // namespace
+
+std::string json_report(const Study& study) {
+  json report = {{"pooled_hit_rate", study.pooled_hit_rate}};
+  for (const Outcome& outcome : study.outcomes) {
+    json& policy = report["policies"][std::string(to_string(outcome.policy))] = json_of(figures_of(outcome));
+    policy.update(json_of(outcome.total));
+    policy["prediction_accuracy"] = outcome.total.accuracy();
+    for (const Traffic& worker : outcome.workers) policy["workers"].push_back(json_of(worker));
+  }
+  const bool has_target = study.plan.ttft_target_s > 0;
+  for (const SweepPoint& point : study.sweep) report["sweep"].push_back(json_of(point, has_target));
+  if (has_target) {
+    const SweepPoint* smallest = study.smallest_fleet();
+    report["smallest_fleet"] = smallest ? json_of(*smallest, has_target) : json();
+  }
+  return report.dump() + "\n";
+}
+
+}  // namespace kvatlas::sim
