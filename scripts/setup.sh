@@ -49,5 +49,9 @@ build() {
   if [[ ! -f $folder/build.ninja ]] || ! grep -qx "KVATLAS_WERROR:BOOL=$werror" "$folder/CMakeCache.txt"; then
     cmake --preset "$preset" -DKVATLAS_WERROR=$werror >&2
   fi
+  # A toolkit that need_cuda has found joins a build folder that was made without one.
+  if [[ -n ${CUDACXX:-} ]] && ! grep -q "^KVATLAS_NVCC:.*=$CUDACXX\$" "$folder/CMakeCache.txt"; then
+    cmake -B "$folder" -DKVATLAS_NVCC="$CUDACXX" >&2
+  fi
   cmake --build "$folder" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target "$@" >&2
 }

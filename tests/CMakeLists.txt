@@ -20,3 +20,7 @@ foreach(module events transport gpu blockmgr indexer router tools)
     set_tests_properties(${module} PROPERTIES TIMEOUT 900)
   endif()
 endforeach()
+
+# The model and the fault simulation run for hundreds of seeds.
+set_source_files_properties(indexer/cache_model.cpp indexer/fault_simulation.cpp indexer/virtual_fleet.cpp
+  PROPERTIES COMPILE_OPTIONS -O1)

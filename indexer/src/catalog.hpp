@@ -89,10 +89,13 @@ class CatalogSource {
   /// the load or the problem text changed.
   void set_info(const SourceInfo& info);
 
-  /// `state` reads as trimmed from the time that blocks were forgotten until the next replace() or clear.
+  /// `state` reads as trimmed while trimmed() holds and no recovery is under way.
   FeedStatus status() const;
   /// `change` runs under this source's lock, so it must not call this source.
   void update_status(const std::function<void(FeedStatus&)>& change);
+
+  /// Whether the memory limit took blocks since the last replace() or clear.
+  bool trimmed() const { return trimmed_; }
 
   SourceCounts counts() const;
   SourceVitals vitals() const;
@@ -123,7 +126,7 @@ class CatalogSource {
   SourceInfo info_;
   FeedStatus status_;
   SourceCounts counts_;
-  bool trimmed_ = false;
+  std::atomic<bool> trimmed_{false};
 };
 
 /// A Match, with its source. Multiply the blocks by `block_size` for tokens.

@@ -42,7 +42,6 @@ void CatalogSource::apply(const EventBatch& events) {
 void CatalogSource::replace(const EventBatch& events) {
   write([&](Index::Source& blocks) {
     blocks.replace([&](EventSink& sink) { events.play(sink); });
-    const std::lock_guard guard(mutex_);
     trimmed_ = false;
   });
   catalog_.wrote(events.block_count());

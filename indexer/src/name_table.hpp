@@ -65,7 +65,11 @@ class NameTable {
   NameTable() { rebuild(0); }
 
   static std::uint64_t hash(BlockName name) { return mix(static_cast<std::uint64_t>(name)); }
-  void prefetch(BlockName name) const { __builtin_prefetch(&buckets_[home(hash(name))], 1); }
+  void prefetch(BlockName name) const {
+    const Bucket* const bucket = &buckets_[home(hash(name))];
+    __builtin_prefetch(bucket, 1);
+    asm volatile("" : : "r"(bucket));  // GCC 12 drops calls of a function that does nothing but prefetch
+  }
 
   Found find(BlockName name, std::uint64_t hash) const {
     std::size_t at = home(hash);

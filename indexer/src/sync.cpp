@@ -102,6 +102,7 @@ void Sync::on_batch(Stream& stream, const wire::Message& batch, Time now) {
   if (gap) note_gap(stream);
   claim.source->apply(events_);
   if (observer_ != nullptr) observer_->applied(*claim.source, events_);
+  stream.mid_batch = !batch.proof;
   verify(stream, batch.proof);
   report(claim, [&](FeedStatus& status) {
     ++status.batches;
@@ -122,6 +123,7 @@ void Sync::on_heartbeat(Stream& stream, const wire::Message& heartbeat, Time now
     const bool lasting = vacant && clock_ - stream.first_heard >= follow_unanswering_after;
     if (!(newborn || lasting) || stream.must_answer || stream.replaced || !adopt(stream, heartbeat.info)) return;
   }
+  stream.mid_batch = false;
   verify(stream, heartbeat.proof);
   report(claim, [&](FeedStatus& status) { status.last_heard = now; });
 }
@@ -138,11 +140,14 @@ void Sync::verify(Stream& stream, const std::optional<wire::Proof>& proof) {
   CatalogSource& source = *stream.claim->source;
   const SourceCounts counts = source.counts();
   const wire::Proof own{counts.digest, counts.blocks[0] + counts.blocks[1] + counts.blocks[2]};
-  const bool was_verified = std::exchange(stream.verified, own == *proof && counts.orphan_blocks == 0);
+  // The digest does not cover ancestors that have gone, so a source that once was wrong stays in doubt until it has
+  // been built anew, even if it matches again.
+  const bool matches = own == *proof && counts.orphan_blocks == 0 && !stream.lost_events;
+  const bool was_verified = std::exchange(stream.verified, matches);
   if (stream.verified) {
-    stream.lost_events = stream.failing = false;
-    if (source.vitals().state != SyncState::trimmed) end_recovery(stream);
-  } else if (was_verified && source.vitals().state != SyncState::trimmed) {
+    stream.failing = false;
+    if (!source.trimmed()) end_recovery(stream);
+  } else if (was_verified && !source.trimmed()) {
     stream.lost_events = true;
     source.update_status([](FeedStatus& status) { ++status.digest_mismatches; });
   }
@@ -169,10 +174,9 @@ bool Sync::adopt(Stream& stream, const SourceInfo& info) {
       return false;
     }
   }
-  if (claim.followed != nullptr) claim.followed->replaced = stream.answered;
   // From here on, only an answer to a later request can show that another stream lives.
   for (Stream* other : claim.streams) {
-    if (other != &stream && stream.answered) end_recovery(*other);
+    if (other != &stream) end_recovery(*other);
   }
   claim.followed = &stream;
   stream.replaced = stream.rival = stream.verified = stream.lost_events = false;
@@ -197,17 +201,18 @@ void Sync::describe(Stream& stream, const SourceInfo& info) {
 void Sync::report(const Claim& claim, const std::function<void(FeedStatus&)>& change) const {
   if (!claim.source) return;
   const Stream& stream = *claim.followed;
+  const bool trimmed = claim.source->trimmed();
   claim.source->update_status([&](FeedStatus& status) {
     status.silent = silent(stream);
     status.connected = broker_answers_ && !status.silent;
     status.duplicate = std::ranges::any_of(claim.streams, [&](const Stream* s) { return s->rival && !silent(*s); });
-    if (status.connected && stream.verified) {
+    // A trimmed source cannot match its proof, and is not waiting for a snapshot either.
+    const bool resting = trimmed && !stream.recovery;
+    if (status.connected && stream.verified && !stream.mid_batch) {
       status.state = stream.history_complete ? SyncState::exact : SyncState::partial;
       if (status.undecodable == 0) status.last_error.clear();
-    } else if (status.connected && !stream.failing && (stream.recovery || stream.lost_events || !stream.answered)) {
-      status.state = SyncState::recovering;
     } else {
-      status.state = SyncState::partial;
+      status.state = status.connected && !stream.failing && !resting ? SyncState::recovering : SyncState::partial;
     }
     if (change) change(status);
   });
@@ -259,7 +264,7 @@ void Sync::tick(Time now, bool broker_answers) {
       consider(stream, now);
       if (stream.claim->followed != &stream) continue;
       report(*stream.claim);
-      trimmed |= stream.claim->source->vitals().state == SyncState::trimmed;
+      trimmed |= stream.claim->source->trimmed();
     }
     catalog_has_room_ = trimmed && catalog_.has_room();
   }

@@ -56,13 +56,13 @@ class Sync {
     Duration last_heard{};
 
     bool must_answer = false;  // it was given up before, so messages alone do not show that it lives
-    bool answered = false;
-    bool replaced = false;  // another stream was adopted in its place
-    bool rival = false;     // it answered after that
+    bool replaced = false;     // another stream answered, and was adopted in its place
+    bool rival = false;        // it answered after that
     bool removed = false;
 
     // Of the followed stream.
     bool verified = false;
+    bool mid_batch = false;    // the rest of a split batch, with its proof, is still to come
     bool lost_events = false;  // so the source may hold stale blocks
     bool history_complete = true;
 

@@ -21,7 +21,7 @@ bool Sync::wants_snapshot(const Stream& stream) const {
   if (stream.removed || !stream.heard_since_asked || !broker_answers_ || silent(stream)) return false;
   const Claim& claim = *stream.claim;
   if (claim.followed != &stream) return !stream.rival || claim.followed == nullptr || silent(*claim.followed);
-  if (claim.source->vitals().state != SyncState::trimmed) return !stream.verified;
+  if (!claim.source->trimmed()) return !stream.verified;
   // Its blocks would only be forgotten again, so wait for room, unless it may hold stale ones or has them all.
   return catalog_has_room_ || stream.lost_events || stream.verified;
 }
@@ -82,7 +82,6 @@ void Sync::take_step(Stream& stream, Recovery::Step step, Time now) {
 
 void Sync::on_chunk(Stream& stream, const wire::Message& chunk, Time now) {
   if (!stream.recovery || !stream.recovery->expects(chunk)) return;
-  stream.answered = true;
   Claim& claim = *stream.claim;
   if (stream.replaced && claim.followed != nullptr && !silent(*claim.followed)) {
     stream.rival = true;
@@ -100,6 +99,7 @@ void Sync::swap_in(Stream& stream, const wire::Message& last_chunk, Time now) {
   back_off(stream, now);
   Claim& claim = *stream.claim;
   if (claim.followed != &stream) {
+    if (claim.followed != nullptr) claim.followed->replaced = true;
     if (!adopt(stream, last_chunk.info)) return;
   } else if (last_chunk.sequence >= stream.sequence) {
     describe(stream, last_chunk.info);
@@ -119,6 +119,7 @@ void Sync::swap_in(Stream& stream, const wire::Message& last_chunk, Time now) {
   if (observer_ != nullptr) observer_->replaced(*claim.source);
 
   stream.failing = false;
+  stream.mid_batch = !proof;
   stream.verified = whole && sequence >= stream.sequence;
   stream.lost_events = !stream.verified;
   if (sequence >= stream.sequence) verify(stream, proof);

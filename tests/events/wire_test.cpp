@@ -1,0 +1,111 @@
+#include "events/src/wire.hpp"
+
+#include <fmt/core.h>
+
+#include "events/src/announcer.hpp"
+#include "events/src/decode_error.hpp"
+#include "tests/support/catch.hpp"
+#include "tests/support/files.hpp"
+
+namespace kvatlas::test {
+namespace {
+
+const SourceKey key{.model = "m", .worker = "7", .dp_rank = 1};
+const SourceInfo info{.block_size = 4, .url = "http://w", .capacity_blocks = {100, 200, 0}, .running_requests = 2};
+constexpr wire::Epoch epoch{0x0102030405060708};
+const std::array<StoredBlock, 3> chain{
+    {{BlockName{0xa1}, LocalHash{0xa2}}, {BlockName{0xb1}, LocalHash{0xb2}}, {BlockName{0xc1}, LocalHash{0xc2}}}};
+
+/// One message of each kind, with one event of each kind.
+std::vector<std::string> conversation() {
+  std::vector<std::string> messages;
+  Announcer announcer(key, info, epoch, false, [&](std::string message) { messages.push_back(std::move(message)); });
+  EventBatch events;
+  events.cleared();
+  events.stored(Tier::device, std::nullopt, std::span(chain).first(2));
+  events.stored(Tier::disk, chain[1].name, std::span(chain).last(1));
+  events.stored_by_name(Tier::host, {&chain[0].name, 1});
+  events.removed(Tier::device, {&chain[1].name, 1});
+  announcer.apply(events);
+  announcer.heartbeat();
+  messages.push_back(wire::encode(wire::SnapshotRequest{epoch, {.attempt = 9}, 1}));
+  messages.push_back(announcer.answer(messages.back(), Time()).value());
+  announcer.goodbye();
+  return messages;
+}
+
+wire::Proof proof_of(const EventBatch& events) {
+  EventBatch changes;
+  Mirror mirror(changes, false);
+  events.play(mirror);
+  return {mirror.digest(), mirror.held_blocks()[0] + mirror.held_blocks()[1] + mirror.held_blocks()[2]};
+}
+
+TEST_CASE("wire: version 1 has these bytes for good") {
+  std::string lines;
+  for (const std::string& message : conversation()) {
+    for (const char byte : message) lines += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+    lines += '\n';
+  }
+  CHECK(lines == read_file(source_path("tests/events/golden/wire-v1.hex")));
+}
+
+TEST_CASE("wire: a batch and a snapshot decode to the state that their proof names") {
+  const auto messages = conversation();
+  for (const std::size_t index : {0, 3}) {
+    wire::Message message;
+    REQUIRE(wire::decode(messages[index], message));
+    CHECK(message.source == key);
+    CHECK(message.epoch == epoch);
+    CHECK(message.sequence == 1);
+    EventBatch events;
+    wire::unpack_events(message.events, events);
+    CHECK(message.proof->blocks == 3);
+    CHECK(proof_of(events) == message.proof);
+  }
+  wire::Message heartbeat;
+  REQUIRE(wire::decode(messages[1], heartbeat));
+  CHECK(heartbeat.info == info);
+}
+
+TEST_CASE("wire: events are cut to any size without changing what they say") {
+  EventBatch events;
+  std::vector<StoredBlock> blocks;
+  std::vector<BlockName> names;
+  for (std::uint64_t at = 0; at < 100; ++at) blocks.push_back({names.emplace_back(BlockName{at}), LocalHash{at}});
+  events.stored(Tier::device, std::nullopt, blocks);
+  events.stored_by_name(Tier::disk, names);
+  events.removed(Tier::device, std::span(names).last(30));
+  for (std::size_t size = 30; size < 200; ++size) {
+    EventBatch joined;
+    std::size_t largest = 0;
+    for (const std::string& piece : wire::pack_events(events, size)) {
+      largest = std::max(largest, piece.size());
+      wire::unpack_events(piece, joined);
+    }
+    REQUIRE(largest <= size);
+    REQUIRE(proof_of(joined) == proof_of(events));
+  }
+}
+
+TEST_CASE("wire: a cut, foreign or newer message is refused with the reason") {
+  const std::string heartbeat = conversation()[1];
+  wire::Message message;
+  for (std::size_t size = 0; size < heartbeat.size(); ++size) {
+    REQUIRE_THROWS_AS(wire::decode(std::string_view(heartbeat).substr(0, size), message), DecodeError);
+  }
+  CHECK_THROWS_WITH(wire::decode("{\"worker_id\": 7}", message), contains("not a kvatlas message"));
+  CHECK_THROWS_WITH(wire::decode("KVA\x02\x01", message), contains("wire version 2"));
+  CHECK_FALSE(wire::decode("KVA\x01\x63", message));
+  EventBatch events;
+  CHECK_THROWS_WITH(wire::unpack_events({"\x01\x00\xff\xff\xff\xff", 6}, events), contains("cut short"));
+}
+
+TEST_CASE("wire: users' text stays inside one token of a subject") {
+  CHECK(wire::events_subject("a b", {.model = "org/x-1.5", .worker = "*.>\r\n"}) ==
+        "kvatlas.a%20b.events.org%2Fx-1%2E5.%2A%2E%3E%0D%0A.0");
+  CHECK(wire::subject_token(std::string(512, '.')).size() == 17);
+}
+
+}  // namespace
+}  // namespace kvatlas::test
