@@ -39,6 +39,8 @@ std::unique_ptr<Publisher> make_publisher(const BlockManagerOptions& options, co
   if (options.events != nullptr) return nullptr;
   PublisherOptions publisher = options.publisher ? *options.publisher : PublisherOptions::from_environment();
   if (publisher.nats.url.empty()) return nullptr;
+  if (publisher.source.model.empty()) publisher.source.model = "default";
+  if (publisher.source.worker.empty()) publisher.source.worker = PublisherOptions::from_environment().source.worker;
   publisher.info.block_size = options.block_size;
   std::ranges::copy(capacities, publisher.info.capacity_blocks.begin());
   return std::make_unique<Publisher>(publisher);

@@ -65,21 +65,24 @@ OffloadSlot::~OffloadSlot() = default;
 
 void OffloadSlot::append(std::span<const LocalHash> blocks) { impl_->chain.append(blocks); }
 
-std::size_t OffloadSlot::block_count() const { return impl_->chain.size(); }
+std::span<const SequenceHash> OffloadSlot::hashes() const { return impl_->chain.hashes; }
 
-std::size_t OffloadSlot::match(std::size_t first, std::size_t end) {
+CacheHit OffloadSlot::match(std::size_t first, std::size_t end) {
   blockmgr::Cache& cache = *impl_->cache;
-  end = std::min(end, block_count());
+  end = std::min(end, hashes().size());
   const Lock lock = impl_->lock();
   impl_->unpin_matched();
   if (!std::exchange(impl_->looked_up, true)) cache.ledger.requested_blocks += end - std::min(end, first);
+  CacheHit hit;
   for (std::size_t i = first; i < end; ++i) {
     const Source source = cache.find_below(impl_->chain.hashes[i]);
     if (source.node == blockmgr::no_node) break;
     cache.ledger.pool(source.tier).pin(source.node);
     impl_->matched.push_back(source);
+    ++(source.tier == Tier::host ? hit.host_blocks : hit.disk_blocks);
+    hit.tokens += cache.block_size;
   }
-  return impl_->matched.size();
+  return hit;
 }
 
 void OffloadSlot::load(std::span<const BlockId> device_blocks) {
@@ -118,9 +121,9 @@ std::size_t OffloadSlot::wait() {
 void OffloadSlot::store(std::size_t first, std::span<const BlockId> device_blocks) {
   blockmgr::Cache& cache = *impl_->cache;
   cache.check_device_blocks(device_blocks);
-  if (first > block_count() || device_blocks.size() > block_count() - first) {
+  if (first > hashes().size() || device_blocks.size() > hashes().size() - first) {
     throw std::invalid_argument(fmt::format("cannot store {} blocks from block {}: the slot's chain has {}",
-                                            device_blocks.size(), first, block_count()));
+                                            device_blocks.size(), first, hashes().size()));
   }
   const std::size_t end = first + device_blocks.size();
   const Lock lock = impl_->lock();

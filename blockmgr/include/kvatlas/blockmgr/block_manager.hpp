@@ -39,7 +39,7 @@ struct BlockManagerOptions {
   /// throw nor call the manager. It must outlive the manager.
   EventSink* events = nullptr;
   /// By default PublisherOptions::from_environment(). Publishing is off while its URL is empty. The manager fills in
-  /// the block size and the capacities.
+  /// the block size and the capacities, and if they are empty, the worker's name and the model "default".
   std::optional<PublisherOptions> publisher;
 };
 

@@ -4,9 +4,7 @@
 // One thread at a time may use a slot. Dropping it releases all that it pins; its transfers go on.
 #pragma once
 
-#include <kvatlas/blockmgr/block.hpp>
-
-#include <span>
+#include <kvatlas/blockmgr/slot.hpp>
 
 namespace kvatlas {
 
@@ -18,11 +16,12 @@ class OffloadSlot {
 
   /// Continues the request's chain of blocks.
   void append(std::span<const LocalHash> blocks);
-  std::size_t block_count() const;
+  /// Valid until the next change.
+  std::span<const SequenceHash> hashes() const;
 
-  /// How many of the blocks from `first` up to `end` the lower tiers hold without a gap. They are pinned until the
+  /// The blocks from `first` up to `end` that the lower tiers hold without a gap. They are pinned until the
   /// next match(), load() or release().
-  std::size_t match(std::size_t first, std::size_t end);
+  CacheHit match(std::size_t first, std::size_t end);
 
   /// Starts loading the first matched blocks, one into each of `device_blocks`, which the engine must leave alone
   /// until loading() is false. Throws std::invalid_argument if fewer were matched, or if a load is under way.

@@ -1,0 +1,47 @@
+// The storage of a tensor-parallel group. The manager beside the leader decides; a TierWorker in each rank's process
+// moves that rank's shard. A copy counts once every rank has made it.
+#pragma once
+
+#include <kvatlas/blockmgr/tier_storage.hpp>
+
+#include <chrono>
+
+namespace kvatlas {
+
+inline constexpr std::uint32_t max_ranks = 1024;
+
+struct TierLeaderOptions {
+  /// Where the workers connect: ipc://PATH or tcp://HOST:PORT. Whoever can reach it is trusted.
+  std::string address;
+  std::uint32_t ranks = 1;
+  /// Workers of another group are turned away.
+  std::string group;
+  /// For all workers to appear.
+  std::chrono::milliseconds start_timeout = std::chrono::minutes(10);
+  /// For a copy. A rank must begin it within half of this time.
+  std::chrono::milliseconds timeout = std::chrono::seconds(30);
+};
+
+class TierLeader final : public TierStorage {
+ public:
+  /// Waits for the workers. Throws std::invalid_argument for bad options, and std::runtime_error if the address is
+  /// taken or a rank does not appear.
+  explicit TierLeader(const TierLeaderOptions& options);
+  /// Copies that are under way fail.
+  ~TierLeader() override;
+
+  /// The least of the ranks'.
+  std::uint32_t capacity(Tier tier) const override;
+  /// What all ranks hold.
+  std::vector<SavedBlock> saved() override;
+  void copy(CopyOrder order, std::function<void(CopyResult)> done) override;
+  void clear() override;
+  /// False from when a rank misses a deadline or falls silent, until it shows that it has no such copy left.
+  bool usable() const override;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace kvatlas

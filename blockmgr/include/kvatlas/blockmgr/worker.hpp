@@ -1,0 +1,82 @@
+// The host and disk tiers of one rank, and the copies between them and its device memory.
+//
+// With one rank, give the worker to the manager as its storage:
+//
+//   auto worker = std::make_shared<TierWorker>(TierWorkerOptions{.device = kv_cache, .tiers = tiers});
+//   BlockManager manager({.device_blocks = worker->capacity(Tier::device), .storage = worker});
+//
+// With tensor parallelism, each rank's process makes a worker that names the leader's address: see leader.hpp.
+#pragma once
+
+#include <kvatlas/blockmgr/tier_storage.hpp>
+#include <kvatlas/gpu/transfer.hpp>
+
+namespace kvatlas {
+
+/// Both 0: the tier is absent.
+struct TierSize {
+  /// Wins if both are set.
+  std::uint32_t blocks = 0;
+  /// 10^9 bytes, shared equally by the ranks.
+  double gigabytes = 0;
+};
+
+struct TierOptions {
+  TierSize host;
+  TierSize disk;
+  /// Needed for a disk tier. The ranks of one group may share a folder; two groups may not.
+  std::string disk_dir;
+  bool direct_io = true;
+
+  /// What the bytes on disk mean. If one of these, the layout or the number of ranks changes, the disk starts empty.
+  /// A disk tier needs `model`.
+  std::string model;
+  /// Of the weights.
+  std::string revision;
+  /// Whatever else decides the bytes, such as their data type and the order of their axes.
+  std::string format;
+
+  /// Reads KVATLAS_ followed by HOST_CACHE_GB, HOST_CACHE_BLOCKS, DISK_CACHE_GB, DISK_CACHE_BLOCKS, DISK_DIR,
+  /// DIRECT_IO, MODEL or REVISION. Throws std::invalid_argument, naming the variable, for a bad value.
+  static TierOptions from_environment();
+};
+
+struct TierWorkerOptions {
+  /// This rank's shard of the KV cache.
+  std::shared_ptr<gpu::Storage> device;
+  TierOptions tiers;
+
+  std::uint32_t rank = 0;
+  std::uint32_t ranks = 1;
+  /// The leader's address, which may come up later. Empty if a manager in this process uses the worker directly.
+  std::string leader;
+  /// Must equal the leader's.
+  std::string group;
+};
+
+class TierWorker final : public TierStorage {
+ public:
+  /// Allocates the tiers. Throws std::invalid_argument for bad options, and std::runtime_error if memory is short or
+  /// the folder is unusable or in use.
+  explicit TierWorker(const TierWorkerOptions& options);
+  /// Returns once no block is touched any more.
+  ~TierWorker() override;
+
+  /// A copy to or from the device waits for the work that this stream has been given when the copy is ordered. So
+  /// commit a block once its kernels are launched; they need not have ended. At first it is the default stream.
+  void set_compute_stream(gpu::Stream stream);
+
+  /// The host tier's memory; null if there is none.
+  std::shared_ptr<gpu::Storage> host() const;
+
+  std::uint32_t capacity(Tier tier) const override;
+  std::vector<SavedBlock> saved() override;
+  void copy(CopyOrder order, std::function<void(CopyResult)> done) override;
+  void clear() override;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace kvatlas

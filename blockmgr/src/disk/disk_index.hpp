@@ -1,0 +1,69 @@
+// Says which block lies in each place of a rank's block file, and with what checksum. docs/tiers.md has the format.
+//
+// A record is erased before its place is overwritten, and written after the bytes. Nothing is synced but a clear:
+// after a power cut, a record whose bytes did not reach the disk fails its checksum when it is read.
+//
+// Thread-safe.
+#pragma once
+
+#include <kvatlas/blockmgr/tier_storage.hpp>
+
+#include "blockmgr/src/disk/private_file.hpp"
+
+#include <mutex>
+
+namespace kvatlas::blockmgr {
+
+inline constexpr std::uint64_t disk_format_version = 1;
+
+class DiskIndex {
+ public:
+  static constexpr std::size_t record_bytes = 48;
+
+  /// Keeps the sound records of the first `intact` places, if the file is of this version and identity.
+  DiskIndex(const std::string& path, std::uint64_t identity, std::uint32_t capacity, std::uint64_t intact);
+
+  std::vector<SavedBlock> saved() const;
+
+  /// Nothing if another block, or none, lies there.
+  std::optional<std::uint64_t> checksum(BlockId place, const BlockKey& key) const;
+
+  void erase(BlockId place);
+  /// Erases the record if it is still this block's.
+  void erase_damaged(BlockId place, const BlockKey& key);
+
+  /// Counts the clears. A write that began before one is not recorded.
+  std::uint64_t generation() const;
+  void record(BlockId place, const BlockKey& key, std::uint64_t checksum, std::uint64_t generation);
+
+  /// Throws std::runtime_error.
+  void clear();
+
+ private:
+  struct Header;
+  struct Record {
+    /// Counts the writes from 1; 0 in an empty place.
+    std::uint64_t serial = 0;
+    std::uint64_t has_parent = 0;
+    SequenceHash parent{};
+    LocalHash local{};
+    std::uint64_t data_checksum = 0;
+    std::uint64_t checksum = 0;
+
+    BlockKey key() const { return {has_parent != 0 ? std::optional(parent) : std::nullopt, local}; }
+  };
+
+  void load(std::uint64_t intact);
+  void put(BlockId place, const Record& record);
+  void write(std::uint64_t offset, std::span<const std::byte> bytes);
+
+  mutable std::mutex mutex_;
+  PrivateFile file_;
+  std::uint64_t identity_;
+  std::vector<Record> records_;
+  std::uint64_t last_serial_ = 0;
+  std::uint64_t generation_ = 0;
+  bool warned_ = false;
+};
+
+}  // namespace kvatlas::blockmgr

@@ -1,0 +1,43 @@
+// Carries out a leader's commands on one rank's shard.
+#pragma once
+
+#include "blockmgr/src/group/link.hpp"
+#include "blockmgr/src/group/messages.hpp"
+#include "blockmgr/src/shard.hpp"
+
+#include <condition_variable>
+#include <map>
+
+namespace kvatlas::blockmgr {
+
+class Follower {
+ public:
+  Follower(Shard& shard, const TierWorkerOptions& options);
+  /// Cancels the copies, and waits for them.
+  ~Follower();
+
+ private:
+  struct Running {
+    WorkerTime expiry;
+    std::optional<gpu::Completion> transfer;
+  };
+  /// A new leader starts its ids afresh, so they may repeat.
+  using Copies = std::multimap<std::uint64_t, std::shared_ptr<Running>>;
+
+  void handle(std::string_view message);
+  void start_copy(Command command);
+  void cancel_copies(WorkerTime expired_by);
+  /// The caller holds the lock.
+  void report(std::uint64_t answers = 0, CopyResult result = {}, std::vector<SavedBlock> saved = {});
+  void complain(const std::string& problem);
+
+  Shard& shard_;
+  Report identity_;
+  Link link_;
+  std::mutex mutex_;
+  std::condition_variable copy_ended_;
+  Copies copies_;
+  std::string last_complaint_;
+};
+
+}  // namespace kvatlas::blockmgr

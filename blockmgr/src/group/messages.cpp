@@ -1,0 +1,112 @@
+#include "blockmgr/src/group/messages.hpp"
+
+#include "events/src/decode_error.hpp"
+
+#define MSGPACK_NO_BOOST
+#include <fmt/core.h>
+
+#include <msgpack.hpp>
+
+namespace kvatlas::blockmgr {
+namespace {
+
+/// Blocks travel as one flat array of numbers: two block ids, whether there is a parent, the parent, the local hash.
+using Words = std::vector<std::uint64_t>;
+constexpr std::size_t words_per_block = 5;
+
+void add_block(Words& words, const BlockCopy& block) {
+  words.insert(words.end(),
+               {static_cast<std::uint64_t>(block.from), static_cast<std::uint64_t>(block.to),
+                block.key.parent ? 1U : 0U, static_cast<std::uint64_t>(block.key.parent.value_or(SequenceHash{})),
+                static_cast<std::uint64_t>(block.key.local)});
+}
+
+std::vector<BlockCopy> blocks_of(const Words& words) {
+  if (words.size() % words_per_block != 0) throw DecodeError("a list of blocks is cut short");
+  std::vector<BlockCopy> blocks;
+  blocks.reserve(words.size() / words_per_block);
+  for (auto at = words.begin(); at != words.end(); at += words_per_block) {
+    const auto parent = at[2] != 0 ? std::optional(SequenceHash{at[3]}) : std::nullopt;
+    blocks.push_back({static_cast<BlockId>(at[0]), static_cast<BlockId>(at[1]), {parent, LocalHash{at[4]}}});
+  }
+  return blocks;
+}
+
+template <typename... Fields>
+std::string pack(const Fields&... fields) {
+  msgpack::sbuffer buffer;
+  msgpack::packer packer(buffer);
+  packer.pack_array(1 + sizeof...(fields)).pack(group_protocol_version);
+  (packer.pack(fields), ...);
+  return {buffer.data(), buffer.size()};
+}
+
+template <typename... Fields>
+void unpack(std::string_view bytes, Fields&... fields) {
+  try {
+    // A claimed length is believed only as far as the message could fill it.
+    const msgpack::unpack_limit limit(bytes.size(), 0, bytes.size(), 0, 0, 2);
+    const msgpack::object_handle message = msgpack::unpack(bytes.data(), bytes.size(), nullptr, nullptr, limit);
+    if (message->type != msgpack::type::ARRAY || message->via.array.size == 0) throw msgpack::type_error();
+    const msgpack::object* next = message->via.array.ptr;
+    if (const auto version = next->as<std::uint32_t>(); version != group_protocol_version) {
+      throw DecodeError(fmt::format("the peer speaks protocol version {}, not {}: run one release on every rank",
+                                    version, group_protocol_version));
+    }
+    if (message->via.array.size != 1 + sizeof...(fields)) throw msgpack::type_error();
+    ((++next)->convert(fields), ...);
+  } catch (const msgpack::type_error&) {
+    throw DecodeError("a message is not one of a kvatlas leader or worker");
+  } catch (const msgpack::unpack_error&) {
+    throw DecodeError("a message is not one of a kvatlas leader or worker");
+  }
+}
+
+}  // namespace
+
+std::string encode(const Command& command) {
+  Words words;
+  for (const BlockCopy& block : command.order.blocks) add_block(words, block);
+  return pack(static_cast<std::uint8_t>(command.kind), command.id, command.expiry.count(),
+              static_cast<std::uint8_t>(command.order.from), static_cast<std::uint8_t>(command.order.to), words,
+              command.text);
+}
+
+Command decode_command(std::string_view bytes) {
+  Command command;
+  std::uint8_t kind = 0;
+  WorkerTime::rep expiry = 0;
+  std::uint8_t from = 0;
+  std::uint8_t to = 0;
+  Words words;
+  unpack(bytes, kind, command.id, expiry, from, to, words, command.text);
+  if (kind > static_cast<std::uint8_t>(Command::Kind::refusal) || from >= tier_count || to >= tier_count) {
+    throw DecodeError("a command is of an unknown kind or names an unknown tier");
+  }
+  command.kind = Command::Kind{kind};
+  command.expiry = WorkerTime(expiry);
+  command.order = {Tier{from}, Tier{to}, blocks_of(words)};
+  return command;
+}
+
+std::string encode(const Report& report) {
+  Words words;
+  for (const SavedBlock& block : report.saved) add_block(words, {block.id, {}, block.key});
+  const auto& [device, host, disk] = report.capacity;
+  return pack(report.group, report.rank, report.ranks, device, host, disk, report.now.count(), report.oldest_copy,
+              report.answers, report.result.failed, report.result.error, words);
+}
+
+Report decode_report(std::string_view bytes) {
+  Report report;
+  auto& [device, host, disk] = report.capacity;
+  WorkerTime::rep now = 0;
+  Words words;
+  unpack(bytes, report.group, report.rank, report.ranks, device, host, disk, now, report.oldest_copy, report.answers,
+         report.result.failed, report.result.error, words);
+  report.now = WorkerTime(now);
+  for (const BlockCopy& block : blocks_of(words)) report.saved.push_back({block.from, block.key});
+  return report;
+}
+
+}  // namespace kvatlas::blockmgr

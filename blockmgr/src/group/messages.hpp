@@ -1,0 +1,56 @@
+// What a leader and its workers say to each other: one msgpack array a ZMQ message, led by the protocol's version.
+// Both ends must come from one release.
+#pragma once
+
+#include <kvatlas/blockmgr/tier_storage.hpp>
+
+#include <array>
+#include <chrono>
+#include <string_view>
+
+namespace kvatlas::blockmgr {
+
+inline constexpr std::uint32_t group_protocol_version = 1;
+inline constexpr std::chrono::milliseconds status_interval{100};
+
+/// A worker's steady clock, since its own origin.
+using WorkerTime = std::chrono::nanoseconds;
+
+/// From the leader.
+struct Command {
+  enum class Kind : std::uint8_t { copy, list_saved, clear, refusal };
+
+  Kind kind = Kind::copy;
+  /// Ascending from 1.
+  std::uint64_t id = 0;
+  /// A copy must not begin after this.
+  WorkerTime expiry{};
+  CopyOrder order;
+  /// Why the worker is refused.
+  std::string text;
+};
+
+/// From a worker: its state, and perhaps the answer to a command.
+struct Report {
+  std::string group;
+  std::uint32_t rank = 0;
+  std::uint32_t ranks = 0;
+  std::array<std::uint32_t, tier_count> capacity{};
+  WorkerTime now{};
+  /// The lowest id among the copies under way; 0 if there is none.
+  std::uint64_t oldest_copy = 0;
+
+  /// The command that this answers; 0 if none.
+  std::uint64_t answers = 0;
+  CopyResult result;
+  std::vector<SavedBlock> saved;
+};
+
+std::string encode(const Command& command);
+std::string encode(const Report& report);
+
+/// Both throw DecodeError.
+Command decode_command(std::string_view bytes);
+Report decode_report(std::string_view bytes);
+
+}  // namespace kvatlas::blockmgr

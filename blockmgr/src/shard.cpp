@@ -1,0 +1,150 @@
+#include "blockmgr/src/shard.hpp"
+
+#include <kvatlas/blockmgr/leader.hpp>
+
+#include "events/src/block_hashing.hpp"
+#include "events/transport/src/log.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+namespace kvatlas::blockmgr {
+namespace {
+
+std::uint64_t disk_stride(const gpu::Layout& layout) {
+  return (layout.block_bytes() + gpu::disk_alignment - 1) / gpu::disk_alignment * gpu::disk_alignment;
+}
+
+std::uint32_t blocks_in(const char* tier, const TierSize& size, std::uint64_t block_bytes, std::uint32_t ranks) {
+  if (size.blocks == 0 && size.gigabytes == 0) return 0;
+  const double blocks =
+      size.blocks != 0 ? size.blocks : size.gigabytes * 1e9 / static_cast<double>(block_bytes * ranks);
+  if (!(blocks >= 1 && blocks <= max_tier_blocks)) {
+    throw std::invalid_argument(fmt::format("the {} tier would hold {:g} blocks of {} bytes, but must hold 1 to {}",
+                                            tier, blocks, block_bytes * ranks, max_tier_blocks));
+  }
+  return static_cast<std::uint32_t>(blocks);
+}
+
+/// Leaves out the number of blocks and their addresses, which do not change what a block's bytes mean.
+std::uint64_t identity_of(const TierWorkerOptions& options) {
+  std::string text;
+  for (const std::string& part : {options.tiers.model, options.tiers.revision, options.tiers.format}) {
+    text += fmt::format("{}:{} ", part.size(), part);
+  }
+  text += fmt::format("{}/{}", options.rank, options.ranks);
+  for (const std::size_t offset : options.device->layout().layer_offsets()) text += fmt::format(" {}", offset);
+  return hash_bytes(text);
+}
+
+}  // namespace
+
+CopyResult total_failure(std::size_t blocks, std::string error) {
+  CopyResult result{std::vector<std::uint32_t>(blocks), std::move(error)};
+  std::iota(result.failed.begin(), result.failed.end(), 0U);
+  return result;
+}
+
+Shard::Shard(const TierWorkerOptions& options) : tiers_{options.device} {
+  if (!options.device) throw std::invalid_argument("a worker needs the device's memory");
+  if (options.rank >= options.ranks || options.ranks > max_ranks) {
+    throw std::invalid_argument(fmt::format("there is no rank {} of {}: ranks count from 0, and {} is the most",
+                                            options.rank, options.ranks, max_ranks));
+  }
+  const gpu::Layout& layout = options.device->layout();
+  const std::uint32_t host_blocks = blocks_in("host", options.tiers.host, layout.block_bytes(), options.ranks);
+  const std::uint32_t disk_blocks =
+      blocks_in("disk", options.tiers.disk, disk_stride(layout) + DiskIndex::record_bytes, options.ranks);
+  if (disk_blocks > 0) open_disk(options, disk_blocks);
+  if (host_blocks > 0) {
+    tiers_[static_cast<std::size_t>(Tier::host)] =
+        gpu::Storage::allocate(gpu::Memory::pinned, layout.packed(host_blocks), options.device->device());
+  }
+}
+
+void Shard::open_disk(const TierWorkerOptions& options, std::uint32_t blocks) {
+  const TierOptions& tiers = options.tiers;
+  if (tiers.disk_dir.empty()) throw std::invalid_argument("a disk tier needs a folder: set disk_dir");
+  if (tiers.model.empty()) throw std::invalid_argument("a disk tier needs the model's name, to tell its blocks apart");
+  make_private_folder(tiers.disk_dir);
+  const std::string stem = fmt::format("{}/rank-{}", tiers.disk_dir, options.rank);
+  const gpu::Layout& layout = options.device->layout();
+  const std::uint64_t stride = disk_stride(layout);
+
+  block_file_.emplace(stem + ".blocks");
+  block_file_->shrink(blocks * stride);
+  index_.emplace(stem + ".index", identity_of(options), blocks, block_file_->size() / stride);
+  const auto& disk = tiers_[static_cast<std::size_t>(Tier::disk)] =
+      gpu::Storage::open_file(block_file_->path(), layout.packed(blocks), {.direct_io = tiers.direct_io});
+  if (tiers.direct_io && !disk->direct_io()) {
+    log::info("{} has no direct I/O, so the disk tier goes through the page cache", tiers.disk_dir);
+  }
+}
+
+struct Shard::Plan {
+  CopyOrder order;
+  /// For each block of the transfer, its position in the order.
+  std::vector<std::uint32_t> positions;
+  /// The blocks that are left out of the transfer.
+  CopyResult refused;
+  std::uint64_t generation = 0;
+};
+
+gpu::Transfer Shard::prepare(Plan& plan) {
+  const CopyOrder& order = plan.order;
+  gpu::Transfer transfer{.from = storage(order.from), .to = storage(order.to)};
+  if (!transfer.from || !transfer.to || order.from == order.to) {
+    throw std::invalid_argument("the worker has no such pair of tiers");
+  }
+  if (index_) plan.generation = index_->generation();
+  for (std::uint32_t position = 0; position < order.blocks.size(); ++position) {
+    const BlockCopy& block = order.blocks[position];
+    if (order.to == Tier::disk) index_->erase(block.to);
+    if (order.from == Tier::disk) {
+      const std::optional<std::uint64_t> checksum = index_->checksum(block.from, block.key);
+      if (!checksum) {
+        plan.refused.failed.push_back(position);
+        plan.refused.error = "the disk no longer holds the block";
+        continue;
+      }
+      transfer.checksums.push_back(*checksum);
+    }
+    plan.positions.push_back(position);
+    transfer.blocks.push_back({static_cast<std::uint32_t>(block.from), static_cast<std::uint32_t>(block.to)});
+  }
+  const gpu::Storage& device = *storage(Tier::device);
+  if ((order.from == Tier::device || order.to == Tier::device) && device.memory() == gpu::Memory::device) {
+    transfer.after = gpu::Fence(compute_stream_, device.device());
+  }
+  return transfer;
+}
+
+CopyResult Shard::conclude(const Plan& plan, const gpu::TransferResult& result) {
+  CopyResult outcome = plan.refused;
+  if (!result.ok()) outcome.error = result.error;
+  for (std::uint32_t i = 0; i < plan.positions.size(); ++i) {
+    const BlockCopy& block = plan.order.blocks[plan.positions[i]];
+    if (std::ranges::binary_search(result.failed, i)) {
+      outcome.failed.push_back(plan.positions[i]);
+      if (plan.order.from == Tier::disk) index_->erase_damaged(block.from, block.key);
+    } else if (plan.order.to == Tier::disk) {
+      index_->record(block.to, block.key, result.checksums[i], plan.generation);
+    }
+  }
+  return outcome;
+}
+
+std::optional<gpu::Completion> Shard::copy(CopyOrder order, const std::function<void(CopyResult)>& done) {
+  const auto plan = std::make_shared<Plan>(Plan{std::move(order)});
+  std::optional<gpu::Completion> completion;
+  try {
+    completion = engine_.submit(prepare(*plan));
+  } catch (const std::exception& error) {
+    done(total_failure(plan->order.blocks.size(), error.what()));
+    return std::nullopt;
+  }
+  completion->then([this, plan, done](const gpu::TransferResult& result) { done(conclude(*plan, result)); });
+  return completion;
+}
+
+}  // namespace kvatlas::blockmgr

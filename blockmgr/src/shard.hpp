@@ -1,0 +1,49 @@
+// One rank's bytes in every tier. Thread-safe.
+#pragma once
+
+#include <kvatlas/blockmgr/worker.hpp>
+
+#include "blockmgr/src/disk/disk_index.hpp"
+
+#include <array>
+#include <atomic>
+
+namespace kvatlas::blockmgr {
+
+/// The result of an order of this many blocks, none of which arrived.
+CopyResult total_failure(std::size_t blocks, std::string error);
+
+class Shard {
+ public:
+  explicit Shard(const TierWorkerOptions& options);
+
+  /// Null if the tier is absent.
+  const std::shared_ptr<gpu::Storage>& storage(Tier tier) const { return tiers_.at(static_cast<std::size_t>(tier)); }
+  std::uint32_t capacity(Tier tier) const { return storage(tier) ? storage(tier)->layout().blocks() : 0; }
+
+  void set_compute_stream(gpu::Stream stream) { compute_stream_ = stream; }
+
+  /// As TierStorage::copy(). Returns the transfer, unless the order failed at once.
+  std::optional<gpu::Completion> copy(CopyOrder order, const std::function<void(CopyResult)>& done);
+
+  std::vector<SavedBlock> saved() const { return index_ ? index_->saved() : std::vector<SavedBlock>(); }
+  void clear() {
+    if (index_) index_->clear();
+  }
+
+ private:
+  struct Plan;
+
+  void open_disk(const TierWorkerOptions& options, std::uint32_t blocks);
+  gpu::Transfer prepare(Plan& plan);
+  CopyResult conclude(const Plan& plan, const gpu::TransferResult& result);
+
+  std::optional<PrivateFile> block_file_;
+  std::optional<DiskIndex> index_;
+  std::array<std::shared_ptr<gpu::Storage>, tier_count> tiers_;
+  std::atomic<gpu::Stream> compute_stream_{};
+  /// Last, so that its transfers end before the rest goes.
+  gpu::TransferEngine engine_;
+};
+
+}  // namespace kvatlas::blockmgr
