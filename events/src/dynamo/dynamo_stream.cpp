@@ -8,15 +8,15 @@ void DynamoStream::follow_ids(const RouterEvent& event, EventSink& sink) {
   const auto last = last_ids_.find(event.publisher_id.value_or(0));
   const bool known = last != last_ids_.end();
   const bool restarted =
-      known ? event.event_id == 0 && last->second > 0 : !last_ids_.empty() && event.tier == Tier::device;
+      known ? event.first && last->second > event.event_id : !last_ids_.empty() && event.tier == Tier::device;
   if (restarted) {
     ++totals_.restarts;
     totals_.last_error = "the worker restarted";
     last_ids_.clear();
     sink.cleared();
-    complete_ = event.event_id == 0;
+    complete_ = event.first;
   } else if (!known) {
-    if (event.event_id != 0) complete_ = false;
+    if (!event.first) complete_ = false;
   } else if (event.event_id - last->second > 1) {
     ++totals_.gaps;
     totals_.last_error = fmt::format("event {} followed event {}", event.event_id, last->second);
@@ -29,8 +29,7 @@ void DynamoStream::follow_ids(const RouterEvent& event, EventSink& sink) {
 void DynamoStream::apply(const RouterEvent& event, EventSink& sink) {
   ++totals_.batches;
   const auto last = event.publisher_id ? last_ids_.find(*event.publisher_id) : last_ids_.end();
-  if (last != last_ids_.end() && event.event_id != 0 && event.event_id < last->second)
-    return skipped_.add(Skip::duplicate);
+  if (last != last_ids_.end() && !event.first && event.event_id < last->second) return skipped_.add(Skip::duplicate);
   follow_ids(event, sink);
   if (last_ids_.size() > max_publishers) last_ids_.erase(last_ids_.begin());
   last_ids_[event.publisher_id.value_or(0)] = event.event_id;

@@ -6,6 +6,7 @@
 #include <array>
 #include <iterator>
 #include <limits>
+#include <utility>
 
 #include "events/src/decode_error.hpp"
 #include "events/src/dynamo/msgpack_to_json.hpp"
@@ -108,6 +109,7 @@ void read_event(Element outer, RouterEvent& event) {
   const auto id = inner ? as<std::uint64_t>(member(*inner, "event_id")) : std::nullopt;
   if (!id) throw DecodeError("an event has no event.event_id that is an unsigned integer");
   event.event_id = *id;
+  event.first = *id == 0;
   const auto given_rank = member(*inner, "dp_rank");
   const auto rank = given_rank ? as<std::uint64_t>(given_rank) : 0;
   if (!rank || *rank > std::numeric_limits<std::uint32_t>::max()) {
@@ -155,6 +157,7 @@ class RouterEventDecoder::Impl {
       const auto key = MsgpackReader(reader.skip()).string();
       MsgpackReader value(reader.skip());
       if (key == "payload") payload = value.binary();
+      if (key == "sequence") opens_stream = value.integer() == 0;
       if (key == "publisher_id") event.publisher_id = value.integer().value_or(0);
     }
     if (!payload) throw DecodeError("the msgpack envelope has no binary payload");
@@ -164,6 +167,7 @@ class RouterEventDecoder::Impl {
   }
 
   RouterEvent event;
+  bool opens_stream = false;
 
  private:
   simdjson::dom::parser parser_;
@@ -175,6 +179,7 @@ RouterEventDecoder::~RouterEventDecoder() = default;
 
 void RouterEventDecoder::read_message(std::string_view bytes, const Handler& handle) {
   impl_->event.publisher_id.reset();
+  impl_->opens_stream = false;
   const Element root = is_msgpack_map(bytes) ? impl_->open_envelope(bytes) : impl_->parse(bytes);
   std::string fault;
   const auto read = [&](Element element) {
@@ -184,6 +189,7 @@ void RouterEventDecoder::read_message(std::string_view bytes, const Handler& han
       fault = error.what();
       return;
     }
+    if (std::exchange(impl_->opens_stream, false) && impl_->event.event_id == 1) impl_->event.first = true;
     handle(impl_->event);
   };
   if (const auto events = as<simdjson::dom::array>(root)) {

@@ -269,7 +269,9 @@ class EngineStream::Impl {
     if (trust_ == Trust::checking) trust_ = Trust::unchecked;
     if (!held_.empty() && held_.begin()->first == position.next_sequence) {
       if (has_anchor()) position.complete = false;
-      confirm(out);
+      // A replay that starts just after the anchor is no evidence: a new run's buffer passes that place too.
+      answered_ ? forget_blocks(out) : confirm(out);
+      drain(out);
     }
     while (!held_.empty()) {
       skip_to(held_.begin()->first, out);

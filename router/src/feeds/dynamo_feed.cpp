@@ -85,7 +85,7 @@ class DynamoFeed::Impl {
   Entry* entry_for(const RouterEvent& event) {
     const SourceKey key{options_.model, options_.routing_group, event.worker, event.dp_rank};
     if (const auto found = entries_.find(key); found != entries_.end()) return &found->second;
-    if (event.event_id == 0) removed_.erase(key);
+    if (event.first) removed_.erase(key);
     if (removed_.contains(key)) {
       ++totals_.late;
       return nullptr;

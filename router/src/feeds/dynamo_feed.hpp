@@ -35,7 +35,7 @@ class DynamoFeed {
   DynamoFeed(Catalog& catalog, const NatsOptions& nats, const DynamoOptions& options);
   ~DynamoFeed();
 
-  /// Closes the source before it returns. It stays out until readmit(), or until its event ids start again from 0.
+  /// Closes the source before it returns. It stays out until readmit(), or until its event ids start again.
   void remove(const SourceKey& key);
   void readmit(const SourceKey& key);
 
