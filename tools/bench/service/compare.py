@@ -1,0 +1,140 @@
+"""Compares `kvatlas serve` with `python -m dynamo.indexer` on the same ZMQ streams and HTTP queries.
+
+Prints one JSON object. docs/benchmarks.md gives the method.
+"""
+
+import argparse
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import statistics
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[3]
+WORKLOADS = [(block_size, placement) for block_size in (16, 64) for placement in ("random", "prefix-aware")]
+# Each ratio, with the work and the cost that it is made from.
+MEASURES = {"service_query": ("queries", "query_cpu_s"), "service_ingest": ("events", "ingest_cpu_s")}
+
+
+@dataclass
+class Contender:
+    name: str
+    command: list[str]
+    port: int
+    env: dict[str, str] = field(default_factory=dict)
+
+
+def contenders(args: argparse.Namespace) -> list[Contender]:
+    """Ours with its defaults, and then the peer in each configuration that may be its best."""
+    found = [Contender("kvatlas", [str(args.build / "bin/kvatlas"), "serve", "--listen", "127.0.0.1:8100"], 8100)]
+    for port, threads in enumerate((1, 2) if args.quick else (1, 2, 4), 8101):
+        command = [str(args.dynamo_python), "-m", "dynamo.indexer", "--port", str(port), "--threads", str(threads)]
+        found.append(Contender(f"dynamo.indexer --threads {threads}", command, port, {"DYN_LOG": "error"}))
+    return found
+
+
+def enter_own_network() -> None:
+    """The peer listens on every address, so all of this runs where there is only a loopback interface."""
+    if "KVATLAS_BENCH_ISOLATED" not in os.environ:
+        unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+        if subprocess.run([*unshare, "true"], check=False).returncode:
+            sys.exit("dynamo.indexer listens on every address, and no network namespace can be made to hold it")
+        os.execvpe("unshare", [*unshare, sys.executable, *sys.argv], os.environ | {"KVATLAS_BENCH_ISOLATED": "1"})
+    set_interface_flags, up = 0x8914, 1
+    with socket.socket() as control:
+        fcntl.ioctl(control, set_interface_flags, struct.pack("16sH22x", b"lo", up))
+
+
+def wait_until_listening(contender: Contender, process: "subprocess.Popen[bytes]") -> None:
+    deadline = time.monotonic() + 60
+    while process.poll() is None and time.monotonic() < deadline:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", contender.port)) == 0:
+                return
+        time.sleep(0.01)
+    sys.exit(f"{contender.name} did not start")
+
+
+@contextlib.contextmanager
+def running(everyone: list[Contender]) -> Iterator[list[int]]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("KVATLAS_")}
+    env["KVATLAS_LOG"] = "error"
+    processes: list[subprocess.Popen[bytes]] = []
+    try:
+        processes.extend(subprocess.Popen(one.command, env=env | one.env, stdout=sys.stderr) for one in everyone)
+        for contender, process in zip(everyone, processes, strict=True):
+            wait_until_listening(contender, process)
+        yield [process.pid for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def play(args: argparse.Namespace, everyone: list[Contender], block_size: int, placement: str) -> Any:
+    command = [args.build / "bin/bench_service", args.trace, args.requests, block_size, args.cache_tokens, placement]
+    with running(everyone) as pids:
+        for contender, pid in zip(everyone, pids, strict=True):
+            command += [f"http://127.0.0.1:{contender.port}", pid]
+        return json.loads(subprocess.check_output([str(word) for word in command]))
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    return {"median": round(statistics.median(values), 2), "min": round(min(values), 2), "max": round(max(values), 2)}
+
+
+def measure(args: argparse.Namespace, block_size: int, placement: str) -> dict[str, Any]:
+    print(f"service: block size {block_size}, {placement} placement", file=sys.stderr)
+    everyone = contenders(args)
+    runs = [play(args, everyone, block_size, placement) for _ in range(args.runs)]
+    result: dict[str, Any] = {"block_size": block_size, "placement": placement}
+    result |= {name: runs[0][name] for name in ("queries", "prompt_tokens", "events", "blocks")}
+    rows: dict[str, dict[str, Any]] = {}
+    for index, contender in enumerate(everyone):
+        row = rows[contender.name] = {"wrong_answers": sum(run["contenders"][index]["wrong_answers"] for run in runs)}
+        for work, cost in MEASURES.values():
+            row[f"{work}_per_cpu_s"] = spread([run[work] / run["contenders"][index][cost] for run in runs])
+    result["contenders"] = rows
+    result["ratios"] = {
+        name: spread([min(peer[cost] for peer in run["contenders"][1:]) / run["contenders"][0][cost] for run in runs])
+        for name, (_, cost) in MEASURES.items()
+    }
+    return result
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="the same on less input")
+    parser.add_argument("--trace", default="", help="a Mooncake-format trace, in place of the generated workload")
+    parser.add_argument("--requests", type=int, help="play at most this many requests")
+    parser.add_argument("--runs", type=int, help="how often to run each workload")
+    parser.add_argument("--build", type=Path, default=ROOT / "build", help="holds bin/kvatlas and bin/bench_service")
+    parser.add_argument("--dynamo-python", type=Path, required=True, help="a Python that has ai-dynamo")
+    args = parser.parse_args()
+    args.runs = args.runs or (1 if args.quick else 3)
+    args.requests = args.requests or (400 if args.quick else 1_000_000 if args.trace else 6000)
+    # Smaller caches for less input, so that blocks are still evicted.
+    args.cache_tokens = 1 << (15 if args.quick else 20)
+    enter_own_network()
+
+    ask_version = "import importlib.metadata as m; print(m.version('ai-dynamo-runtime'))"
+    version = subprocess.check_output([args.dynamo_python, "-c", ask_version], text=True).strip()
+    workloads = [measure(args, block_size, placement) for block_size, placement in WORKLOADS]
+    ratios = {name: min(workload["ratios"][name]["median"] for workload in workloads) for name in MEASURES}
+    print(json.dumps({"ratios": ratios, "versions": {"ai-dynamo": version}, "runs": args.runs, "workloads": workloads}))
+    if any(workload["contenders"]["kvatlas"]["wrong_answers"] for workload in workloads):
+        sys.exit("kvatlas gave wrong answers, so its figures do not count")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,80 @@
+// Plays one workload to indexer services that are already running. tools/bench/service/compare.py starts them.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <list>
+
+#include "tools/bench/service/contender.hpp"
+#include "tools/src/workload/generate.hpp"
+
+namespace kvatlas::bench {
+namespace {
+
+constexpr const char* usage =
+    "usage: bench_service TRACE REQUESTS BLOCK_SIZE CACHE_TOKENS random|prefix-aware URL PID [URL PID]...\n"
+    "An empty TRACE is the generated workload. At most REQUESTS of it are played.\n";
+
+/// Queries miss what their own round stores, so a round must be short beside the time between a conversation's turns.
+constexpr std::size_t round_requests = 200;
+
+Trace load(const std::string& path, std::size_t requests) {
+  WorkloadShape shape = named_workload("chat", worker_count);
+  shape.requests = requests;
+  Trace trace = path.empty() ? generate_trace(shape) : read_trace(path);
+  trace.resize(std::min(trace.size(), requests));
+  return trace;
+}
+
+void run(const std::vector<std::string>& words) {
+  const Trace trace = load(words[0], std::stoul(words[1]));
+  const auto block_size = static_cast<std::uint32_t>(std::stoul(words[2]));
+  const FleetShape shape{block_size, worker_count, static_cast<std::uint32_t>(std::stoul(words[3]) / block_size),
+                         words[4] == "prefix-aware"};
+  std::list<Contender> contenders;
+  std::vector<Contender*> turns;
+  for (std::size_t i = 5; i < words.size(); i += 2) {
+    turns.push_back(&contenders.emplace_back(words[i], std::stoi(words[i + 1]), block_size));
+  }
+
+  RoundBuilder builder(block_size);
+  Round total;
+  const auto play_round = [&] {
+    const Round round = builder.finish();
+    for (Contender* contender : turns) contender->play(round);
+    std::ranges::rotate(turns, turns.begin() + 1);
+    total.events += round.events;
+    total.blocks += round.blocks;
+    total.prompt_tokens += round.prompt_tokens;
+  };
+  play_requests(trace, shape, [&](const PlayedRequest& request) {
+    builder.add(request);
+    if (builder.requests() == round_requests) play_round();
+  });
+  if (builder.requests() > 0) play_round();
+
+  std::string list;
+  for (const Contender& contender : contenders) {
+    const Costs& costs = contender.costs();
+    list += fmt::format(R"({}{{"query_cpu_s": {}, "ingest_cpu_s": {}, "wrong_answers": {}}})", list.empty() ? "" : ", ",
+                        costs.query_cpu_s, costs.ingest_cpu_s, costs.wrong_answers);
+  }
+  fmt::print(R"({{"queries": {}, "prompt_tokens": {}, "events": {}, "blocks": {}, "contenders": [{}]}})" "\n",
+             trace.size(), total.prompt_tokens, total.events, total.blocks, list);
+}
+
+}  // namespace
+}  // namespace kvatlas::bench
+
+int main(int argc, char** argv) {
+  if (argc < 8 || argc % 2 != 0) {
+    fmt::print(stderr, "{}", kvatlas::bench::usage);
+    return 2;
+  }
+  try {
+    kvatlas::bench::run({argv + 1, argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "bench_service: {}\n", error.what());
+    return 1;
+  }
+}
