@@ -122,6 +122,10 @@ def test_a_torn_last_line_is_only_a_warning(tmp_path, compress):
     assert "warning" in (errors := kvatlas("replay", log).stderr) and "line 3" in errors
 
 
+def test_a_whole_last_line_that_is_wrong_is_not_taken_for_torn(tmp_path):
+    assert scores(write(tmp_path / "log", [LINES[0], '{"timestamp": 1}']), *DYNAMO, status=1) == {"7": 8}
+
+
 def test_a_snapshot_that_lacks_a_part_counts_as_a_gap(tmp_path):
     lines = GOLDEN.read_text().splitlines(keepends=True)
     for kept in (lines[:3], lines[:2] + lines[3:4], lines[:3] + lines[4:5]):

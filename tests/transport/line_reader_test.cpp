@@ -55,8 +55,11 @@ std::string squares(std::uint64_t count) {
   return text;
 }
 
-TEST_CASE("line reader: byte-order marks, CRLF and blank lines change only the numbering") {
+TEST_CASE("line reader: byte-order marks, CRLF, CR and blank lines change only the numbering") {
   CHECK(read_bytes("\uFEFFone\r\n\r\n \t\n\uFEFFtwo \nthree").lines == Lines{"1:one", "4:two", "5:three~"});
+  CHECK(read_bytes("one\r\rtwo\rthree").lines == Lines{"1:one", "3:two", "4:three~"});
+  const std::string fills_a_read(65'535, 'a');
+  CHECK(read_bytes(fills_a_read + "\r\nb\rc\n").lines == Lines{"1:" + fills_a_read, "2:b\rc"});
   CHECK(read_bytes("").lines.empty());
   CHECK(read_bytes("\n\r\n").lines.empty());
 }

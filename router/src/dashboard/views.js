@@ -26,6 +26,7 @@ const tokensOf = (traffic, outcome) => (outcome === "hit" ? traffic.cached_token
 const shareOf = (traffic, outcome) => ratio(tokensOf(traffic, outcome), traffic.prompt_tokens);
 const sourceName = (worker, rank) => (rank > 0 ? `${worker}, rank ${rank}` : `${worker}`);
 const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+const withCode = (text) => text.split("`").map((piece, index) => (index % 2 ? element("code", {}, piece) : piece));
 
 function splitBar(traffic) {
   const title = outcomes.map(([outcome, label]) => `${label}: ${percent(shareOf(traffic, outcome))}`).join("\n");
@@ -64,13 +65,15 @@ function drawTiles(status, sources) {
   const rate = requestRate(samplesOf(status));
   const count = (test) => sources.filter(test).length;
   const blocks = sum(sources, ({ blocks }) => blocks.gpu + blocks.cpu + blocks.disk);
+  const prefill = sum(sources, (s) => s.active_prefill_tokens);
+  const exact = count((s) => s.state === "exact");
   const compared = recent.compared_requests;
   const tiles = [
     ["Hit rate, 5 min", percent(shareOf(recent, "hit")), `${percent(shareOf(status.traffic, "hit"))} since the start`],
     ["Exact predictions", percent(recent.accuracy), compared ? `of ${plural(compared, "request")}` : "none compared"],
-    ["Requests a second", rate === null ? none : rate.toFixed(rate < 100 ? 1 : 0), `${compact(status.traffic.requests)} in all`],
-    ["In flight", whole(sum(sources, (s) => s.active_requests)), `${compact(sum(sources, (s) => s.active_prefill_tokens))} tokens to prefill`],
-    ["Workers in service", `${count((s) => s.in_service)} of ${sources.length}`, `${count((s) => s.state === "exact")} in exact sync`],
+    ["Requests a second", rate?.toFixed(rate < 100 ? 1 : 0) ?? none, `${compact(status.traffic.requests)} in all`],
+    ["In flight", whole(sum(sources, (s) => s.active_requests)), `${compact(prefill)} tokens to prefill`],
+    ["Workers in service", `${count((s) => s.in_service)} of ${sources.length}`, `${exact} in exact sync`],
     ["Blocks indexed", compact(blocks), `${bytes(status.index_bytes)} of ${bytes(status.max_index_bytes)}`],
   ];
   const tile = ([title, figure, note]) =>
@@ -89,13 +92,14 @@ function drawProblems(status) {
   }
   const item = ([first, ...others]) => {
     const nameOf = (problem) => sourceName(problem.worker_id, problem.dp_rank);
-    const cause = "worker_id" in first ? [element("strong", {}, nameOf(first)), `: ${first.cause}`] : sentence(first.cause);
+    const cause =
+      "worker_id" in first ? [element("strong", {}, nameOf(first)), `: ${first.cause}`] : sentence(first.cause);
     const details = [element("p", {}, cause)];
     if (others.length > 0) {
       const more = others.length > 5 ? ` and ${whole(others.length - 5)} more` : "";
       details.push(element("p", {}, `Also ${others.slice(0, 5).map(nameOf).join("; ")}${more}`));
     }
-    details.push(element("p", { class: "muted" }, sentence(first.remedy)));
+    details.push(element("p", { class: "muted" }, withCode(sentence(first.remedy))));
     return element("li", {}, badge(first.severity, first.code, first.severity), element("div", {}, details));
   };
   byId("problems").replaceChildren(...[...groups.values()].map(item));
@@ -108,7 +112,8 @@ function drawSplit(traffic) {
   byId("split-bar").replaceChildren(splitBar(traffic));
   const row = ([outcome, label, meaning]) =>
     element("tr", {}, element("td", {}, key(outcome, label)),
-      element("td", { class: "number" }, percent(shareOf(traffic, outcome))), element("td", { class: "muted" }, meaning));
+      element("td", { class: "number" }, percent(shareOf(traffic, outcome))),
+      element("td", { class: "muted" }, meaning));
   byId("split").replaceChildren(element("tbody", {}, outcomes.map(row)));
 }
 
@@ -134,7 +139,8 @@ function tierColumn(tier, title) {
   return { title, number: true, cell, used, value: (source) => source.blocks[tier] };
 }
 
-const figureColumn = (title, value, format = compact) => ({ title, number: true, value, cell: (s) => format(value(s)) });
+const figureColumn = (title, value, format = compact) =>
+  ({ title, number: true, value, cell: (s) => format(value(s)) });
 const troubleOf = (source) => sum(source.problems, ({ severity }) => (severity === "warning" ? 100 : 1));
 
 const workerColumns = [
@@ -215,4 +221,5 @@ const decisionColumns = [
   { title: "Why", cell: reasonOf },
 ];
 
-const drawDecisions = (status) => drawTable(byId("decisions"), decisionColumns, status.decisions, "No request has been routed");
+const drawDecisions = (status) =>
+  drawTable(byId("decisions"), decisionColumns, status.decisions, "No request has been routed");

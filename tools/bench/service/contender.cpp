@@ -88,7 +88,8 @@ class Contender::Impl {
     std::vector<std::future<void>> askers;
     for (std::size_t connection = 0; connection < connections; ++connection) {
       askers.push_back(std::async(std::launch::async, [&, connection] {
-        for (std::size_t i = 0; (i = next++) < queries.size();) replies[i] = post(connection, "/query", queries[i].body);
+        for (std::size_t i = 0; (i = next++) < queries.size();)
+          replies[i] = post(connection, "/query", queries[i].body);
       }));
     }
     for (auto& asker : askers) asker.get();

@@ -58,7 +58,8 @@ void run(const std::vector<std::string>& words) {
     list += fmt::format(R"({}{{"query_cpu_s": {}, "ingest_cpu_s": {}, "wrong_answers": {}}})", list.empty() ? "" : ", ",
                         costs.query_cpu_s, costs.ingest_cpu_s, costs.wrong_answers);
   }
-  fmt::print(R"({{"queries": {}, "prompt_tokens": {}, "events": {}, "blocks": {}, "contenders": [{}]}})" "\n",
+  fmt::print(R"({{"queries": {}, "prompt_tokens": {}, "events": {}, "blocks": {}, "contenders": [{}]}})"
+             "\n",
              trace.size(), total.prompt_tokens, total.events, total.blocks, list);
 }
 

@@ -31,7 +31,9 @@ class BatchWriter {
  private:
   using Packer = msgpack::packer<msgpack::sbuffer>;
 
-  Packer& text(std::string_view value) { return packer_.pack_str(value.size()).pack_str_body(value.data(), value.size()); }
+  Packer& text(std::string_view value) {
+    return packer_.pack_str(value.size()).pack_str_body(value.data(), value.size());
+  }
   void field(std::string_view name, std::string_view value) {
     text(name);
     text(value);

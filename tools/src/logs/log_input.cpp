@@ -32,6 +32,12 @@ std::vector<std::string> in_rotation_order(std::vector<std::string> paths) {
   return paths;
 }
 
+/// An object that was never closed, or the zeros that a power cut leaves.
+bool is_torn(const Line& line) {
+  const bool open = std::ranges::count(line.text, '{') > std::ranges::count(line.text, '}');
+  return line.unterminated && ((line.text.starts_with('{') && open) || line.text.ends_with('\0'));
+}
+
 }  // namespace
 
 struct LogInput::File {
@@ -71,7 +77,10 @@ LogInput::LogInput(const std::vector<std::string>& paths) {
     if (const auto size = std::filesystem::file_size(path, error); !error && path != "-") file.size_bytes = size;
     file.reader = std::make_unique<LineReader>(path);
     file.name = file.reader->name();
-    if (!advance(file)) continue;
+    if (!advance(file)) {
+      if (file.line == 0) log::warn("{} is empty", file.name);
+      continue;
+    }
     file.merged = file.records.front().time && !file.records.front().relative_time;
     if (file.size_bytes) file.reader.reset();
     schedule(file);
@@ -148,7 +157,7 @@ bool LogInput::read_line(File& file) {
   } catch (const UnknownLogVersion& error) {
     throw std::runtime_error(fmt::format("{}: {}", file.name, error.what()));
   } catch (const DecodeError& error) {
-    file.torn = line->unterminated && line->text.starts_with('{');
+    file.torn = is_torn(*line);
     if (file.torn) {
       ++totals_.torn_files;
       log::warn("{}: line {}, the last, is torn and was left out", file.name, file.line);

@@ -91,7 +91,10 @@ void LogState::play_events(Entry& entry, const LogRecord& record) {
     if (entry.last_sequence && *record.sequence > *entry.last_sequence + 1) count_gap(entry);
     entry.last_sequence = record.sequence;
   }
-  if (record.skip) ++entry.tally.skipped[skip_names[static_cast<std::size_t>(*record.skip)]];
+  if (record.skip) {
+    const std::string_view reason = skip_names[static_cast<std::size_t>(*record.skip)];
+    if (++entry.tally.skipped[reason] == 1) log::warn("skipping events of worker {}: {}", record.source.worker, reason);
+  }
   ChurnCounter counter(entry.tally);
   record.events.play(counter);
   if (!options_.event_by_event) return apply(entry, record.events);

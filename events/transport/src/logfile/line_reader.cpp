@@ -35,6 +35,14 @@ void LineReader::fill() {
   const std::size_t count = text_->read({buffer_.data() + end_, read_bytes});
   end_ += count;
   ended_ = count == 0;
+
+  // Until a line feed shows otherwise, the file may be one whose lines end in CR alone. The last byte is left for the
+  // next time, since a line feed may follow it.
+  if (has_line_feeds_ || count == 0) return;
+  has_line_feeds_ = std::memchr(buffer_.data() + end_ - count, '\n', count) != nullptr;
+  if (has_line_feeds_) return;
+  if (scanned_ > 0) --scanned_;
+  std::replace(buffer_.data() + scanned_, buffer_.data() + end_ - 1, '\r', '\n');
 }
 
 std::optional<Line> LineReader::next() {

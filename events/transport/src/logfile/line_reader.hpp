@@ -60,6 +60,7 @@ class LineReader {
   std::size_t end_ = 0;
   std::uint64_t line_number_ = 0;
   bool ended_ = false;
+  bool has_line_feeds_ = false;
 };
 
 }  // namespace kvatlas
