@@ -16,6 +16,8 @@ add_subdirectory(blockmgr)
 add_subdirectory(indexer)
 add_subdirectory(router)
 add_subdirectory(tools)
+add_subdirectory(python)
+include(cmake/Install.cmake)
 
 if(KVATLAS_DEVELOPMENT)
   enable_testing()

@@ -3,6 +3,9 @@ kvatlas_module(gpu)
 # CUDA is optional. nvcc sees only the two kernel files, through plain commands: unlike CMake's CUDA language, these
 # also work with the toolkit in NVIDIA's Python wheels, and can be added to a build folder that exists.
 set(KVATLAS_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for where a toolkit is found")
+if("$ENV{KVATLAS_CUDA}" STREQUAL "OFF")
+  set(KVATLAS_CUDA OFF)
+endif()
 if(KVATLAS_CUDA)
   include(cuda/FindToolkit.cmake)
 endif()

@@ -13,7 +13,7 @@ class CudaProbe final : public Probe {
  public:
   explicit CudaProbe(int device)
       : device_(device),
-        copies_(make_stream(device, Priority::high)),
+        copies_(make_stream(device, Priority::low)),
         compute_(make_stream(device, Priority::low)),
         counter_(allocate(sizeof(unsigned long long), device)) {}
 

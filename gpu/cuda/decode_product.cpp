@@ -12,7 +12,8 @@ namespace kvatlas::gpu::cuda {
 namespace {
 
 constexpr int rows = 64, width = 8192, weight_matrices = 4;
-constexpr int products_per_graph = 100, replays = 25;
+constexpr std::size_t products_per_graph = 40, graphs_in_flight = 3;
+constexpr std::chrono::milliseconds window{100};
 constexpr std::size_t weight_bytes = std::size_t{2} * width * width, row_bytes = std::size_t{2} * rows * width;
 
 // The values of cuBLAS's enumerations.
@@ -63,7 +64,7 @@ std::unique_ptr<DecodeProduct> DecodeProduct::create(int device, cudaStream_t st
     call(library, "cublasDestroy_v2", done);
   });
   check_cublas(call(library, "cublasSetStream_v2", handle, stream), "use the stream");
-  const auto multiply = [&](int turn) {
+  const auto multiply = [&](std::size_t turn) {
     const float one = 1, zero = 0;
     check_cublas(call(library, "cublasGemmEx", handle, op_transpose, op_none, width, rows, width, &one,
                       weights + turn % weight_matrices * weight_bytes, CUDA_R_16BF, width, input, CUDA_R_16BF, width,
@@ -74,7 +75,7 @@ std::unique_ptr<DecodeProduct> DecodeProduct::create(int device, cudaStream_t st
   multiply(0);  // loads the kernel, which a capture may not do
   cudaGraph_t graph = nullptr;
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capture a graph");
-  for (int turn = 0; turn < products_per_graph; ++turn) multiply(turn);
+  for (std::size_t turn = 0; turn < products_per_graph; ++turn) multiply(turn);
   check(cudaStreamEndCapture(stream, &graph), "capture a graph");
   const std::shared_ptr<CUgraph_st> captured(graph, cudaGraphDestroy);
   cudaGraphExec_t executable = nullptr;
@@ -88,14 +89,19 @@ std::unique_ptr<DecodeProduct> DecodeProduct::create(int device, cudaStream_t st
 
 double DecodeProduct::time() {
   const DeviceScope scope(device_);
-  check(cudaGraphLaunch(graph_.get(), stream_), "launch a graph");  // keeps the first launch's delay out of the time
-  const auto start = record_time(stream_);
-  for (int i = 0; i < replays; ++i) check(cudaGraphLaunch(graph_.get(), stream_), "launch a graph");
-  const auto stop = record_time(stream_);
+  // A mark follows each replay. The GPU is kept a few replays ahead, so that it never waits for this thread.
+  std::vector<std::shared_ptr<CUevent_st>> marks;
+  const auto end = std::chrono::steady_clock::now() + window;
+  while (marks.size() < graphs_in_flight || std::chrono::steady_clock::now() < end) {
+    check(cudaGraphLaunch(graph_.get(), stream_), "launch a graph");
+    marks.push_back(record_time(stream_));
+    if (marks.size() < graphs_in_flight) continue;
+    check(cudaEventSynchronize(marks[marks.size() - graphs_in_flight].get()), "finish the products");
+  }
   float milliseconds = 0;
-  check(cudaEventSynchronize(stop.get()), "finish the products");
-  check(cudaEventElapsedTime(&milliseconds, start.get(), stop.get()), "time the products");
-  return milliseconds / 1e3 / (replays * products_per_graph);
+  check(cudaStreamSynchronize(stream_), "finish the products");
+  check(cudaEventElapsedTime(&milliseconds, marks.front().get(), marks.back().get()), "time the products");
+  return milliseconds / 1e3 / static_cast<double>((marks.size() - 1) * products_per_graph);
 }
 
 }  // namespace kvatlas::gpu::cuda

@@ -11,7 +11,7 @@ class DecodeProduct {
   /// Null if there is no cuBLAS.
   static std::unique_ptr<DecodeProduct> create(int device, cudaStream_t stream);
 
-  /// Runs a few thousand products, and returns the seconds that one took by the GPU's clock.
+  /// Multiplies for about 0.1 s, and returns the seconds that one product took by the GPU's clock.
   double time();
 
  private:

@@ -1,0 +1,37 @@
+# The Python package: for a wheel when scikit-build-core drives the build, and otherwise in build/python, for the tests.
+if(SKBUILD)
+  set(components Development.Module ${SKBUILD_SABI_COMPONENT})
+else()
+  # The glob also brings CMake back here once `./run test` has made the environment.
+  file(GLOB nanobind_ROOT CONFIGURE_DEPENDS ${PROJECT_BINARY_DIR}/venv/lib/python*/site-packages/nanobind/cmake)
+  if(NOT nanobind_ROOT)
+    return()
+  endif()
+  set(Python_EXECUTABLE ${PROJECT_BINARY_DIR}/venv/bin/python)
+  set(components Development.Module)
+endif()
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter ${components})
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_core PRIVATE kvatlas::blockmgr kvatlas::router)
+set_source_files_properties(src/module.cpp PROPERTIES COMPILE_DEFINITIONS KVATLAS_VERSION="${PROJECT_VERSION}")
+# The CUDA runtime in here must not be mixed up with the one that PyTorch loads.
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+
+if(SKBUILD)
+  install(TARGETS _core DESTINATION kvatlas COMPONENT python)
+  install(TARGETS kvatlas DESTINATION kvatlas/bin COMPONENT python)
+  return()
+endif()
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/kvatlas)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/kvatlas kvatlas/*)
+list(REMOVE_ITEM entries __pycache__)
+foreach(entry IN LISTS entries)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kvatlas/${entry} ${package}/${entry} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin ${package}/bin SYMBOLIC)

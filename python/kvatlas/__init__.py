@@ -1,0 +1,48 @@
+"""Knows where every KV-cache block of an LLM fleet is, and keeps blocks in GPU memory, host memory and on disk."""
+
+from kvatlas._blocks import Block, BlockList, Layer
+from kvatlas._core import (
+    CacheHit,
+    EventSink,
+    Index,
+    Leader,
+    Match,
+    NatsOptions,
+    Publisher,
+    PublisherStats,
+    Slot,
+    Tier,
+    TierOptions,
+    TierStats,
+    local_hashes,
+    sequence_hashes,
+    why_no_gpu,
+)
+from kvatlas._core import version as __version__
+from kvatlas._manager import BlockManager, Worker
+from kvatlas._memory import KvCache
+
+__all__ = [
+    "Block",
+    "BlockList",
+    "BlockManager",
+    "CacheHit",
+    "EventSink",
+    "Index",
+    "KvCache",
+    "Layer",
+    "Leader",
+    "Match",
+    "NatsOptions",
+    "Publisher",
+    "PublisherStats",
+    "Slot",
+    "Tier",
+    "TierOptions",
+    "TierStats",
+    "Worker",
+    "__version__",
+    "local_hashes",
+    "sequence_hashes",
+    "why_no_gpu",
+]

@@ -1,0 +1,403 @@
+import enum
+from collections.abc import Iterable
+
+from typing_extensions import Self
+
+import kvatlas._types
+
+version: str = "0.1.0"
+
+def local_hashes(
+    tokens: kvatlas._types.Integers, block_size: int, lora_name: str | None = None, cache_salt: str | None = None
+) -> list[int]:
+    """The hash of each whole block's own tokens."""
+
+def sequence_hashes(
+    tokens: kvatlas._types.Integers, block_size: int, lora_name: str | None = None, cache_salt: str | None = None
+) -> list[int]:
+    """The hash of each whole block together with every block before it."""
+
+class Tier(enum.Enum):
+    DEVICE = 0
+
+    HOST = 1
+
+    DISK = 2
+
+class EventSink:
+    """
+    Receives the changes of one cache, in the order in which they happened.
+    """
+
+    def stored_tokens(
+        self,
+        tokens: kvatlas._types.Integers,
+        parent: int | None = None,
+        *,
+        tier: Tier = Tier.DEVICE,
+        lora_name: str | None = None,
+        cache_salt: str | None = None,
+    ) -> list[int]:
+        """
+        Announces the whole blocks of `tokens`, which follow the block named `parent`. Returns their names.
+        """
+
+    def stored(
+        self,
+        names: kvatlas._types.Integers,
+        local_hashes: kvatlas._types.Integers,
+        parent: int | None = None,
+        *,
+        tier: Tier = Tier.DEVICE,
+    ) -> None:
+        """Announces one chain of blocks under the engine's own 64-bit names."""
+
+    def stored_by_name(self, names: kvatlas._types.Integers, *, tier: Tier) -> None:
+        """Says that blocks which another tier holds have entered `tier`."""
+
+    def removed(self, names: kvatlas._types.Integers, *, tier: Tier = Tier.DEVICE) -> None:
+        """Says that blocks have left `tier`."""
+
+    def cleared(self) -> None:
+        """Says that every tier is empty."""
+
+class NatsOptions:
+    """How to reach a NATS server or cluster."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        namespace: str = "default",
+        token: str = "",
+        user: str = "",
+        password: str = "",
+        credentials_file: str = "",
+        tls_ca_file: str = "",
+        tls_cert_file: str = "",
+        tls_key_file: str = "",
+    ) -> None: ...
+
+class PublisherStats:
+    @property
+    def connected(self) -> bool: ...
+    @property
+    def messages_sent(self) -> int: ...
+    @property
+    def messages_dropped(self) -> int: ...
+    @property
+    def snapshots_served(self) -> int: ...
+    @property
+    def blocks(self) -> int: ...
+    @property
+    def orphan_blocks(self) -> int: ...
+
+class Publisher(EventSink):
+    """Announces one cache's blocks on NATS, without waiting for it."""
+
+    def __init__(
+        self,
+        nats: str | NatsOptions | None = None,
+        *,
+        block_size: int,
+        model: str | None = None,
+        worker: str | None = None,
+        routing_group: str | None = None,
+        dp_rank: int | None = None,
+        url: str | None = None,
+        device_blocks: int = 0,
+        host_blocks: int = 0,
+        disk_blocks: int = 0,
+        count_copies: bool = False,
+    ) -> None:
+        """
+        An argument that is None comes from its KVATLAS_* environment variable.
+        """
+
+    def set_load(self, running_requests: int, waiting_requests: int) -> None:
+        """Goes out with the next heartbeat."""
+
+    def flush(self, timeout: float = 10.0) -> bool:
+        """
+        Waits until the broker has every earlier event. False if it had not in time.
+        """
+
+    def stats(self) -> PublisherStats: ...
+    def close(self) -> None:
+        """Sends what is queued and a goodbye, once no BlockManager uses it."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class Match:
+    """A source's longest unbroken prefix of a prompt."""
+
+    @property
+    def worker(self) -> str: ...
+    @property
+    def dp_rank(self) -> int: ...
+    @property
+    def url(self) -> str:
+        """Where its requests go; empty if it has not said."""
+
+    @property
+    def state(self) -> str:
+        """exact, recovering, partial or trimmed."""
+
+    @property
+    def device(self) -> int:
+        """The tokens on the device."""
+
+    @property
+    def host(self) -> int:
+        """The same, continued through host memory."""
+
+    @property
+    def disk(self) -> int:
+        """The same, continued through host memory or disk."""
+
+    def __repr__(self) -> str: ...
+
+class Index:
+    """Which sources hold which prefixes. Every method is thread-safe."""
+
+    def __init__(self, nats: str | NatsOptions | None = None) -> None:
+        """
+        With a broker, it finds the publishers there and keeps in step with them.
+        """
+
+    def match(
+        self,
+        model: str,
+        tokens: kvatlas._types.Integers,
+        *,
+        lora_name: str | None = None,
+        cache_salt: str | None = None,
+        routing_group: str = "default",
+    ) -> list[Match]:
+        """
+        Every source that holds at least the first block, the longest prefix first.
+        """
+
+    def match_hashes(
+        self, model: str, local_hashes: kvatlas._types.Integers, *, routing_group: str = "default"
+    ) -> list[Match]:
+        """The same, from local hashes."""
+
+    def add_source(
+        self,
+        model: str,
+        worker: str,
+        *,
+        block_size: int,
+        dp_rank: int = 0,
+        routing_group: str = "default",
+        url: str = "",
+        count_copies: bool = False,
+    ) -> EventSink:
+        """
+        Adds an empty source for the caller to feed, in place of any that had the same name.
+        """
+
+    def remove_source(self, model: str, worker: str, *, dp_rank: int = 0, routing_group: str = "default") -> bool:
+        """Drops a source and its blocks. False if there was none."""
+
+    @property
+    def ready(self) -> bool:
+        """
+        False until it has caught up with the publishers that were there when it connected.
+        """
+
+    def close(self) -> None:
+        """Disconnects from the broker."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class BlockMemory:
+    @staticmethod
+    def allocate(
+        blocks: int, layers: int, outer: int, tokens: int, inner: int, dtype_code: int, bits: int, device: int | None
+    ) -> BlockMemory: ...
+    @staticmethod
+    def borrow(layers: Iterable[object], blocks: int, block_axis: int) -> BlockMemory: ...
+    def view(self, block: int | None, layer: int | None, writable: bool, owner: object) -> object: ...
+    @property
+    def blocks(self) -> int: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def block_bytes(self) -> int: ...
+    @property
+    def gpu(self) -> int | None: ...
+
+def order_streams(first: int, second: int, device: int) -> None: ...
+def why_no_gpu() -> str:
+    """Empty if a GPU can be used, and otherwise the reason."""
+
+class TierOptions:
+    """The sizes of the host and disk tiers, and what the disk's bytes mean."""
+
+    def __init__(
+        self,
+        *,
+        host_blocks: int | None = None,
+        host_gb: float | None = None,
+        disk_blocks: int | None = None,
+        disk_gb: float | None = None,
+        disk_dir: str | None = None,
+        direct_io: bool | None = None,
+        model: str | None = None,
+        revision: str | None = None,
+        format: str = "",
+    ) -> None:
+        """
+        An argument that is None comes from its KVATLAS_* environment variable.
+        """
+
+class TierStorage:
+    """The bytes behind a block manager's tiers."""
+
+    def capacity(self, tier: Tier) -> int:
+        """The blocks that a tier can hold; 0 if it is absent."""
+
+    def close(self) -> None:
+        """
+        Lets go of the tiers. A BlockManager that uses them keeps them until it is closed.
+        """
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class Worker(TierStorage):
+    def __init__(
+        self, cache: BlockMemory, tiers: TierOptions, rank: int, ranks: int, leader: str, group: str
+    ) -> None: ...
+    def _set_compute_stream(self, stream: int) -> None: ...
+    def _host(self) -> BlockMemory | None: ...
+
+class Leader(TierStorage):
+    """The tiers of a tensor-parallel group, with a Worker in each rank."""
+
+    def __init__(
+        self, address: str, *, ranks: int, group: str = "", start_timeout: float = 600.0, timeout: float = 30.0
+    ) -> None:
+        """Listens at ipc://PATH or tcp://HOST:PORT, and waits for the workers."""
+
+class CacheHit:
+    """
+    A cached prefix: blocks on the device, continued from host memory or disk.
+    """
+
+    @property
+    def device_blocks(self) -> int: ...
+    @property
+    def host_blocks(self) -> int: ...
+    @property
+    def disk_blocks(self) -> int: ...
+    @property
+    def tokens(self) -> int: ...
+
+class Slot:
+    """One request's blocks."""
+
+    def match(self) -> CacheHit:
+        """
+        Takes the longest cached prefix. Its blocks in lower tiers start loading.
+        """
+
+    def wait(self) -> CacheHit:
+        """
+        Waits for the loads, and returns the hit: shorter if one of them failed.
+        """
+
+    def allocate(self, tokens: int) -> bool:
+        """
+        Makes room for the first `tokens` tokens. False, with nothing changed, if too many blocks are in use.
+        """
+
+    def append(self, tokens: kvatlas._types.Integers) -> None:
+        """Adds generated tokens."""
+
+    def commit(self, tokens: int) -> None:
+        """
+        Says that the first `tokens` tokens are computed, which caches their whole blocks. Read block_ids anew.
+        """
+
+    def preempt(self) -> None:
+        """Gives the blocks back and keeps the tokens."""
+
+    @property
+    def loading(self) -> bool:
+        """Whether wait() would have to wait."""
+
+    @property
+    def block_ids(self) -> list[int]:
+        """The device blocks, in order."""
+
+    @property
+    def hashes(self) -> list[int]:
+        """The sequence hash of each whole block."""
+
+    @property
+    def token_count(self) -> int:
+        """The prompt's tokens and the appended ones."""
+
+    def close(self) -> None:
+        """Gives the blocks back. They stay cached until their room is needed."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class TierStats:
+    """Counts of blocks: the first four as they are now, the rest totals."""
+
+    @property
+    def capacity(self) -> int: ...
+    @property
+    def free(self) -> int: ...
+    @property
+    def cached(self) -> int: ...
+    @property
+    def available(self) -> int: ...
+    @property
+    def stored(self) -> int: ...
+    @property
+    def evicted(self) -> int: ...
+    @property
+    def hits(self) -> int: ...
+    @property
+    def offloaded(self) -> int: ...
+    @property
+    def offloads_dropped(self) -> int: ...
+    @property
+    def onboarded(self) -> int: ...
+    @property
+    def failed(self) -> int: ...
+
+class BlockHandle:
+    @property
+    def id(self) -> int: ...
+    @property
+    def hash(self) -> int | None: ...
+
+class Manager:
+    def __init__(
+        self,
+        tiers: TierStorage | None,
+        block_size: int,
+        device_blocks: int,
+        disk_filter: bool,
+        events: EventSink | None,
+    ) -> None: ...
+    def open(
+        self, prompt: kvatlas._types.Integers, lora_name: str | None, cache_salt: str | None, priority: int
+    ) -> Slot: ...
+    def allocate(self, tier: Tier, count: int, timeout: float) -> list[BlockHandle] | None: ...
+    def register(self, block: BlockHandle, parent: BlockHandle | None, local_hash: int, priority: int) -> None: ...
+    def match(self, local_hashes: kvatlas._types.Integers, tier: Tier) -> list[BlockHandle]: ...
+    def drain(self, timeout: float) -> bool: ...
+    def reset(self) -> None: ...
+    def stats(self, tier: Tier) -> TierStats: ...
+    def metrics(self) -> str: ...
+    def close(self) -> None: ...

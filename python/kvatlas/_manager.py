@@ -1,0 +1,158 @@
+"""The block manager, and the worker that holds one rank's tiers."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable
+
+from kvatlas import _core
+from kvatlas._blocks import Block, BlockList
+from kvatlas._core import Tier
+from kvatlas._memory import KvCache, Memory
+from kvatlas._types import Integers
+
+# A blocking allocation comes back to Python this often, so that Ctrl-C works.
+_WAIT_SLICE_S = 0.1
+# An asynchronous one holds no thread. It tries again after a pause that doubles within these bounds.
+_FIRST_PAUSE_S, _LAST_PAUSE_S = 0.0005, 0.008
+
+
+class Worker(_core.Worker):
+    """One rank's host and disk tiers, and the copies between them and its KV cache."""
+
+    def __init__(
+        self,
+        cache: KvCache,
+        tiers: _core.TierOptions | None = None,
+        *,
+        rank: int = 0,
+        ranks: int = 1,
+        leader: str = "",
+        group: str = "",
+    ) -> None:
+        """Without a leader's address, give it to a BlockManager in this process."""
+        super().__init__(cache._memory.blocks, tiers or _core.TierOptions(), rank, ranks, leader, group)
+        self._device = cache._memory
+        self._set_compute_stream(self._device.stream)
+
+    def set_compute_stream(self, stream: int) -> None:
+        """Names the CUDA stream whose kernels use the cache. Copies and DLPack exports wait for its work."""
+        self._set_compute_stream(stream)
+        self._device.stream = stream
+
+
+class BlockManager:
+    """Decides which block holds which tokens, in up to three tiers, and announces every change. Thread-safe."""
+
+    def __init__(
+        self,
+        tiers: Worker | _core.Leader,
+        *,
+        block_size: int,
+        disk_filter: bool = True,
+        events: _core.EventSink | None = None,
+    ) -> None:
+        """Without `events`, it publishes where KVATLAS_NATS says, if that is set.
+
+        With `disk_filter`, a block is written to disk on its second use, and otherwise on its first.
+        """
+        self._manager = _core.Manager(tiers, block_size, tiers.capacity(Tier.DEVICE), disk_filter, events)
+        self._memories: dict[Tier, Memory] = {}
+        if isinstance(tiers, Worker):
+            self._memories[Tier.DEVICE] = tiers._device
+            if host := tiers._host():
+                self._memories[Tier.HOST] = Memory(host)
+
+    def open(
+        self, prompt: Integers, *, lora_name: str | None = None, cache_salt: str | None = None, priority: int = 0
+    ) -> _core.Slot:
+        """Starts a request. Blocks of higher priority are evicted later and offloaded sooner."""
+        return self._manager.open(prompt, lora_name, cache_salt, priority)
+
+    def allocate(self, tier: Tier, count: int, timeout: float | None = None) -> BlockList:
+        """Waits for `count` blocks of the device or host tier, evicting as needed. Raises TimeoutError."""
+        deadline = self._start_allocation(tier, count, timeout)
+        while True:
+            wait = max(min(deadline - time.monotonic(), _WAIT_SLICE_S), 0)
+            if (blocks := self._try_allocate(tier, count, wait, deadline)) is not None:
+                return blocks
+
+    async def allocate_async(self, tier: Tier, count: int, timeout: float | None = None) -> BlockList:
+        """The same for asyncio. If it is cancelled, it has taken no block."""
+        import asyncio  # slow to import, and already loaded wherever this runs
+
+        deadline = self._start_allocation(tier, count, timeout)
+        pause = _FIRST_PAUSE_S
+        while (blocks := self._try_allocate(tier, count, 0, deadline)) is None:
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LAST_PAUSE_S)
+        return blocks
+
+    def register(self, blocks: Iterable[Block], local_hashes: Iterable[int], parent: Block | None = None) -> None:
+        """Caches full blocks as a chain that follows `parent`, and announces them.
+
+        A block whose tokens are already cached becomes that block. Drop the tensors that were made from it before.
+        """
+        chain = list(zip(blocks, local_hashes, strict=True))
+        if any(block and block._manager is not self._manager for block in [parent, *(block for block, _ in chain)]):
+            raise ValueError("a block belongs to another manager")
+        for block, local_hash in chain:
+            self._manager.register(block._handle, parent._handle if parent else None, local_hash, 0)
+            parent = block
+
+    def match(self, local_hashes: Integers, tier: Tier = Tier.DEVICE) -> BlockList:
+        """The longest prefix of a chain that the device or host tier holds."""
+        self._check_in_reach(tier)
+        return self._blocks(tier, self._manager.match(local_hashes, tier))
+
+    def reset(self) -> None:
+        """Empties every tier, as is needed when the weights change."""
+        self._manager.reset()
+
+    def drain(self, timeout: float = 60) -> bool:
+        """Waits until no transfer is queued or under way. False if one still is after the time."""
+        return self._manager.drain(timeout)
+
+    def stats(self, tier: Tier) -> _core.TierStats:
+        return self._manager.stats(tier)
+
+    def metrics(self) -> str:
+        """Every tier's statistics in Prometheus's text format."""
+        return self._manager.metrics()
+
+    def close(self) -> None:
+        """Lets queued offloads finish. Blocks, slots and tensors stay safe to use."""
+        self._manager.close()
+
+    def __enter__(self) -> BlockManager:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_in_reach(self, tier: Tier) -> None:
+        if tier not in self._memories:
+            raise ValueError(f"this process holds no memory for the {tier.name.lower()} tier")
+
+    def _start_allocation(self, tier: Tier, count: int, timeout: float | None) -> float:
+        self._check_in_reach(tier)
+        capacity = self._memories[tier].blocks.blocks
+        if not 0 <= count <= capacity:
+            raise ValueError(f"cannot allocate {count} blocks: the {tier.name.lower()} tier has {capacity}")
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"a timeout must be 0 or more seconds, not {timeout}")
+        return math.inf if timeout is None else time.monotonic() + timeout
+
+    def _try_allocate(self, tier: Tier, count: int, wait: float, deadline: float) -> BlockList | None:
+        if (handles := self._manager.allocate(tier, count, wait)) is not None:
+            return self._blocks(tier, handles)
+        if time.monotonic() >= deadline:
+            available = self.stats(tier).available
+            raise TimeoutError(
+                f"{count} {tier.name.lower()} blocks were asked for, but only {available} are not in use"
+            )
+        return None
+
+    def _blocks(self, tier: Tier, handles: list[_core.BlockHandle]) -> BlockList:
+        return BlockList(Block(self._manager, tier, handle, self._memories[tier]) for handle in handles)
