@@ -2,6 +2,7 @@
 # libraries, so whatever they link must be found again here.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
+find_dependency(OpenSSL)
 find_dependency(ZLIB)
 find_dependency(fmt)
 find_dependency(spdlog)
