@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from harness import eventually, kvatlas
@@ -72,6 +73,48 @@ def test_requests_wait_for_room_and_a_hang_up_makes_it(stage):
         waiter.read_until(b"[DONE]")
     assert metric(engine, "vllm:request_success_total", 'finished_reason="abort"') == 1
     assert metric(engine, "vllm:kv_cache_usage_perc") == 0
+
+
+def test_evicted_prompts_come_back_from_host_memory_and_from_disk(stage, tmp_path):
+    sizes = ["--cache-tokens", 160, "--host-cache-tokens", 320, "--disk-cache-tokens", 3200]
+    engine = stage.mock_engine("w", "--no-delay", *sizes, "--disk-dir", tmp_path / "disk")
+    reused, *others = ([n] * 129 for n in range(6))
+    assert [complete(engine, prompt) for prompt in (reused, others[0], reused)] == [0, 0, 128]
+    assert [complete(engine, prompt) for prompt in (*others[1:], reused)] == [0, 0, 0, 0, 128]
+    # Only the prompt that was used twice has reached the disk.
+    engine.kill()
+    engine.start()
+    assert [complete(engine, prompt) for prompt in (reused, others[0])] == [128, 0]
+
+    assert engine.stop() == 0
+    for file in filter(Path.is_file, (tmp_path / "disk").rglob("*")):
+        file.write_bytes(file.read_bytes().replace(b"mock-kv:", b"damaged!"))
+    engine.start()
+    assert complete(engine, reused) == 0
+
+
+def test_wrong_bytes_on_a_hit_end_the_engine(stage):
+    engine = stage.mock_engine("w", "--no-delay", "--cache-tokens", 160, "--host-cache-tokens", 320)
+    for n in range(2):
+        complete(engine, [n] * 129)
+    process = Path(f"/proc/{engine.child.pid}")
+    try:
+        memory = open(process / "mem", "r+b", buffering=0)  # noqa: SIM115
+    except PermissionError:
+        pytest.skip("this user may not write a child's memory")
+    with memory:
+        for line in (process / "maps").read_text().splitlines():
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            if " rw-p " in line and end - start < 1 << 23:
+                memory.seek(start)
+                content, place = memory.read(end - start), -1
+                while (place := content.find(b"mock-kv:", place + 1)) >= 0:
+                    if place % 256 == 0:
+                        memory.seek(start + place)
+                        memory.write(b"?")
+    with pytest.raises(ConnectionError):
+        complete(engine, [0] * 129)
+    assert engine.child.wait(30) == 1 and "wrong bytes" in engine.log
 
 
 def test_bad_requests_get_openai_errors(stage):

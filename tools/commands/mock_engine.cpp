@@ -21,6 +21,10 @@ void declare(cli::Command& command) {
   command.heading("Cache");
   command.option("--block-size", options.block_size, "N", "Tokens in a block").range(1, max_block_size);
   command.option("--cache-tokens", options.cache_tokens, "N", "The device tier's size, and the longest prompt");
+  command.option("--host-cache-tokens", options.host_cache_tokens, "N", "The host tier's size");
+  command.option("--disk-cache-tokens", options.disk_cache_tokens, "N", "The disk tier's size");
+  command.option("--disk-dir", options.disk_dir, "DIR", "The disk tier's folder, which outlasts the process");
+  command.flag("--no-disk-filter", options.no_disk_filter, "Write a block to disk on its first use, not its second");
 
   command.heading("Simulated compute");
   command.flag("--no-delay", options.no_delay, "Answer as fast as possible");

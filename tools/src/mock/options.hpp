@@ -27,6 +27,7 @@ struct Options {
   std::uint64_t host_cache_tokens = 0;
   std::uint64_t disk_cache_tokens = 0;
   std::string disk_dir;
+  bool no_disk_filter = false;
 
   bool no_delay = false;
   Duration step_time = std::chrono::milliseconds(6);

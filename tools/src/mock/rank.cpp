@@ -1,9 +1,11 @@
 #include "tools/src/mock/rank.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <random>
 
 #include "events/src/block_hashing.hpp"
+#include "events/transport/src/log.hpp"
 
 namespace kvatlas::mock {
 namespace {
@@ -15,13 +17,15 @@ constexpr std::size_t prefill_tokens_per_step = 2048;
 constexpr std::size_t undelayed_tokens_per_step = 512;
 constexpr auto flush_timeout = 5s;
 
-BlockManagerOptions manager_options(const Options& options, std::uint32_t dp_rank) {
+BlockManagerOptions manager_options(const Options& options, std::uint32_t dp_rank, const BlockBytes* bytes) {
   PublisherOptions publisher{.nats = options.nats,
                              .source = {options.model, options.routing_group, options.worker, dp_rank}};
   validate(publisher.source);
   publisher.info.url = options.url;
   return {.block_size = options.block_size,
           .device_blocks = static_cast<std::uint32_t>(options.cache_tokens / options.block_size),
+          .storage = bytes == nullptr ? nullptr : bytes->tiers(),
+          .disk_filter = !options.no_disk_filter,
           .publisher = publisher};
 }
 
@@ -51,7 +55,8 @@ struct Rank::Job {
 
 Rank::Rank(http::EventLoop& loop, const Options& options, std::uint32_t dp_rank)
     : options_(options),
-      blocks_(manager_options(options, dp_rank)),
+      bytes_(options.host_cache_tokens + options.disk_cache_tokens == 0 ? nullptr : std::make_unique<BlockBytes>(options, dp_rank)),
+      blocks_(manager_options(options, dp_rank, bytes_.get())),
       serial_(std::uint64_t{std::random_device()()} << 32),
       timer_(loop) {}
 
@@ -89,7 +94,10 @@ bool Rank::admit(Job& job) {
   if (!job.slot) job.slot = blocks_.open(job.request.prompt, {.seed = job.hash_seed});
   job.slot->match();
   job.cached_tokens = job.slot->wait().tokens;
-  if (!job.slot->allocate(job.request.prompt.size())) {
+  verify_hit(job);
+  // Blocks on their way to a lower tier may be all that stands in the way.
+  const auto make_room = [&] { return job.slot->allocate(job.request.prompt.size()); };
+  if (!make_room() && !(bytes_ && blocks_.drain(flush_timeout) && make_room())) {
     job.slot->preempt();
     return false;
   }
@@ -98,6 +106,14 @@ bool Rank::admit(Job& job) {
   stats_.prompt_tokens += job.request.prompt.size();
   stats_.cached_tokens += job.cached_tokens;
   return true;
+}
+
+void Rank::verify_hit(const Job& job) const {
+  for (std::size_t i = 0; bytes_ && i < job.cached_tokens / options_.block_size; ++i) {
+    if (bytes_->holds(job.slot->block_ids()[i], job.slot->hashes()[i])) continue;
+    log::error("block {} of a cache hit has wrong bytes", i);
+    std::_Exit(1);
+  }
 }
 
 void Rank::begin_step() {
@@ -138,6 +154,9 @@ void Rank::end_step() {
 
 void Rank::commit(Job& job, std::size_t tokens) {
   if (tokens <= job.committed_tokens || !job.slot->allocate(tokens)) return;
+  for (std::size_t i = job.committed_tokens / options_.block_size; bytes_ && i < tokens / options_.block_size; ++i) {
+    bytes_->compute(job.slot->block_ids()[i], job.slot->hashes()[i]);
+  }
   job.slot->commit(tokens);
   job.committed_tokens = tokens;
 }
@@ -162,6 +181,8 @@ bool Rank::advance(Job& job) {
     return false;
   }
   job.slot->free();
+  // Offloads have no computation to hide behind, and the next request would evict their blocks first.
+  if (bytes_ && options_.no_delay) blocks_.drain(flush_timeout);
   if (job.flush_events) flush();
   job.reply.finish(job.cached_tokens);
   // If the client has just gone, its hang-up notice is still to come, and must not find the job.

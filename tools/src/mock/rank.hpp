@@ -9,7 +9,7 @@
 
 #include <list>
 
-#include "tools/src/mock/options.hpp"
+#include "tools/src/mock/block_bytes.hpp"
 #include "tools/src/mock/reply.hpp"
 
 namespace kvatlas::mock {
@@ -46,12 +46,16 @@ class Rank {
   void begin_step();
   void end_step();
   bool admit(Job& job);
+  /// Ends the process if a byte of the hit is wrong.
+  void verify_hit(const Job& job) const;
   /// True once the job is done.
   bool advance(Job& job);
   void commit(Job& job, std::size_t tokens);
   void report_load();
 
   const Options& options_;
+  /// Null unless there are lower tiers.
+  std::unique_ptr<BlockBytes> bytes_;
   BlockManager blocks_;
   std::list<Job> waiting_;
   std::list<Job> running_;
