@@ -142,8 +142,7 @@ std::size_t Ledger::name_stretch(Tier tier, Stretch stretch, std::span<const Sto
 }
 
 std::size_t Ledger::attach(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) {
-  if (!names_.has_room_for(blocks.size())) return 0;
-  names_.reserve(blocks.size());
+  if (!names_.reserve(blocks.size())) return 0;
   prefetch_start(names_, blocks);
   NameTable::Found last;
   Place place = tree_.root();
@@ -204,7 +203,7 @@ void Ledger::release(Tier tier, std::span<const BlockName> names) {
   }
   release_stretch(tier, pending);
   lost(tier, released, digest);
-  if (names_.sparse()) names_.compact();
+  names_.tidy(released);
   shrink_if_sparse(aliases_);
 }
 
@@ -220,7 +219,7 @@ std::vector<Run*> Ledger::held_runs() const {
 
 void Ledger::release_all() {
   for (Run* run : held_runs()) tree_.release_all(seat_, run);
-  names_ = NameTable();
+  names_.clear();
   aliases_ = decltype(aliases_)();
 }
 

@@ -12,8 +12,8 @@ class Ledger final : public Resolver {
   /// Orders pages of blocks from the first to forget: the least recently used, and of those the deepest.
   using Warmth = std::uint64_t;
 
-  Ledger(RunTree& tree, const SourceOptions& options)
-      : Resolver(options.max_orphan_blocks, options.count_copies), tree_(tree), seat_(tree.take_seat()) {}
+  Ledger(RunTree& tree, FramePool& frames, const SourceOptions& options)
+      : Resolver(options.max_orphan_blocks, options.count_copies), tree_(tree), seat_(tree.take_seat()), names_(frames) {}
   ~Ledger() override;
   Ledger(const Ledger&) = delete;
   Ledger& operator=(const Ledger&) = delete;

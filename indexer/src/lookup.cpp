@@ -21,7 +21,13 @@ std::uint32_t common_prefix(const LocalHash* a, const LocalHash* b, std::size_t 
   // The C library picks the widest vectors that this processor has.
   constexpr std::size_t stride = 32;
   std::size_t count = 0;
-  while (count + stride <= most && std::memcmp(a + count, b + count, stride * sizeof(LocalHash)) == 0) count += stride;
+  // A run is seldom in the cache, and is too short for the processor's own prefetching to get going.
+  constexpr std::size_t line = 8;
+  constexpr std::size_t ahead = 8 * stride;
+  for (std::size_t fetched = 0; count + stride <= most; count += stride) {
+    for (; fetched < std::min(most, count + ahead); fetched += line) __builtin_prefetch(a + fetched);
+    if (std::memcmp(a + count, b + count, stride * sizeof(LocalHash)) != 0) break;
+  }
   while (count < most && a[count] == b[count]) ++count;
   return static_cast<std::uint32_t>(count);
 }
@@ -104,11 +110,13 @@ bool RunTree::match(std::span<const LocalHash> hashes, std::vector<Match>& match
   std::uint32_t depth = 0;
   while (run != nullptr && !walkers.empty()) {
     __builtin_prefetch(run->holds.all().data());
+    __builtin_prefetch(run->newest_branch);
+    if (run->newest_branch != nullptr) __builtin_prefetch(&run->newest_branch->parent_offset);
     if (run->used.load(std::memory_order_relaxed) != now) run->used.store(now, std::memory_order_relaxed);
     const std::uint32_t length =
         common_prefix(run->locals, &hashes[depth], std::min<std::size_t>(run->size, hashes.size() - depth));
     const Run* const next = depth + length < hashes.size() ? branch(run, length, hashes[depth + length]) : nullptr;
-    __builtin_prefetch(next);
+    if (next != nullptr) __builtin_prefetch(next->locals);
 
     std::span<const Hold> rest = run->holds.all();
     std::size_t kept = 0;

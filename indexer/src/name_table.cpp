@@ -1,14 +1,29 @@
 #include "indexer/src/name_table.hpp"
 
+#include <algorithm>
+#include <cstring>
+
 namespace kvatlas {
+namespace {
+
+template <typename Item>
+void resize(std::vector<Item*>& frames, std::size_t count, FramePool& pool) {
+  for (; frames.size() > count; frames.pop_back()) pool.give_back(frames.back());
+  while (frames.size() < count) frames.push_back(static_cast<Item*>(pool.take()));
+}
+
+}  // namespace
+
+NameTable::~NameTable() {
+  resize(bucket_frames_, 0, frames_);
+  resize(page_frames_, 0, frames_);
+}
 
 NameTable::Handle NameTable::add_page(Run* run, std::uint32_t offset) {
   Handle handle = 0;
   if (free_pages_.empty()) {
-    if (page_count_ == chunks_.size() * chunk_pages) {
-      chunks_.push_back(std::make_unique_for_overwrite<std::array<NamePage, chunk_pages>>());
-    }
-    handle = static_cast<Handle>(page_count_++ * NamePage::size);
+    resize(page_frames_, page_count_ / frame_pages + 1, frames_);
+    handle = handle_of_page(page_count_++);
   } else {
     handle = free_pages_.back();
     free_pages_.pop_back();
@@ -20,12 +35,20 @@ NameTable::Handle NameTable::add_page(Run* run, std::uint32_t offset) {
   return handle;
 }
 
-void NameTable::rebuild(std::size_t names) {
-  std::size_t count = 3;
-  while (count * max_bucket_load < names) count *= 2;
-  buckets_ = std::vector<Bucket>();  // freed first, so that the new table can take its place
-  buckets_.resize(count);
-  size_ = 0;
+void NameTable::grow(std::size_t names) {
+  // Doubling from nine frames leaves a cache of 2^n blocks at the load that compact() would choose.
+  std::size_t frames = 1;
+  while (frames * frame_buckets * max_bucket_load < names || frames < bucket_frames_.size() * 3 / 2) {
+    frames = frames == 4 ? 9 : 2 * frames;
+  }
+  rebuild(frames);
+}
+
+void NameTable::rebuild(std::size_t frames) {
+  resize(bucket_frames_, frames, frames_);
+  for (Bucket* frame : bucket_frames_) std::memset(frame, 0, FramePool::frame_bytes);
+  bucket_count_ = frames * frame_buckets;
+  size_ = removed_since_rebuild_ = 0;
   for_each_page([this](const NamePage& from, Handle first) {
     for (unsigned used = from.used(); used != 0; used &= used - 1) {
       const auto index = static_cast<unsigned>(std::countr_zero(used));
@@ -35,21 +58,21 @@ void NameTable::rebuild(std::size_t names) {
 }
 
 void NameTable::compact() {
-  const std::size_t live_pages = page_count_ - free_pages_.size();
-  Handle to = 0;
-  for_each_page([&](const NamePage& from, Handle) {
-    page(to) = from;
-    to += NamePage::size;
-  });
+  std::size_t live_pages = 0;
+  for_each_page([&](const NamePage& from, Handle) { page(handle_of_page(live_pages++)) = from; });
   page_count_ = live_pages;
-  chunks_.resize((live_pages + chunk_pages - 1) / chunk_pages);
-  chunks_.shrink_to_fit();
+  resize(page_frames_, (live_pages + frame_pages - 1) / frame_pages, frames_);
   free_pages_ = std::vector<Handle>();
-  rebuild(size_);
+  rebuild(size_ / (frame_buckets * (max_bucket_load - 1)) + 1);
+}
+
+void NameTable::clear() {
+  page_count_ = size_ = 0;
+  compact();
 }
 
 std::size_t NameTable::memory_bytes() const {
-  return buckets_.capacity() * sizeof(Bucket) + chunks_.size() * (chunk_pages * sizeof(NamePage) + 3 * sizeof(void*)) +
+  return (bucket_frames_.size() + page_frames_.size()) * (FramePool::frame_bytes + 3 * sizeof(void*)) +
          free_pages_.capacity() * sizeof(Handle);
 }
 

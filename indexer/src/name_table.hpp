@@ -8,10 +8,10 @@
 
 #include <array>
 #include <bit>
-#include <memory>
 #include <vector>
 
 #include "events/src/mix.hpp"
+#include "indexer/src/frame_pool.hpp"
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
@@ -46,10 +46,8 @@ struct NamePage {
 
 class NameTable {
  public:
-  /// A page's number times 16, plus an index into it.
+  /// From the top: a frame's number, 5 bits for the page in it, and 4 for the name in that.
   using Handle = std::uint32_t;
-  /// Handles have 28 bits. Past this many pages a store is refused.
-  static constexpr std::size_t max_pages = std::size_t{1} << 24;
 
   /// The result of a search. It is valid until the table changes.
   struct Found {
@@ -62,27 +60,30 @@ class NameTable {
     explicit operator bool() const { return page != nullptr; }
   };
 
-  NameTable() { rebuild(0); }
+  explicit NameTable(FramePool& frames) : frames_(frames) { rebuild(1); }
+  ~NameTable();
+  NameTable(const NameTable&) = delete;
+  NameTable& operator=(const NameTable&) = delete;
 
   static std::uint64_t hash(BlockName name) { return mix(static_cast<std::uint64_t>(name)); }
   void prefetch(BlockName name) const {
-    const Bucket* const bucket = &buckets_[home(hash(name))];
-    __builtin_prefetch(bucket, 1);
-    asm volatile("" : : "r"(bucket));  // GCC 12 drops calls of a function that does nothing but prefetch
+    const Bucket* const line = &bucket(home(hash(name)));
+    __builtin_prefetch(line, 1);
+    asm volatile("" : : "r"(line));  // GCC 12 drops calls of a function that does nothing but prefetch
   }
 
   Found find(BlockName name, std::uint64_t hash) const {
     std::size_t at = home(hash);
-    for (std::size_t probes = buckets_.size(); probes > 0; --probes, at = next(at)) {
-      const Bucket& bucket = buckets_[at];
-      for (unsigned slots = bucket.slots_with(tag(hash)); slots != 0; slots &= slots - 1) {
+    for (std::size_t probes = bucket_count_; probes > 0; --probes, at = next(at)) {
+      const Bucket& line = bucket(at);
+      for (unsigned slots = line.slots_with(tag(hash)); slots != 0; slots &= slots - 1) {
         const auto slot = static_cast<unsigned>(std::countr_zero(slots));
-        const Handle handle = bucket.handles[slot] ^ check_bits(hash);
+        const Handle handle = line.handles[slot] ^ check_bits(hash);
         if (handle >> handle_bits != 0) continue;
         NamePage& candidate = page(handle);
         if (candidate.names[handle % NamePage::size] == name) return {&candidate, handle, at, slot};
       }
-      if (bucket.overflowed == 0) [[likely]] {
+      if (line.overflowed[overflow_class(hash)] == Byte{0}) [[likely]] {
         break;
       }
     }
@@ -90,64 +91,65 @@ class NameTable {
   }
   Found find(BlockName name) const { return find(name, hash(name)); }
 
-  /// Makes room for this many more names.
-  void reserve(std::size_t more) {
-    if (size_ + more > buckets_.size() * max_bucket_load) rebuild(size_ + more);
+  /// Makes room for this many more names. False if they might not all get a handle.
+  bool reserve(std::size_t more) {
+    if (page_count_ - free_pages_.size() + more > max_pages) return false;
+    if (size_ + more > bucket_count_ * max_bucket_load) grow(size_ + more);
+    return true;
   }
 
   /// The name must be absent, and room reserved.
   void insert(std::uint64_t hash, Handle handle) {
     std::size_t at = home(hash);
-    unsigned empty = buckets_[at].slots_with(0);
+    unsigned empty = bucket(at).slots_with(0);
     while (empty == 0) [[unlikely]] {
-      ++buckets_[at].overflowed;
+      bucket(at).count_overflow(overflow_class(hash), 1);
       at = next(at);
-      empty = buckets_[at].slots_with(0);
+      empty = bucket(at).slots_with(0);
     }
     const int slot = std::countr_zero(empty);
-    buckets_[at].tags[slot] = Tag{tag(hash)};
-    buckets_[at].handles[slot] = handle | check_bits(hash);
+    Bucket& line = bucket(at);
+    line.tags[slot] = Byte{tag(hash)};
+    line.handles[slot] = handle | check_bits(hash);
     ++size_;
   }
 
   /// Erases a name that no tier holds any more, and frees its page if that was the last.
   void erase(const Found& found, std::uint64_t hash) {
-    buckets_[found.bucket].tags[found.slot] = Tag{0};
-    for (std::size_t at = home(hash); at != found.bucket; at = next(at)) --buckets_[at].overflowed;
+    bucket(found.bucket).tags[found.slot] = Byte{0};
+    for (std::size_t at = home(hash); at != found.bucket; at = next(at)) {
+      bucket(at).count_overflow(overflow_class(hash), -1);
+    }
     --size_;
     if (found.page->held == 0) free_pages_.push_back(found.handle - found.index());
   }
 
   /// Returns the handle of a new page's first name. The caller must put a name there.
   Handle add_page(Run* run, std::uint32_t offset);
-  NamePage& page(Handle handle) const {
-    const std::size_t number = handle / NamePage::size;
-    return (*chunks_[number / chunk_pages])[number % chunk_pages];
-  }
-  bool has_room_for(std::size_t names) const { return page_count_ - free_pages_.size() + names <= max_pages; }
+  NamePage& page(Handle handle) const { return page_frames_[handle >> 9][handle >> 4 & 31]; }
 
   template <typename Visit>
   void for_each_page(Visit visit) const {
     for (std::size_t number = 0; number < page_count_; ++number) {
-      const auto handle = static_cast<Handle>(number * NamePage::size);
+      const Handle handle = handle_of_page(number);
       if (page(handle).held != 0) visit(page(handle), handle);
     }
   }
 
-  /// Whether most pages are free.
-  bool sparse() const { return free_pages_.size() > page_count_ / 4 * 3 + 4 * chunk_pages; }
-  /// Gives unused memory back. Handles change.
+  /// Call this after removals. It gives memory back when much is unused, and handles may then change.
+  void tidy(std::size_t removed) {
+    removed_since_rebuild_ += removed;
+    // A cache that evicts is full, so its table needs no more room to grow.
+    const bool roomy = removed_since_rebuild_ > size_ / 8 + 1024 && size_ < bucket_count_ * (max_bucket_load - 2);
+    if ((roomy && bucket_frames_.size() > 8) || free_pages_.size() > page_count_ / 4 * 3 + 2 * frame_pages) compact();
+  }
   void compact();
+  void clear();
   std::size_t memory_bytes() const;
 
  private:
-  static constexpr unsigned handle_bits = 28;
-  static constexpr std::size_t chunk_pages = 16;
-  // At 7 names in 12 slots about one bucket in forty overflows.
-  static constexpr std::size_t max_bucket_load = 7;
-
   // Not a character type, so that the compiler knows that writing one changes nothing else.
-  enum class Tag : std::uint8_t {};
+  enum class Byte : std::uint8_t {};
 
   struct alignas(64) Bucket {
     static constexpr unsigned size = 12;
@@ -159,30 +161,52 @@ class NameTable {
       return _mm_movemask_epi8(_mm_cmpeq_epi8(all, _mm_set1_epi32(static_cast<int>(tag * 0x01010101U)))) & 0xfff;
 #else
       unsigned slots = 0;
-      for (unsigned slot = 0; slot < size; ++slot) slots |= unsigned{tags[slot] == Tag{tag}} << slot;
+      for (unsigned slot = 0; slot < size; ++slot) slots |= unsigned{tags[slot] == Byte{tag}} << slot;
       return slots;
 #endif
     }
 
-    std::array<Tag, size> tags;
-    /// How many names passed over this bucket because it was full.
-    std::uint32_t overflowed;
+    /// A count that has reached its limit stays there.
+    void count_overflow(unsigned kind, int change) {
+      if (overflowed[kind] != Byte{255}) overflowed[kind] = static_cast<Byte>(static_cast<int>(overflowed[kind]) + change);
+    }
+
+    std::array<Byte, size> tags;
+    /// How many names passed over this bucket because it was full, by two bits of their hash.
+    std::array<Byte, 4> overflowed;
     /// The top four bits of each are more bits of the hash, which spare most needless looks at a page.
     std::array<Handle, size> handles;
   };
+
+  static constexpr unsigned handle_bits = 28;
+  static constexpr std::size_t frame_pages = FramePool::frame_bytes / sizeof(NamePage);
+  static constexpr std::size_t frame_buckets = FramePool::frame_bytes / sizeof(Bucket);
+  static constexpr std::size_t max_pages = frame_pages << (handle_bits - 9);
+  static constexpr std::size_t max_bucket_load = 8;
+  static_assert(frame_pages <= 32);
 
   static std::uint8_t tag(std::uint64_t hash) {
     const auto low = static_cast<std::uint8_t>(hash);
     return low + static_cast<std::uint8_t>(low == 0);
   }
+  static unsigned overflow_class(std::uint64_t hash) { return hash >> 8 & 3; }
   static Handle check_bits(std::uint64_t hash) { return static_cast<Handle>(hash) >> handle_bits << handle_bits; }
-  std::size_t home(std::uint64_t hash) const { return (hash >> 32) * buckets_.size() >> 32; }
-  std::size_t next(std::size_t bucket) const { return bucket + 1 == buckets_.size() ? 0 : bucket + 1; }
-  void rebuild(std::size_t names);
+  static Handle handle_of_page(std::size_t number) {
+    return static_cast<Handle>(number / frame_pages << 9 | number % frame_pages << 4);
+  }
+  std::size_t home(std::uint64_t hash) const { return (hash >> 32) * bucket_count_ >> 32; }
+  std::size_t next(std::size_t at) const { return at + 1 == bucket_count_ ? 0 : at + 1; }
+  Bucket& bucket(std::size_t at) const { return bucket_frames_[at / frame_buckets][at % frame_buckets]; }
 
-  std::vector<Bucket> buckets_;
+  void grow(std::size_t names);
+  void rebuild(std::size_t frames);
+
+  FramePool& frames_;
+  std::vector<Bucket*> bucket_frames_;
+  std::size_t bucket_count_ = 0;
   std::size_t size_ = 0;
-  std::vector<std::unique_ptr<std::array<NamePage, chunk_pages>>> chunks_;
+  std::size_t removed_since_rebuild_ = 0;
+  std::vector<NamePage*> page_frames_;
   std::size_t page_count_ = 0;
   std::vector<Handle> free_pages_;
 };

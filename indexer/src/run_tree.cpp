@@ -86,6 +86,7 @@ Stretch RunTree::add_branch(Place place, std::span<const StoredBlock> blocks) {
   auto run = std::make_unique<Run>();
   run->parent = place.run;
   run->parent_offset = place.offset;
+  run->first = blocks.front().local;
   run->depth = place.run->depth + place.offset;
   run->size = static_cast<std::uint32_t>(blocks.size());
   reallocate(run.get(), run->size);
@@ -98,7 +99,8 @@ Stretch RunTree::add_branch(Place place, std::span<const StoredBlock> blocks) {
     fork = place.run->forks.insert(fork, {place.offset, 0});
   }
   ++fork->branches;
-  branches_.emplace(BranchKey{place.run, blocks.front().local, place.offset}, run.get());
+  branches_.emplace(BranchKey{place.run, run->first, place.offset}, run.get());
+  place.run->newest_branch = run.get();
   const std::uint32_t size = run->size;
   return {run.release(), 0, size};
 }
@@ -149,7 +151,8 @@ void RunTree::prune(Run* run) {
 void RunTree::unlink(Run* run) {
   const auto fork = fork_at(run->parent, run->parent_offset);
   if (--fork->branches == 0) run->parent->forks.erase(fork);
-  branches_.erase(BranchKey{run->parent, run->locals[0], run->parent_offset});
+  if (run->parent->newest_branch == run) run->parent->newest_branch = nullptr;
+  branches_.erase(BranchKey{run->parent, run->first, run->parent_offset});
   shrink_if_sparse(branches_);
   run_bytes_ -= bytes_per_run + run->capacity * sizeof(LocalHash) + run->holds.memory_bytes();
   std::free(run->locals);

@@ -23,17 +23,22 @@ struct Run {
     std::uint32_t branches;
   };
 
+  // What a lookup reads comes first.
   LocalHash* locals = nullptr;  // from malloc, since realloc trims a tail without moving the rest
   std::uint32_t size = 0;
   /// The tree's clock when a store or a lookup last came through. Never earlier than that of a run below it.
   mutable std::atomic<std::uint32_t> used{0};
   Holds holds;
-  std::vector<Fork> forks;  // by offset
-
-  Run* parent = nullptr;
+  /// The branch that was added last, if it is still there. A conversation's next turn goes that way, so a lookup
+  /// fetches it while it compares this run.
+  Run* newest_branch = nullptr;
+  LocalHash first{};
   std::uint32_t parent_offset = 0;
+
   /// How many blocks come before this run's first.
   std::uint32_t depth = 0;
+  std::vector<Fork> forks;  // by offset
+  Run* parent = nullptr;
   std::uint32_t capacity = 0;
 };
 
@@ -97,6 +102,8 @@ class RunTree {
   };
 
   Run* branch(const Run* run, std::uint32_t offset, LocalHash local) const {
+    Run* const likely = run->newest_branch;
+    if (likely != nullptr && likely->parent_offset == offset && likely->first == local) return likely;
     if (run->forks.empty()) return nullptr;
     const auto found = branches_.find({run, local, offset});
     return found == branches_.end() ? nullptr : found->second;

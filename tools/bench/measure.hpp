@@ -1,10 +1,11 @@
-// Clocks, memory and percentiles for the benchmarks.
+// What every benchmark program needs: clocks, memory, percentiles and its main function.
 #pragma once
 
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
+#include <cstdio>
 #include <ctime>
 #include <fstream>
 #include <vector>
@@ -31,6 +32,16 @@ inline std::int64_t resident_bytes() {
 inline double percentile(std::vector<double> values, std::size_t percent) {
   std::sort(values.begin(), values.end());
   return values.at(values.size() * percent / 100);
+}
+
+/// Passes the arguments to `run`, and turns an exception into a message and the exit status 1.
+inline int run_main(int argc, char** argv, int (*run)(const std::vector<std::string>&)) {
+  try {
+    return run({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s: %s\n", argv[0], error.what());
+    return 1;
+  }
 }
 
 }  // namespace kvatlas::bench

@@ -1,4 +1,4 @@
-// The index's benchmarks. tools/bench/index/compare.py runs them beside the peers.
+// The index's benchmarks. tools/bench/index_peers.py runs them beside the peers.
 #include <fmt/core.h>
 
 #include <charconv>
@@ -73,11 +73,4 @@ int run(const std::vector<std::string>& words) {
 }  // namespace
 }  // namespace kvatlas::bench
 
-int main(int argc, char** argv) {
-  try {
-    return kvatlas::bench::run({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "bench_index: {}\n", error.what());
-    return 1;
-  }
-}
+int main(int argc, char** argv) { return kvatlas::bench::run_main(argc, argv, kvatlas::bench::run); }

@@ -56,8 +56,9 @@ class Fleet {
     const std::size_t prompt_blocks = tokens_.size() / shape_.block_size;
     for (std::uint32_t made = 1; made < request.output_length; ++made) tokens_.push_back(random_() % 32000);
     const std::vector<LocalHash> locals = local_hashes(tokens_, shape_.block_size);
+    // Dynamo's positional index works only where names are these very hashes. To the others any name is the same.
     std::vector<BlockName> names;
-    for (const SequenceHash hash : sequence_hashes(locals, SequenceHash{1})) names.push_back(name_of(hash));
+    for (const SequenceHash hash : sequence_hashes(locals)) names.push_back(name_of(hash));
 
     std::vector<std::uint32_t> expected;
     for (const LruCache& cache : caches_) expected.push_back(cache.prefix(std::span(names).first(prompt_blocks)));

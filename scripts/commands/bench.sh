@@ -1,0 +1,26 @@
+# ./run bench: builds kvatlas and its peers, and compares them. Only this command needs Rust.
+source tests/live/engines/setup.sh
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/kvatlas
+
+# The peers' crates need a newer Rust than Debian 12's own, which has one as rustc-web.
+need_rust() {
+  PATH=$PATH:$HOME/.cargo/bin
+  if ! command -v cargo >/dev/null; then
+    if [[ $(. /etc/os-release && echo "$ID") == debian ]]; then need_packages cargo-web; fi
+  fi
+  [[ $(cargo --version 2>/dev/null) =~ cargo\ 1\.([0-9]+) ]] && ((BASH_REMATCH[1] >= 88)) ||
+    fail "the peers' indexes need Rust 1.88 or later; install it with rustup"
+}
+
+build release kvatlas bench_index bench_proxy bench_service bench_sync
+need_rust
+# Built from a copy, so that a new checkout does not rebuild the peers.
+mkdir -p "$cache/peers"
+diff -rq -x Cargo.lock tools/bench/index/peers "$cache/peers/source" &>/dev/null ||
+  cp -rT tools/bench/index/peers "$cache/peers/source"
+CARGO_TARGET_DIR=$cache/peers cargo build --release --manifest-path "$cache/peers/source/Cargo.toml" >&2
+need_engine dynamo KVATLAS_DYNAMO_PYTHON 1
+need_venv "$cache/proxy-peers" tools/bench/proxy/requirements.txt
+
+cd "$caller"
+KVATLAS_INDEX_PEERS=$cache/peers/release exec /usr/bin/python3 "$root/tools/bench/run_all.py" "$@"

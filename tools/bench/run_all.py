@@ -1,0 +1,109 @@
+"""Compares kvatlas with its peers. A ratio above 1 means that kvatlas is better than the best of them."""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from index_peers import IndexBench, run_json
+
+HERE = Path(__file__).resolve().parent
+BIN = HERE.parents[1] / "build/bin"
+COMPARISONS = ("index", "service", "proxy")
+LINES = {
+    "index_throughput": "Index: block operations for each CPU second",
+    "index_p99": "Index: p99 lookup while events are applied",
+    "index_memory": "Index: resident bytes for each block held",
+    "service_query": "Service: /query requests for each CPU second",
+    "service_ingest": "Service: engine events for each CPU second",
+    "proxy_cpu": "Proxy: CPU for each streamed request",
+}
+
+
+@contextlib.contextmanager
+def nats_server() -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    program = shutil.which("nats-server") or "/usr/sbin/nats-server"
+    with subprocess.Popen([program, "-a", "127.0.0.1", "-p", str(port)], stderr=subprocess.DEVNULL) as server:
+        try:
+            yield f"nats://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def through_nats(*words: object) -> Any:
+    with nats_server() as url:
+        return run_json(BIN / "bench_sync", url, *words)
+
+
+def parts(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
+    passed = ["--quick"] * args.quick + (["--trace", args.trace] if args.trace else [])
+    trace = args.trace or ("700" if args.quick else "12000")
+    index = IndexBench(
+        program=BIN / "bench_index",
+        peers=Path(os.environ["KVATLAS_INDEX_PEERS"]),
+        trace=trace,
+        # Smaller caches for less input, so that blocks are still evicted.
+        cache_tokens=1 << (16 if args.quick else 20),
+        runs=3 if args.quick else 5,
+    )
+    dynamo = os.environ["KVATLAS_DYNAMO_PYTHON"]
+    return {
+        "index": index.compare,
+        "service": lambda: run_json(sys.executable, HERE / "service/compare.py", "--dynamo-python", dynamo, *passed),
+        "proxy": lambda: run_json(sys.executable, HERE / "proxy/compare.py", *passed),
+        "removals": index.removal_shapes,
+        "growth": lambda: run_json(index.program, "growth", trace),
+        "extremes": lambda: run_json(index.program, "extremes"),
+        "threads": lambda: run_json(index.program, "threads", trace),
+        "cold-start": lambda: through_nats("cold-start"),
+        "delay": lambda: through_nats("delay"),
+        "churn": lambda: through_nats("churn", 1 if args.quick else 20),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="the same on less input")
+    parser.add_argument("--json", action="store_true", help="print one object with every figure")
+    parser.add_argument("--trace", help="a Mooncake-format trace, in place of the generated workload")
+    parser.add_argument(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help="index, service and proxy by default; also removals, growth, extremes, threads, cold-start, delay, churn",
+    )
+    args = parser.parse_args()
+    known = parts(args)
+    if unknown := set(args.parts) - set(known):
+        parser.error(f"no part is called {unknown.pop()}; there are: {', '.join(known)}")
+    os.environ.setdefault("KVATLAS_LOG", "warn")
+    try:
+        report = {name: known[name]() for name in args.parts or COMPARISONS}
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"a benchmark failed: {' '.join(error.cmd)}")
+
+    ratios = {}
+    for name in COMPARISONS:
+        found = report.get(name, {})
+        ratios |= {line: ratio for line, ratio in found.get("ratios", found).items() if line in LINES}
+    if args.json:
+        print(json.dumps({"ratios": ratios, **report}))
+        return
+    for line, ratio in ratios.items():
+        print(f"{LINES[line]:<48}{ratio:>6.2f} times as good as the best peer")
+    for name in report:
+        if name not in COMPARISONS:
+            print(f"{name}: {json.dumps(report[name], indent=2)}")
+
+
+if __name__ == "__main__":
+    main()
