@@ -261,6 +261,8 @@ def test_tenant_headers_count_only_when_they_are_trusted(stage, fake):
             sent = (team if flags else default).got(COMPLETIONS)[-1]
             assert json.loads(sent.body) == (body | {"cache_salt": 'sa"lt'} if flags else body)
             assert sent.body.count(b"cache_salt") <= 1
+    router.post("/v1/embeddings", b" {}", headers=headers | {"Content-Type": "text/plain"})
+    assert json.loads(team.got("/v1/embeddings")[0].body) == {"cache_salt": 'sa"lt'}
     assert router.post(COMPLETIONS, body, headers={"X-Group": "nobody"}).status == 404
 
 

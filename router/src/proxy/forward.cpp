@@ -71,11 +71,14 @@ class Forward final : http::ReplyReader {
   void read_body() {
     const std::string_view body = request().body;
     const std::string_view type = request().header("content-type");
-    if (type.starts_with("multipart/")) prompt_.model = form_model(body);
-    const bool is_json = type.empty() || type.find("json") != std::string_view::npos;
-    if (routes_on_prompt() || (is_json && !body.empty())) {
+    const std::string_view salt = context_.trusted_salt(request());
+    // A tenant must not shed its salt by mislabelling its body.
+    const bool is_json = !salt.empty() || body.starts_with('{') || type.find("json") != std::string_view::npos;
+    if (!routes_on_prompt() && type.starts_with("multipart/")) {
+      prompt_.model = form_model(body);
+    } else if (routes_on_prompt() || (is_json && !body.empty())) {
       prompt_ = read_inference_request(body);
-      if (const std::string_view salt = context_.trusted_salt(request()); !salt.empty()) {
+      if (!salt.empty()) {
         salted_body_ = with_cache_salt(body, prompt_, salt);
         prompt_.cache_salt = salt;
       }

@@ -56,7 +56,7 @@ def test_later_turns_return_to_their_worker_and_hit(stage, servers):
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
     with pytest.raises(openai.NotFoundError):
-        client.completions.create(model="absent", prompt="a")
+        client.chat.completions.create(model="absent", messages=[{"role": "user", "content": "a"}])
 
     rng = random.Random(1)
     chats = [[{"role": "system", "content": "Be brief."}] for _ in range(CHATS)]

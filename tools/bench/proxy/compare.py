@@ -65,6 +65,15 @@ def compare_cpu(fleet: Fleet, routers: dict[str, Server], trace: str | None, rou
     }
 
 
+def compare(args: argparse.Namespace, step: str, rounds: int, count: int) -> dict[str, Any]:
+    with Fleet(args.build, step) as fleet:
+        fleet.start_engines()
+        results = compare_cpu(fleet, start_routers(fleet, args.peers, args.quick), args.trace, rounds, count)
+    cpu = {name: result["cpu_ms_per_request"]["median"] for name, result in results.items()}
+    best_peer = min((name for name in cpu if not name.startswith("kvatlas")), key=cpu.__getitem__)
+    return {"proxy_cpu": round(cpu[best_peer] / cpu["kvatlas"], 2), "best_peer": best_peer, "routers": results}
+
+
 def first_token_delay(build: Path) -> dict[str, Any]:
     """The median time to the first token of a cached 50,000-token chat, sent one at a time."""
     with Fleet(build, step="0") as fleet:
@@ -111,22 +120,17 @@ def main() -> int:
     if not (args.peers / "bin/smg").exists():
         parser.error(f"{args.peers} lacks the peers; `./run bench` installs them")
 
-    with Fleet(args.build, step="2ms") as fleet:
-        fleet.start_engines()
-        routers = start_routers(fleet, args.peers, args.quick)
-        results = compare_cpu(fleet, routers, args.trace, *((1, 64) if args.quick else (5, 300)))
-    cpu = {name: result["cpu_ms_per_request"]["median"] for name, result in results.items()}
-    best_peer = min((name for name in cpu if not name.startswith("kvatlas")), key=cpu.__getitem__)
-    report = {
-        "proxy_cpu": round(cpu[best_peer] / cpu["kvatlas"], 2),
-        "best_peer": best_peer,
-        "versions": (HERE / "requirements.txt").read_text().split(),
-        "routers": results,
-    }
+    # Fast workers show the routers' own cost. With paced ones, every router pays the kernel for each token.
+    comparisons = [compare(args, "0", *((1, 200) if args.quick else (5, 1000)))]
+    report = comparisons[0] | {"versions": (HERE / "requirements.txt").read_text().split()}
     if not args.quick:
-        report |= {"first_token_ms": first_token_delay(args.build), "streams": many_streams(args.build)}
+        comparisons.append(compare(args, "5ms", 3, 64))
+        report["paced"] = comparisons[1]
+        report["first_token_ms"] = first_token_delay(args.build)
+        report["streams"] = many_streams(args.build)
     print(json.dumps(report))
-    return int(not all(result["replies_right"] for name, result in results.items() if name.startswith("kvatlas")))
+    ours = [result for each in comparisons for name, result in each["routers"].items() if name.startswith("kvatlas")]
+    return int(not all(result["replies_right"] for result in ours))
 
 
 if __name__ == "__main__":
