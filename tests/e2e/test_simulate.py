@@ -48,8 +48,9 @@ def test_default_policy_on_the_conversation_trace():
         "bursts",
         "agents",
         "documents",
+        "chat --no-stream",
         "chat --worker-speeds 1,0.5",
-        "chat --workers 64",
+        "long-outputs --workers 64",
     ],
 )
 def test_default_policy_is_close_to_the_lowest_latency(workload):

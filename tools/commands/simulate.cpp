@@ -105,6 +105,7 @@ void declare(cli::Command& command) {
   command.option("--workload", options.workload, "NAME", "A generated workload instead").choices(workload_names());
   command.option("--speed", settings.speed, "X", "Let the requests arrive this many times as fast").range(0.05, 1e6);
   command.option("--in-flight", settings.in_flight, "N", "Ignore the timestamps and keep this many requests in flight");
+  command.flag("--no-stream", settings.no_stream, "Replies are not streamed, so the router sees no first token");
   command.option("--seed", settings.seed, "N", "For the generated workload and for breaking ties");
 
   command.heading("Fleet");

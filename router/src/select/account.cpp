@@ -17,6 +17,8 @@ constexpr double timing_noise = 1.15;
 constexpr double max_slowness = 8;
 /// The share of requests is taken over this many for each source.
 constexpr double share_rounds = 4;
+/// Timings fade over this many requests for each source, so that one that is shunned for being slow is tried again.
+constexpr double evidence_rounds = 64;
 
 double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
 
@@ -29,6 +31,12 @@ double total_capacity(std::span<Account* const> accounts) {
   double total = 0;
   for (const Account* account : accounts) total += capacity_or_guess(*account);
   return total;
+}
+
+void start_afresh(Account& account, Time now) {
+  account.emptied = now;
+  if (account.pool->at_work()) account.joined = now;
+  account.recently_sent_tokens = account.recently_announced_tokens = 0;
 }
 
 }  // namespace
@@ -64,11 +72,15 @@ double Account::backlog_tokens(Time now) const {
   return std::max(sent - done, sent * least_left) + static_cast<double>(replicas.prefill_tokens);
 }
 
-void observe_vitals(std::span<const Candidate> candidates, std::span<Account* const> accounts) {
+void observe_vitals(std::span<const Candidate> candidates, std::span<Account* const> accounts, Time now) {
   double added_tokens = 0;
   for (std::size_t position = 0; position < candidates.size(); ++position) {
     Account& account = *accounts[position];
     const SourceVitals& vitals = account.vitals = candidates[position].vitals;
+    if (const std::uint64_t after = candidates[position].emptied_after_blocks; after > account.emptied_after_blocks) {
+      account.emptied_after_blocks = after;
+      start_afresh(account, now);
+    }
     const std::uint64_t announced = std::accumulate(vitals.blocks.begin(), vitals.blocks.end(), vitals.removed_blocks);
     if (announced > account.announced_blocks) {
       // A block is announced once in each tier.
@@ -90,12 +102,11 @@ void observe_dispatch(std::span<Account* const> accounts, Account& winner, const
   const double uncached = decision.effective_prefill_tokens;
   const double turned = uncached / total_capacity(accounts);
   const double kept = std::exp(-turned);
-  const double share_kept = 1 - 1 / (share_rounds * static_cast<double>(accounts.size()));
+  const double round = 1 / static_cast<double>(accounts.size());
   for (Account* account : accounts) {
     account->recently_sent_tokens *= kept;
-    account->request_share *= share_kept;
-    // So a source that is shunned for being slow is tried again.
-    account->prefill.fade(kept);
+    account->request_share *= 1 - round / share_rounds;
+    account->prefill.fade(1 - round / evidence_rounds);
   }
   winner.recently_sent_tokens += uncached;
   winner.request_share += 1 / share_rounds;
@@ -110,8 +121,8 @@ void observe_dispatch(std::span<Account* const> accounts, Account& winner, const
   pool.uncached_tokens.add(uncached);
 }
 
-void observe_first_token(Account& account, std::uint32_t prefill_tokens, Time now) {
-  const double took_s = std::clamp(seconds(now - account.head_since), 0.0, evidence_memory_s);
+void observe_first_token(Account& account, std::uint32_t prefill_tokens, Time sent, Time now) {
+  const double took_s = std::clamp(seconds(now - std::max(account.head_since, sent)), 0.0, evidence_memory_s);
   account.head_since = now;
   const auto take_in = [&](PrefillEvidence& evidence, double memory_s) {
     evidence.fade(std::exp(-took_s / memory_s));

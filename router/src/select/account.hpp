@@ -54,6 +54,8 @@ struct PoolAccount {
 
   /// Tokens a second; 0 until there is enough evidence.
   double prefill_rate() const;
+  /// Whether a source that starts now is a newcomer.
+  bool at_work() const { return routed_requests >= 16; }
 };
 
 inline Load operator+(const Load& left, const Load& right) {
@@ -67,8 +69,11 @@ struct Account {
   std::shared_ptr<PoolAccount> pool;
   /// It has left. Reservations and the history may still point here.
   bool gone = false;
-  /// Set if it joined a pool that was already at work.
+  /// When it joined a pool that was already at work, or lost its cache there.
   std::optional<Time> joined;
+  /// When it was last found to have lost its cache.
+  std::optional<Time> emptied;
+  std::uint64_t emptied_after_blocks = 0;
 
   Load own;
   Load replicas;
@@ -107,9 +112,9 @@ struct Account {
 };
 
 /// Takes in the vitals of a pool's sources. `accounts` are the candidates', in order.
-void observe_vitals(std::span<const Candidate> candidates, std::span<Account* const> accounts);
+void observe_vitals(std::span<const Candidate> candidates, std::span<Account* const> accounts, Time now);
 /// Takes in that `winner`, one of `accounts`, was sent a request.
 void observe_dispatch(std::span<Account* const> accounts, Account& winner, const Decision& decision, Time now);
-void observe_first_token(Account& account, std::uint32_t prefill_tokens, Time now);
+void observe_first_token(Account& account, std::uint32_t prefill_tokens, Time sent, Time now);
 
 }  // namespace kvatlas::routing

@@ -50,15 +50,7 @@ double price_of_company(const Survey& survey, const Overview& all) {
   const double prompt = std::max(pool.prompt_tokens.empty() ? survey.prompt->length : pool.prompt_tokens.value(), 1.0);
   const double rate = pool.prefill_rate();
   if (rate == 0 || pool.decode_s.empty()) return prompt / 4;
-  return std::clamp(rate * pool.decode_s.value() / (all.mean_requests + batch_parts), prompt / 64, prompt * 2);
-}
-
-/// The most that cache space may weigh. It fades as load takes over, and never parts a conversation from its prefix.
-double price_of_space(const Overview& all, const PrefixPrices& prices, double fresh_tokens) {
-  const double busyness = 1 + all.mean_requests;
-  const double price = eviction_price * std::max(fresh_tokens, 1.0) / (busyness * busyness);
-  const std::uint32_t own_tokens = all.best_tokens - prices.shared_tokens();
-  return own_tokens > 0 ? std::min<double>(price, own_tokens) : price;
+  return std::clamp(rate * pool.decode_s.value() / (all.mean_requests + batch_parts), prompt / 64, prompt);
 }
 
 bool is_flooded_newcomer(const Survey& survey, const Overview& all, const Standing& at) {
@@ -77,7 +69,12 @@ void add_default_costs(const Survey& survey, Ballot& ballot) {
   const double best_price = prices.up_to(all.best_tokens);
   const double fresh_tokens = survey.prompt->length - all.best_tokens;
   const double company = price_of_company(survey, all);
-  const double space = price_of_space(all, prices, fresh_tokens);
+  // In an idle pool, neither cache space nor a faster source may part a conversation from its own prefix.
+  const std::uint32_t own_tokens = all.best_tokens - prices.shared_tokens();
+  const double most_pull = own_tokens > 0 ? own_tokens : barred;
+  // Cache space matters less as load takes over.
+  const double busyness = 1 + all.mean_requests;
+  const double space = std::min(eviction_price * std::max(fresh_tokens, 1.0) / (busyness * busyness), most_pull);
 
   for (const std::size_t position : survey.eligible) {
     const Standing& at = survey.standings[position];
@@ -89,16 +86,16 @@ void add_default_costs(const Survey& survey, Ballot& ballot) {
     const double churn = at.account->churn() * (1 + churn_jitter * ballot.draw());
 
     const double wait = slowness * at.account->backlog_tokens(survey.now);
-    const double prefill = slowness * fresh_tokens * (1 + requests / batch_parts);
-    const double decode = slowness * company * (requests + 1);
+    const double batch = slowness * requests * (company + fresh_tokens / batch_parts);
+    const double pace = std::clamp((slowness - 1) * (fresh_tokens + company), -most_pull, most_pull);
     const double recompute = best_price - disk;
     const double lower_tiers = host_cost * (host - device) + disk_cost * (disk - host);
     const double eviction = churn > 0 ? space * churn / (churn + all.mean_churn) : 0;
     const double warming = is_flooded_newcomer(survey, all, at) ? barred : 0;
-    ballot.add(position, wait + prefill + decode + recompute + lower_tiers + eviction + warming,
+    ballot.add(position, wait + batch + pace + recompute + lower_tiers + eviction + warming,
                {{"wait", wait},
-                {"prefill", prefill},
-                {"decode", decode},
+                {"batch", batch},
+                {"pace", pace},
                 {"recompute", recompute},
                 {"lower_tiers", lower_tiers},
                 {"eviction", eviction},

@@ -12,8 +12,6 @@ namespace kvatlas::routing {
 namespace {
 
 constexpr std::size_t max_replicas = 1024;
-/// A source that first appears after this many of its pool's requests is a newcomer.
-constexpr std::uint64_t requests_of_a_working_pool = 16;
 
 }  // namespace
 
@@ -28,7 +26,7 @@ Account& Ledger::account_of(const Candidate& candidate, Time now) {
   if (!pool) known = pool = std::make_shared<PoolAccount>(PoolAccount{.salt = random_()});
   account = std::make_shared<Account>(
       Account{.id = candidate.id, .key = *candidate.key, .pool = pool, .replicas = replica_load(candidate.id)});
-  account->joined = pool->routed_requests >= requests_of_a_working_pool ? std::optional(now) : std::nullopt;
+  if (pool->at_work()) account->joined = now;
   return *account;
 }
 
@@ -53,7 +51,7 @@ std::optional<Decision> Ledger::choose(const Prompt& prompt, std::span<const Can
     survey_.standings.push_back({&candidate, &account, account.own + account.replicas, candidate.device_tokens,
                                  candidate.host_tokens, candidate.disk_tokens});
   }
-  observe_vitals(candidates, surveyed_);
+  observe_vitals(candidates, surveyed_, now);
   survey_.prompt = &prompt;
   survey_.pool = surveyed_.front()->pool.get();
   survey_.now = now;
@@ -87,7 +85,7 @@ void Ledger::prefill_complete(std::uint64_t number, Time now) {
   ticket.first_token = now;
   ticket.account->own.prefill_tokens -= ticket.prefill_tokens;
   history_.end_prefill(ticket.last_node, *ticket.account, now);
-  observe_first_token(*ticket.account, ticket.prefill_tokens, now);
+  observe_first_token(*ticket.account, ticket.prefill_tokens, ticket.started, now);
 }
 
 void Ledger::end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage) {

@@ -16,7 +16,7 @@ MissCause cause_of_loss(const History::Node& node) {
   const auto last = std::ranges::max_element(node.visits, {}, &History::Visit::served);
   if (last == node.visits.end() || last->account->gone) return MissCause::evicted;
   const Account& account = *last->account;
-  const bool heard_from_since = account.announced_blocks != last->announced_blocks;
+  const bool heard_from_since = account.announced_blocks != last->announced_blocks || last->served < account.emptied;
   return reports_evictions(account) && heard_from_since ? MissCause::evicted : MissCause::out_of_sync;
 }
 

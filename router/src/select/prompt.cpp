@@ -64,6 +64,10 @@ std::vector<Candidate> find_candidates(const Pool& pool, const Prompt& prompt) {
   candidates.reserve(pool.sources().size());
   for (const auto& source : pool.sources()) {
     Candidate candidate{.id = source->id(), .key = &source->key(), .vitals = source->vitals()};
+    if (std::ranges::max(candidate.vitals.blocks) == 0) {
+      const SourceCounts counts = source->counts();
+      if (std::ranges::max(counts.blocks) == 0) candidate.emptied_after_blocks = counts.stored_blocks;
+    }
     if (overlap != overlaps.end() && overlap->source == source.get()) {
       const std::uint64_t block_size = overlap->block_size;
       candidate.device_tokens = saturated(overlap->device * block_size);

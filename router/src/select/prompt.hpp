@@ -41,6 +41,8 @@ struct Candidate {
   std::uint32_t disk_tokens = 0;
   /// Clear it for a source that must not get this request: unhealthy, drained, without the adapter, already tried.
   bool eligible = true;
+  /// If its cache is empty, the blocks that it has stored so far; else 0. So each clear or restart gives a new value.
+  std::uint64_t emptied_after_blocks = 0;
 };
 
 /// One eligible candidate for each of pool.sources(), in that order, with its match.

@@ -9,7 +9,7 @@ namespace {
 bool still_held(const History::Visit& visit, std::uint32_t tokens, bool index_knows, Time now,
                 const SelectorOptions& options) {
   if (visit.pending > 0) return true;
-  if (!visit.served) return false;
+  if (!visit.served || visit.served < visit.account->emptied) return false;
   if (index_knows ? now - *visit.served >= options.provisional_ttl
                   : now - *visit.served >= options.history_ttl && visit.active == 0) {
     return false;

@@ -76,8 +76,13 @@ class TrafficTrace::Writer {
   };
 
   Writer(const std::string& path, std::string_view key)
-      : path_(path), keyed_(key), file_(std::fopen(path.c_str(), "ae")) {
+      : path_(path), keyed_(key), file_(std::fopen(path.c_str(), "a+e")) {
     if (!file_) throw std::system_error(errno, std::generic_category(), "cannot write the traffic trace " + path);
+    // Each batch is one write, so replicas that share the file do not mix their lines.
+    std::setvbuf(file_.get(), nullptr, _IONBF, 0);
+    const bool line_is_open = std::fseek(file_.get(), -1, SEEK_END) == 0 && std::fgetc(file_.get()) > '\n';
+    std::fseek(file_.get(), 0, SEEK_END);
+    if (line_is_open) std::fputc('\n', file_.get());
     thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
   }
 

@@ -192,12 +192,14 @@ TEST_CASE("default policy: replicas that get a request at the same moment do not
   CHECK(workers.size() >= 3);
 }
 
-TEST_CASE("default policy: a worker that prefills slowly gets less") {
+TEST_CASE("default policy: a worker that prefills slowly gets less, but keeps its conversations") {
   MockFleet fleet(2);
   for (std::uint32_t request = 0; request < 20; ++request) {
     Routed routed = fleet.route(blocks(100 + request, 100), request % 2);
     routed.reservation.prefill_complete(fleet.now += request % 2 ? 4s : 1s);
   }
+  fleet.serve(blocks(99, 2), 1);
+  CHECK(fleet.select(blocks(99, 100)).candidate == 1);
   for (std::uint32_t request = 0; request < 20; ++request) fleet.start(blocks(1 + request, 100));
   CHECK(fleet.load(0).requests >= 2 * fleet.load(1).requests);
 }

@@ -126,6 +126,17 @@ TEST_CASE("history: a prompt is given up once newer ones have filled the cache")
   CHECK(fleet.select(blocks(1, 9)).cached_tokens == 0);
 }
 
+TEST_CASE("history: it is dropped when the source's cache is cleared") {
+  MockFleet fleet(1);
+  for (int round = 0; round < 2; ++round) {
+    fleet.serve(blocks(1, 4));
+    fleet.sources[0]->clear();
+    fleet.now += 1ms;
+    CHECK(misses_of(fleet, fleet.route(blocks(1, 6))) == Misses{round ? 16U : 32U, round ? 80U : 64U, 0, 0, 0});
+    CHECK(fleet.select(blocks(1, 7)).provisional_tokens == 96);
+  }
+}
+
 TEST_CASE("history: a cancelled request leaves no trace") {
   MockFleet fleet(1);
   fleet.route(blocks(1, 4)).reservation.cancel();

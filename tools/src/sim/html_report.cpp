@@ -130,7 +130,11 @@ std::string balance_plot(const Study& study) {
 
 std::string sweep_plot(const Study& study) {
   std::map<std::uint64_t, Series> by_host;
+  Axis workers{"Workers"};
+  std::vector<double> ttfts;
   for (const SweepPoint& point : study.sweep) {
+    if (workers.marks.empty() || workers.marks.back() < point.workers) workers.marks.push_back(point.workers);
+    ttfts.push_back(point.figures.ttft_p99_s);
     by_host[point.host_cache_tokens].points.emplace_back(point.workers, point.figures.ttft_p99_s);
   }
   std::vector<Series> series;
@@ -142,7 +146,8 @@ std::string sweep_plot(const Study& study) {
     series.push_back(
         {"target", grey, true, {{study.sweep.front().workers, target_s}, {study.sweep.back().workers, target_s}}});
   }
-  return line_plot("p99 TTFT against workers", {"Workers"}, {"p99 TTFT (s)", true}, series);
+  const bool far_apart = std::ranges::max(ttfts) > 10 * std::ranges::min(ttfts);
+  return line_plot("p99 TTFT against workers", workers, {"p99 TTFT (s)", far_apart}, series);
 }
 
 }  // namespace

@@ -96,7 +96,7 @@ class Simulation final : Engine::Listener {
   }
 
   void first_token(std::size_t index) override {
-    reservations_[index].prefill_complete(now_);
+    if (!settings_.no_stream) reservations_[index].prefill_complete(now_);
     outcome_.requests[index].ttft_s = seconds(now_) - outcome_.requests[index].arrival_s;
   }
 

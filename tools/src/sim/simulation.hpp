@@ -27,6 +27,8 @@ struct Settings {
   double speed = 1;
   /// If it is not 0, the timestamps are ignored and this many requests are kept in flight.
   std::uint32_t in_flight = 0;
+  /// The replies are not streamed, so the router does not see their first tokens.
+  bool no_stream = false;
   std::uint64_t seed = 1;
 };
 

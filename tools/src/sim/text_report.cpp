@@ -50,7 +50,7 @@ Table policy_table(const Study& study) {
 
 Table miss_table(const Study& study) {
   Table table{"Where the prompt tokens went",
-              {{"Policy", "Hit", "Never seen", "Evicted", "Passed over", "No tokens", "Out of sync"}}};
+              {{"Policy", "Hit", "Never seen", "Evicted", "Passed over", "Tokens unavailable", "Out of sync"}}};
   for (const Outcome& outcome : study.outcomes) {
     auto& row = table.rows.emplace_back();
     row = {std::string(to_string(outcome.policy)), percent(outcome.total.hit_rate())};
