@@ -134,28 +134,31 @@ void Registry::tidy() {
     }
   }
 
+  drop_superseded();
+}
+
+void Registry::drop_superseded() {
+  // Two heartbeats: a live publisher is never that far behind another on the same broker.
+  constexpr Duration lead = std::chrono::seconds(2);
   const auto view = parts_.fleet.view();
-  const auto place = [](const Member& member) {
-    return std::tie(member.key().model, member.key().routing_group, member.key().dp_rank, member.url);
-  };
-  std::vector<const Member*> silent;
-  std::map<decltype(place(std::declval<Member>())), SourceId> newest_heard;
+  using Place = std::tuple<std::string_view, std::string_view, std::uint32_t, std::string_view>;
+  std::map<Place, std::vector<CatalogSource*>> places;
   for (const Member* member : view->members) {
     if (member->source->feed() != FeedKind::nats || member->url.empty()) continue;
-    if (member->source->vitals().silent) {
-      silent.push_back(member);
-    } else {
-      SourceId& newest = newest_heard[place(*member)];
-      newest = std::max(newest, member->source->id());
-    }
+    const SourceKey& key = member->key();
+    places[{key.model, key.routing_group, key.dp_rank, member->url}].push_back(member->source.get());
   }
-  for (const Member* member : silent) {
-    const auto successor = newest_heard.find(place(*member));
-    if (successor == newest_heard.end() || successor->second < member->source->id()) continue;
-    log::info("dropping the silent {}: a newer worker has its address", describe(member->key()));
-    close(*member->source);
-    // If it was only paused, its next heartbeat brings it back.
-    parts_.nats->readmit(member->key());
+  for (const auto& [place, sources] : places) {
+    if (sources.size() < 2) continue;
+    const CatalogSource* newest = std::ranges::max(sources, {}, &CatalogSource::id);
+    const Time newest_heard = newest->status().last_heard.value_or(Time{});
+    for (CatalogSource* source : sources) {
+      if (newest_heard - source->status().last_heard.value_or(newest_heard) < lead) continue;
+      log::info("dropping {}: it has gone quiet, and a newer worker has its address", describe(source->key()));
+      close(*source);
+      // If it was only paused, its next heartbeat brings it back.
+      parts_.nats->readmit(source->key());
+    }
   }
 }
 

@@ -48,7 +48,7 @@ class Registry {
   std::vector<std::string> replace_all(Origin origin, const std::vector<WorkerSpec>& specs);
 
   /// Call it about once a second. It gives a registration its source back after a publisher of that key has left, and
-  /// drops silent workers whose address another has taken.
+  /// drops dead workers whose address another has taken.
   void tidy();
 
  private:
@@ -63,6 +63,7 @@ class Registry {
   void open_without_events(const WorkerSpec& spec);
   void forget(const WorkerSpec& spec);
   void close(CatalogSource& source);
+  void drop_superseded();
 
   Parts parts_;
   const std::vector<std::string> models_;

@@ -30,6 +30,15 @@ std::string with_detail(std::string text, const std::string& detail) {
   return detail.empty() ? text : text + ": " + detail;
 }
 
+/// Feeds and publishers word their faults as "cause; remedy".
+Problem split_problem(std::string_view code, const std::string& text) {
+  const std::size_t split = text.find("; ");
+  if (split == std::string::npos) return {code, text};
+  std::string remedy = text.substr(split + 2);
+  if (!remedy.empty() && remedy[0] >= 'a' && remedy[0] <= 'z') remedy[0] += 'A' - 'a';
+  return {code, text.substr(0, split), std::move(remedy)};
+}
+
 bool broker_is_down(const Report& report, FeedKind feed) {
   return std::ranges::any_of(
       report.brokers, [&](const BrokerReport& broker) { return broker.feed == to_string(feed) && !broker.connected; });
@@ -56,12 +65,7 @@ void examine_engine(SourceReport& source) {
     add(source.problems, "bad_url", fmt::format("\"{}\" is not an HTTP URL, so the proxy cannot use it", member.url),
         "Give the worker a URL like http://host:8000");
   }
-  if (!source.info.problem.empty()) {
-    // Such a text is "cause; remedy".
-    const std::string& text = source.info.problem;
-    const std::size_t split = std::min(text.find("; "), text.size());
-    add(source.problems, "reported", text.substr(0, split), text.substr(std::min(split + 2, text.size())));
-  }
+  if (!source.info.problem.empty()) source.problems.push_back(split_problem("reported", source.info.problem));
 }
 
 void examine_block_sizes(Report& report) {
@@ -170,10 +174,9 @@ void Diagnosis::examine_link(SourceReport& source, History& history, const Repor
         "It gets no requests, and will be forgotten. Check the worker, its relay and its link to the broker");
   } else if (feed == FeedKind::zmq && !status.connected) {
     source.feed_cut = true;
-    add(problems, "not_connected",
-        with_detail(fmt::format("no engine is connected at the event endpoint {}", source.address.endpoint),
-                    status.last_error),
-        fmt::format("{}. One side must bind and the other dial", enable_events));
+    const std::string plain = fmt::format("no engine is connected at {}", source.address.endpoint);
+    problems.push_back(split_problem("not_connected", status.last_error.empty() ? plain : status.last_error));
+    if (problems.back().remedy.empty()) problems.back().remedy = enable_events;
   } else if (feed == FeedKind::zmq && status.batches == 0 && status.undecodable == 0) {
     source.feed_cut = stalled;
     add(problems, "no_events",
@@ -225,7 +228,7 @@ void Diagnosis::examine_events(SourceReport& source, History& history, Time now)
                     counts.orphan_blocks, counts.dropped_orphan_blocks),
         "Their parents were stored before the events were read, or lost. Give the worker a replay_endpoint, run "
         "`kvatlas relay` beside it, or reset its prefix cache");
-  } else if (status.state == SyncState::partial && status.batches > 0) {
+  } else if (status.state == SyncState::partial && status.batches > 0 && !status.silent) {
     add(problems, "history_missing", "some of its events were never seen or cannot be checked, so scores may be low",
         "This passes as the cache turns over. A replay_endpoint or `kvatlas relay` prevents it", true);
   }
