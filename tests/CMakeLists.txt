@@ -24,3 +24,10 @@ endforeach()
 # The model and the fault simulation run for hundreds of seeds.
 set_source_files_properties(indexer/cache_model.cpp indexer/fault_simulation.cpp indexer/virtual_fleet.cpp
   PROPERTIES COMPILE_OPTIONS -O1)
+
+# The fuzz targets on their seeds. fuzz/CMakeLists.txt builds them for libFuzzer.
+file(GLOB sources CONFIGURE_DEPENDS fuzz/*.cpp)
+add_executable(test_fuzz ${sources})
+target_link_libraries(test_fuzz PRIVATE test_support kvatlas::tools)
+add_test(NAME fuzz COMMAND test_fuzz)
+set_tests_properties(fuzz PROPERTIES ENVIRONMENT KVATLAS_LOG=off)

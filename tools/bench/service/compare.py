@@ -1,6 +1,11 @@
 """Compares `kvatlas serve` with `python -m dynamo.indexer` on the same ZMQ streams and HTTP queries.
 
-Prints one JSON object. docs/benchmarks.md gives the method.
+Prints one JSON object, whose ratios are those of the worst workload, against the peer's best setting in each run.
+
+All contenders run side by side and take turns, 200 requests at a time: first those requests' queries over 8
+connections, then their events from 64 publishers, as fast as they are taken. A phase costs the CPU time of the whole
+server process until it is idle again and, for events, until each worker's last one can be queried. Every answer is
+checked against a model.
 """
 
 import argparse
@@ -36,9 +41,13 @@ class Contender:
 def contenders(args: argparse.Namespace) -> list[Contender]:
     """Ours with its defaults, and then the peer in each configuration that may be its best."""
     found = [Contender("kvatlas", [str(args.build / "bin/kvatlas"), "serve", "--listen", "127.0.0.1:8100"], 8100)]
-    for port, threads in enumerate((1, 2) if args.quick else (1, 2, 4), 8101):
+    cores = len(os.sched_getaffinity(0))
+    # The threads of its index, and those of its network runtime. The last pair is its default.
+    settings = [(1, 1), (2, 1), (2, cores), (4, cores)]
+    for port, (threads, network_threads) in enumerate(settings[1::2] if args.quick else settings, 8101):
         command = [str(args.dynamo_python), "-m", "dynamo.indexer", "--port", str(port), "--threads", str(threads)]
-        found.append(Contender(f"dynamo.indexer --threads {threads}", command, port, {"DYN_LOG": "error"}))
+        name = f"TOKIO_WORKER_THREADS={network_threads} dynamo.indexer --threads {threads}"
+        found.append(Contender(name, command, port, {"DYN_LOG": "error", "TOKIO_WORKER_THREADS": str(network_threads)}))
     return found
 
 

@@ -84,6 +84,7 @@ void LogWriter::change(const std::function<void()>& write_lines) {
       file_.rotate();
       time_ += LogTime::duration(1);
       start_file();
+      file_.flush();
     }
   } catch (const std::runtime_error& error) {
     failure_ = error.what();
@@ -96,7 +97,6 @@ void LogWriter::start_file() {
     write_source(*source);
     write_snapshot(*source);
   }
-  file_.flush();
   file_.end_preamble(std::chrono::steady_clock::now());
 }
 

@@ -1,6 +1,7 @@
 #include "tools/src/logs/record.hpp"
 
 #include <bit>
+#include <thread>
 
 #include "events/transport/src/log.hpp"
 #include "events/transport/src/zmq/zmq_socket.hpp"
@@ -17,12 +18,15 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr auto flush_interval = 100ms;
+constexpr auto longest_first_sync = 5s;
 
 /// Where a recording's records come from.
 class Feed {
  public:
   virtual ~Feed() = default;
   virtual void run_until(Time deadline) = 0;
+  /// Whether the log has the state that the sources were in when the recording began.
+  virtual bool caught_up() const { return true; }
   /// Why nothing can be recorded; empty if all is well.
   virtual std::string problem() const = 0;
 };
@@ -35,11 +39,13 @@ class BrokerFeed final : public Feed {
               {.models = options.model.empty() ? std::vector<std::string>{} : std::vector{options.model}}, &writer) {}
 
   void run_until(Time deadline) override {
-    cli::wait_for_stop(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()));
+    std::this_thread::sleep_until(deadline);
     if (caught_up_ || !feed_.status().first_sync_done) return;
     caught_up_ = true;
     log::info("caught up with {} sources", catalog_.sources().size());
   }
+
+  bool caught_up() const override { return caught_up_; }
 
   std::string problem() const override {
     const NatsFeed::Status status = feed_.status();
@@ -152,9 +158,12 @@ void record(const RecordOptions& options) {
   } else {
     feed = std::make_unique<BrokerFeed>(options, catalog, writer);
   }
+  // Until now the file has been left empty, so that a mistake in the flags does not use up its name.
+  writer.flush();
   log::info("recording to {}", options.file.path);
 
-  const Time end = options.duration > Duration::zero() ? Clock::now() + options.duration : Time::max();
+  const Time start = Clock::now();
+  const Time end = options.duration > Duration::zero() ? start + options.duration : Time::max();
   for (ProgressTimer timer; !cli::stop_requested() && Clock::now() < end;) {
     feed->run_until(Clock::now() + flush_interval);
     writer.flush();
@@ -162,8 +171,11 @@ void record(const RecordOptions& options) {
     const std::string problem = feed->problem();
     log::info("{} lines written{}{}", writer.lines(), problem.empty() ? "" : "; ", problem);
   }
-  // What was sent just before the signal is still on its way.
-  feed->run_until(Clock::now() + flush_interval);
+  // What was sent just before the signal is still on its way, and even a brief recording should hold the state.
+  do {
+    feed->run_until(Clock::now() + flush_interval);
+  } while (!feed->caught_up() && Clock::now() < start + longest_first_sync);
+  if (const std::string problem = feed->problem(); !problem.empty() && writer.lines() == 1) log::warn("{}", problem);
   feed.reset();
   writer.flush();
   log::info("stopped after {} lines", writer.lines());

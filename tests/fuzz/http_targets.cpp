@@ -1,0 +1,152 @@
+// What reaches the service from clients, workers and other replicas.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "router/src/api/json_body.hpp"
+#include "router/src/api/query.hpp"
+#include "router/src/http/address.hpp"
+#include "router/src/http/parser.hpp"
+#include "router/src/proxy/inference_request.hpp"
+#include "router/src/proxy/model_list.hpp"
+#include "router/src/proxy/usage_reader.hpp"
+#include "router/src/replicas/replica_report.hpp"
+#include "tests/fuzz/fuzz.hpp"
+
+namespace kvatlas::fuzz {
+namespace {
+
+using nlohmann::json;
+
+/// The body arrives `step` bytes at a time. Nothing if the message is malformed or incomplete.
+std::optional<std::string> read_message(http::Parser::Kind kind, std::string_view input, std::size_t step) {
+  const std::size_t head_bytes = http::head_size(input);
+  if (head_bytes == 0) return std::nullopt;
+  http::Parser parser(kind);
+  std::string body;
+  const bool accepted = accepts<http::ParseError>([&] {
+    http::percent_decode(parser.parse_head(input.substr(0, head_bytes)).target);
+    std::vector<char> waiting;
+    for (std::size_t next = head_bytes; next < input.size() && !parser.done(); next += step) {
+      const std::string_view piece = input.substr(next, step);
+      waiting.insert(waiting.end(), piece.begin(), piece.end());
+      const auto progress = parser.parse_body(waiting);
+      body += progress.payload;
+      waiting.erase(waiting.begin(), waiting.begin() + static_cast<std::ptrdiff_t>(progress.consumed));
+    }
+  });
+  return accepted && parser.done() ? std::optional(body) : std::nullopt;
+}
+
+const Registration messages(
+    "http-messages",
+    [](std::string_view input) {
+      const auto kind = input.starts_with("HTTP") ? http::Parser::Kind::reply : http::Parser::Kind::request;
+      const auto whole = read_message(kind, input, input.size());
+      const auto in_pieces = read_message(kind, input, 7);
+      require(!whole || !in_pieces || whole == in_pieces, "a body does not depend on how it arrives");
+      return accepts<std::invalid_argument>([&] { http::Url::parse(input); }) || whole.has_value();
+    },
+    [] {
+      return Seeds{"POST /query?a=%20 HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\nConnection: close\r\n\r\n{}",
+                   "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5;x=y\r\ndata:\r\n1\r\n!\r\n0\r\nA: b\r\n\r\n",
+                   "https://[::1]:8000/v1"};
+    });
+
+/// The fast readers of token arrays must agree with a plain JSON parser.
+void check_tokens(std::string_view body, const char* field, std::span<const Token> tokens) {
+  // A field that is given twice has no one meaning.
+  if (body.find(field) != body.rfind(field) || body.find('\\') != std::string_view::npos) return;
+  const json parsed = json::parse(body, nullptr, false);
+  if (!parsed.is_object() || tokens.empty()) return;
+  const json& array = parsed.at(field);
+  const json& first = array.at(0).is_array() ? array[0] : array;
+  require(first == json(tokens), "the tokens are those that a plain parser reads");
+}
+
+std::string long_array() {
+  std::string text = "[0";
+  for (std::uint64_t token = 1; token <= UINT32_MAX; token = token * 3 / 2 + 1) text += "," + std::to_string(token);
+  return text + ", 4294967295]";
+}
+
+const Registration api_bodies(
+    "api-bodies",
+    [](std::string_view input) {
+      static Catalog catalog;
+      if (catalog.sources().empty()) catalog.open({.model = "m", .worker = "w"}, FeedKind::log)->set_info({.block_size = 4});
+      const Padded text(input);
+      bool accepted = false;
+      for (const auto answer : {api::answer_query, api::answer_query_by_hash}) {
+        std::string reply;
+        accepted |= answer(catalog, text, reply, {}) == 200;
+        require(json::accept(reply), "a reply is JSON");
+      }
+      accepts<api::ApiError>([&] {
+        const api::JsonBody body(text);
+        accepts<api::ApiError>([&] { check_tokens(input, "token_ids", body.tokens()); });
+        accepts<api::ApiError>([&] { body.worker_id("instance_id"), body.number("dp_rank"), body.truth("bind"); });
+        accepts<api::ApiError>([&] { body.texts("adapters"), body.texts_by_key("ranks"), body.object("request"); });
+      });
+      return accepted;
+    },
+    [] {
+      return Seeds{R"({"model_name":"m","lora_name":"a","cache_salt":null,"token_ids":)" + long_array() + "}",
+                   R"({"model_name": "m", "block_hashes": [-1, 18446744073709551615], "instance_id": 7, "dp_rank": 1,
+                       "bind": true, "adapters": ["\u00e9"], "ranks": {"0": "tcp://h:1"}, "request": {"a": [1.5]}})"};
+    });
+
+const Registration inference_requests(
+    "inference-requests",
+    [](std::string_view input) {
+      const Padded body(input);
+      const bool is_form = !proxy::form_model(input).empty();
+      proxy::InferenceRequest request;
+      if (!accepts<api::ApiError>([&] { request = proxy::read_inference_request(body); })) return is_form;
+      check_tokens(input, "prompt", request.tokens);
+      if (!json::accept(input) || input.find('\0') != std::string_view::npos) return true;
+      require(!request.tokenizable() || json::accept(request.tokenize_body()), "the body for /tokenize is JSON");
+      json salted = json::parse(input);
+      salted["cache_salt"] = "\"";
+      require(json::parse(proxy::with_cache_salt(body, request, "\"")) == salted, "only the salt changes");
+      return true;
+    },
+    [] {
+      return Seeds{R"({"model":"m","stream":true,"prompt":)" + long_array() + "}",
+                   R"({"model": "m", "prompt": [[1, 2], [3]], "cache_salt": "s"})",
+                   R"({"model": "m", "prompt": "h\u00e9llo", "add_special_tokens": false, "temperature": NaN})",
+                   R"({"model": "m", "tools": [{"z": 1, "a": 2}], "messages": [{"role": "user", "content":
+                       [{"type": "text", "text": "hi"}, {"type": "image_url", "image_url": {"url": "data:"}}]}]})",
+                   R"({"model": "m", "input": "hi", "instructions": "be brief", "previous_response_id": "resp_1"})",
+                   "--b\r\nContent-Disposition: form-data; name=\"model\"\r\n\r\nm\r\n--b--\r\n"};
+    });
+
+const Registration engine_replies(
+    "engine-replies",
+    [](std::string_view input) {
+      std::vector<Token> tokens;
+      accepts<std::runtime_error>([&] { tokens = proxy::read_tokenize_reply(Padded(input)); });
+      check_tokens(input, "tokens", tokens);
+      proxy::UsageReader reader;
+      for (const std::string& piece : split(input)) reader.feed(piece);
+      const auto cards = proxy::read_model_cards(std::string(input));
+      const bool has_adapters = !proxy::adapter_names(cards, "m").empty();
+      return reader.usage().prompt_tokens.has_value() || !tokens.empty() || has_adapters;
+    },
+    [] {
+      return Seeds{R"({"count":3,"max_model_len":9,"tokens":)" + long_array() + "}",
+                   join({R"(data: {"choices":[],"us)", R"(age":{"prompt_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}})"}),
+                   R"({"data":[{"id":"m","root":"/w"},{"id":"a","root":"/a","parent":"m"}]})"};
+    });
+
+const Registration replica_reports(
+    "replica-reports",
+    [](std::string_view input) {
+      ReplicaReport report;
+      if (!accepts([&] { report = decode_replica_report(input); })) return false;
+      require(decode_replica_report(encode(report)).entries == report.entries, "a report survives another encoding");
+      return true;
+    },
+    [] { return Seeds{encode(ReplicaReport{"r", 0, {{{.model = "m", .worker = "w"}, {1, 2, 3}, {.drained = true}}}})}; });
+
+}  // namespace
+}  // namespace kvatlas::fuzz
