@@ -6,7 +6,7 @@ import msgpack
 import pytest
 from fake_dynamo import Dynamo
 from fake_engine import Watched
-from harness import eventually
+from harness import ROOT, eventually
 
 TOKENS = list(range(1, 13))
 # Dynamo's own test vectors for blocks of 4 of those tokens.
@@ -106,3 +106,8 @@ def test_a_dump_published_again_gives_the_same_scores(dynamo):
     dumped = [each for each in dynamo.service.get("/dump").json["m:default"]["events"] if each["worker_id"] == 7]
     dynamo.publish([each | {"worker_id": 8} for each in dumped])
     eventually(lambda: Watched(dynamo.service, 8).tiers(TOKENS) == (4, 4, 8))
+
+
+def test_the_manuals_example_does_what_it_says(dynamo):
+    dynamo.publish((ROOT / "docs/engines/dynamo.md").read_text().split("```json")[1].split("```")[0].encode())
+    eventually(lambda: Watched(dynamo.service, "gpu-1").tiers(TOKENS) == (4, 8, 8))
