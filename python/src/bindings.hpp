@@ -24,6 +24,7 @@ void bind_events(nb::module_& module);
 void bind_index(nb::module_& module);
 void bind_tiers(nb::module_& module);
 void bind_manager(nb::module_& module);
+void bind_connector(nb::module_& module);
 
 /// Releases the GIL for a scope. Use it in place of nanobind's guard, with which a daemon thread that is in one of our
 /// calls when Python exits aborts the process.

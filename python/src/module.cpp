@@ -10,4 +10,5 @@ NB_MODULE(_core, module) {
   bind_index(module);
   bind_tiers(module);
   bind_manager(module);
+  bind_connector(module);
 }

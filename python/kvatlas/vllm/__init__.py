@@ -1,0 +1,17 @@
+"""The vLLM connector. Load it with `"kv_connector": "KvatlasConnector", "kv_connector_module_path": "kvatlas.vllm"`."""
+
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    """Imports vLLM only when the connector is asked for, and only after checking its version."""
+    if name != "KvatlasConnector":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from importlib.metadata import version
+
+    from kvatlas.vllm.support import check_version
+
+    check_version(version("vllm"))
+    from kvatlas.vllm.connector import KvatlasConnector
+
+    return KvatlasConnector
