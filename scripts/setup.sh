@@ -7,6 +7,8 @@ fail() {
   exit 1
 }
 
+is_debian() { grep -qsx ID=debian /etc/os-release; }
+
 # Installs those of the named Debian or Ubuntu packages that are missing.
 need_packages() {
   if ! command -v apt-get >/dev/null; then

@@ -13,7 +13,10 @@ class Ledger final : public Resolver {
   using Warmth = std::uint64_t;
 
   Ledger(RunTree& tree, FramePool& frames, const SourceOptions& options)
-      : Resolver(options.max_orphan_blocks, options.count_copies), tree_(tree), seat_(tree.take_seat()), names_(frames) {}
+      : Resolver(options.max_orphan_blocks, options.count_copies),
+        tree_(tree),
+        seat_(tree.take_seat()),
+        names_(frames) {}
   ~Ledger() override;
   Ledger(const Ledger&) = delete;
   Ledger& operator=(const Ledger&) = delete;

@@ -168,7 +168,8 @@ class NameTable {
 
     /// A count that has reached its limit stays there.
     void count_overflow(unsigned kind, int change) {
-      if (overflowed[kind] != Byte{255}) overflowed[kind] = static_cast<Byte>(static_cast<int>(overflowed[kind]) + change);
+      if (overflowed[kind] != Byte{255})
+        overflowed[kind] = static_cast<Byte>(static_cast<int>(overflowed[kind]) + change);
     }
 
     std::array<Byte, size> tags;

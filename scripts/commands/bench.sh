@@ -5,9 +5,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/kvatlas
 # The peers' crates need a newer Rust than Debian 12's own, which has one as rustc-web.
 need_rust() {
   PATH=$PATH:$HOME/.cargo/bin
-  if ! command -v cargo >/dev/null; then
-    if [[ $(. /etc/os-release && echo "$ID") == debian ]]; then need_packages cargo-web; fi
-  fi
+  if ! command -v cargo >/dev/null && is_debian; then need_packages cargo-web; fi
   [[ $(cargo --version 2>/dev/null) =~ cargo\ 1\.([0-9]+) ]] && ((BASH_REMATCH[1] >= 88)) ||
     fail "the peers' indexes need Rust 1.88 or later; install it with rustup"
 }

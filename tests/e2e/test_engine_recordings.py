@@ -4,20 +4,16 @@ import base64
 import gzip
 import json
 
-
 import pytest
+from fake_dynamo import Dynamo
 from fake_engine import Watched, predicted_hit, query_of, soon, start_relay, stored
 from harness import ROOT, data_set
-from fake_dynamo import Dynamo
 
 RECORDINGS = ROOT / "tests/data/engines"
 
 
 def read(name):
     return [json.loads(line) for line in gzip.decompress((RECORDINGS / f"{name}.jsonl.gz").read_bytes()).splitlines()]
-
-
-
 
 
 def count_hits(stage, engine, route, kind, records):
@@ -53,7 +49,15 @@ def test_every_request_of_the_vllm_capture_is_predicted_exactly(stage, engines, 
 
 @pytest.mark.parametrize(
     "name",
-    ["vllm-0.10.2", "vllm-0.35.0", "vllm-0.35.0-bytes", "vllm-0.35.0-hybrid", "sglang-1.0.1", "sglang-1.0.1-dynamo", "sglang-1.0.1-eagle"],
+    [
+        "vllm-0.10.2",
+        "vllm-0.35.0",
+        "vllm-0.35.0-bytes",
+        "vllm-0.35.0-hybrid",
+        "sglang-1.0.1",
+        "sglang-1.0.1-dynamo",
+        "sglang-1.0.1-eagle",
+    ],
 )
 def test_a_recorded_engine_is_predicted(stage, engines, name):
     requests, hits = count_hits(stage, engines(replay=False), "serve", name.split("-")[0], read(name))

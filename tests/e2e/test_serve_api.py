@@ -60,7 +60,10 @@ def test_bad_requests_are_refused_with_their_cause(service):
     for path in ("/query", "/select", "/select_and_reserve"):
         for token in (-1, 2**32, 1.5, "1", None, [1]):
             reply = service.post(path, {"model_name": "m", "token_ids": [*TOKENS * 50, token]})
-            assert (reply.status, reply.json) == (400, {"error": "token_ids[600] must be an integer from 0 to 4294967295"})
+            assert (reply.status, reply.json) == (
+                400,
+                {"error": "token_ids[600] must be an integer from 0 to 4294967295"},
+            )
         for body, status, cause in (
             (b"", 400, "JSON object"),
             (b"[1]", 400, "JSON object"),
@@ -108,7 +111,11 @@ def test_a_reservation_holds_load_until_it_is_released(service):
     body = {"model_name": "m", "token_ids": [*TOKENS, 1, 2, 3, 4], "selection_id": "a/b c"}
     path = "/reservations/" + quote("a/b c", safe="")
     reply = service.post("/select_and_reserve", body).json
-    assert (reply["selection_id"], reply["isl_tokens"], reply["sequence_hashes"][1]) == ("a/b c", 16, 4945711292740353085)
+    assert (reply["selection_id"], reply["isl_tokens"], reply["sequence_hashes"][1]) == (
+        "a/b c",
+        16,
+        4945711292740353085,
+    )
     assert service.post("/select_and_reserve", body).status == 409
     assert load() == (1, 4, 4)
     assert service.post(path + "/prefill_complete").status == 200

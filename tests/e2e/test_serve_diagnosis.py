@@ -122,7 +122,12 @@ def test_decisions_are_logged_with_their_request_id_and_the_log_can_be_rotated(s
     register(service, 7, url=stage.mock_engine("w", "--no-delay").url)
     complete(service, prompt(1), headers={"x-request-id": 'first "one"'})
     first = json.loads(eventually(path.read_text))
-    assert (first["version"], first["request_id"], first["worker_id"], first["isl_tokens"]) == (1, 'first "one"', 7, 257)
+    assert (first["version"], first["request_id"], first["worker_id"], first["isl_tokens"]) == (
+        1,
+        'first "one"',
+        7,
+        257,
+    )
 
     path.rename(tmp_path / "old.jsonl")
     assert service.post("/reopen_logs").status == 200
@@ -136,7 +141,9 @@ def test_the_manual_lists_every_metric_problem_and_flag(stage):
     complete(service, prompt(1))
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     metrics = re.findall(r"# TYPE kvatlas_(\w+)", service.get("/metrics").body.decode())
-    codes = re.findall(r'(?:problems, |split_problem\()"(\w+)"', (ROOT / "router/src/monitor/diagnosis.cpp").read_text())
+    codes = re.findall(
+        r'(?:problems, |split_problem\()"(\w+)"', (ROOT / "router/src/monitor/diagnosis.cpp").read_text()
+    )
     flags = re.findall(r"^  (--[\w-]+)", kvatlas("serve", "--help").stdout, re.MULTILINE)
     assert min(map(len, (metrics, codes, flags))) > 15
     assert [name for name in metrics + codes + flags if not re.search(f"`{name}[` ]", manual)] == []

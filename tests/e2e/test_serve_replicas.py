@@ -109,7 +109,10 @@ def test_a_silent_worker_gets_no_traffic_unless_all_are_silent_and_healthy(stage
     broker = stage.nats()
     service = stage.serve("--nats", broker.url, "--silent-after", 2)
     url = stage.mock_engine("engine", "--no-delay").url
-    relays = [start_relay(stage, broker, engines(), "--url", f"{url}{end}", worker=name) for name, end in (("a", ""), ("b", "/"))]
+    relays = [
+        start_relay(stage, broker, engines(), "--url", f"{url}{end}", worker=name)
+        for name, end in (("a", ""), ("b", "/"))
+    ]
     eventually(lambda: choosable(service) == {"a", "b"})
     relays[0].kill()
     eventually(lambda: choosable(service) == {"b"} and warnings(service)["silent"]["worker_id"] == "a")
@@ -132,7 +135,9 @@ def test_a_relays_heartbeat_does_not_make_its_engine_ready(stage, engines):
 
 
 def test_a_dead_workers_scores_end_when_another_takes_its_address(stage):
-    broker, (service,), (old,) = cluster(stage, "old", replicas=1, flags=("--silent-after", "5m", "--forget-after", "5m"))
+    broker, (service,), (old,) = cluster(
+        stage, "old", replicas=1, flags=("--silent-after", "5m", "--forget-after", "5m")
+    )
     complete(service, PROMPT)
     eventually(lambda: scores(service, PROMPT) == {"old": 32})
     old.kill()

@@ -38,7 +38,9 @@ std::string msgpack(const json& value) {
 }
 
 EventBatch some_events() {
-  const auto block = [](std::uint64_t name, std::uint64_t local) { return StoredBlock{BlockName{name}, LocalHash{local}}; };
+  const auto block = [](std::uint64_t name, std::uint64_t local) {
+    return StoredBlock{BlockName{name}, LocalHash{local}};
+  };
   EventBatch events;
   events.cleared();
   events.stored(Tier::disk, BlockName{3}, std::array{block(4, 1)});
@@ -87,7 +89,8 @@ const Registration messages(
       for (std::size_t next = 0; next < said.size(); ++next) {
         sync.receive(said[next], now);
         sync.tick(now += 300ms, true);
-        for (const std::string& request : std::exchange(asked, {})) said.push_back(announcer.answer(request, now).value());
+        for (const std::string& request : std::exchange(asked, {}))
+          said.push_back(announcer.answer(request, now).value());
       }
       announcer.apply(some_events());
       announcer.goodbye();
@@ -109,7 +112,8 @@ const Registration snapshot_requests(
     });
 
 Seeds engine_batches() {
-  json with_bytes = json::parse(R"([1.5, [["BlockStored", [0], null, [[1,2],[2,3]], 2, null, "GPU", {"cache_salt": "s"}]]])");
+  json with_bytes =
+      json::parse(R"([1.5, [["BlockStored", [0], null, [[1,2],[2,3]], 2, null, "GPU", {"cache_salt": "s"}]]])");
   with_bytes[1][0][1][0] = json::binary(std::vector<std::uint8_t>(32, 7));
   return {msgpack(json::parse(R"([1.5, [["BlockStored", [1, -2], null, [1,300,70000,4], 2, null, "GPU"]], 0])")),
           msgpack(json::parse(R"([1.5, [

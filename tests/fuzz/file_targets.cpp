@@ -69,10 +69,11 @@ const Registration event_log(
              whole;
     },
     [] {
-      return Seeds{test::read_file(test::source_path("tests/golden/log-v1.jsonl")),
-                   R"({"timestamp":12,"event":{"worker_id":7,"event":{"event_id":2,"data":{"removed":{"block_hashes":[1]}}}}})"
-                   "\n"
-                   R"({"worker_id":7,"event":{"event_id":4,"data":"cleared"}})"};
+      return Seeds{
+          test::read_file(test::source_path("tests/golden/log-v1.jsonl")),
+          R"({"timestamp":12,"event":{"worker_id":7,"event":{"event_id":2,"data":{"removed":{"block_hashes":[1]}}}}})"
+          "\n"
+          R"({"worker_id":7,"event":{"event_id":4,"data":"cleared"}})"};
     });
 
 const Registration trace(
@@ -99,12 +100,15 @@ const Registration config(
       const WorkerSpec defaults{.key = {.model = "m"}};
       const std::string text(input);
       const bool as_flag = accepts<std::invalid_argument>([&] { workers_from_flags({text}, defaults); });
-      return accepts<std::invalid_argument>([&] { workers_from_config(cli::parse_config(text, "f"), "f", defaults); }) || as_flag;
+      return accepts<std::invalid_argument>(
+                 [&] { workers_from_config(cli::parse_config(text, "f"), "f", defaults); }) ||
+             as_flag;
     },
     [] {
-      return Seeds{"policy = 'default'\nthreads = 2\nmodels = ['a', 'b']\n[[workers]]\ninstance_id = 7\ndp_rank = 1\n"
-                   "endpoint = 'tcp://h:5557'\nbind = false\nurl = \"http://[::1]:8000/x\"\nengine = 'sglang'\n",
-                   "7:1=tcp://h:5557+http://h:8000"};
+      return Seeds{
+          "policy = 'default'\nthreads = 2\nmodels = ['a', 'b']\n[[workers]]\ninstance_id = 7\ndp_rank = 1\n"
+          "endpoint = 'tcp://h:5557'\nbind = false\nurl = \"http://[::1]:8000/x\"\nengine = 'sglang'\n",
+          "7:1=tcp://h:5557+http://h:8000"};
     });
 
 const BlockKey some_block{SequenceHash{5}, LocalHash{6}};
@@ -134,7 +138,8 @@ const Registration group_messages(
     },
     [] {
       return Seeds{encode(blockmgr::Command{.id = 1, .order = {.blocks = {{BlockId{1}, BlockId{2}, some_block}}}}),
-                   encode(blockmgr::Report{.group = "g", .ranks = 2, .result = {{0}, "full"}, .saved = {{BlockId{1}, some_block}}})};
+                   encode(blockmgr::Report{
+                       .group = "g", .ranks = 2, .result = {{0}, "full"}, .saved = {{BlockId{1}, some_block}}})};
     });
 
 }  // namespace

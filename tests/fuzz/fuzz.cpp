@@ -70,7 +70,8 @@ extern "C" int LLVMFuzzerInitialize(int*, char***) {
   fuzz::chosen = &found->second;
   if (const std::string corpus = environment_or("KVATLAS_FUZZ_CORPUS"); !corpus.empty()) {
     int number = 0;
-    for (const std::string& seed : fuzz::chosen->seeds()) test::write_file(corpus + "/seed-" + std::to_string(++number), seed);
+    for (const std::string& seed : fuzz::chosen->seeds())
+      test::write_file(corpus + "/seed-" + std::to_string(++number), seed);
   }
   return 0;
 }

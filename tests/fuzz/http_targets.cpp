@@ -73,7 +73,8 @@ const Registration api_bodies(
     "api-bodies",
     [](std::string_view input) {
       static Catalog catalog;
-      if (catalog.sources().empty()) catalog.open({.model = "m", .worker = "w"}, FeedKind::log)->set_info({.block_size = 4});
+      if (catalog.sources().empty())
+        catalog.open({.model = "m", .worker = "w"}, FeedKind::log)->set_info({.block_size = 4});
       const Padded text(input);
       bool accepted = false;
       for (const auto answer : {api::answer_query, api::answer_query_by_hash}) {
@@ -134,7 +135,8 @@ const Registration engine_replies(
     },
     [] {
       return Seeds{R"({"count":3,"max_model_len":9,"tokens":)" + long_array() + "}",
-                   join({R"(data: {"choices":[],"us)", R"(age":{"prompt_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}})"}),
+                   join({R"(data: {"choices":[],"us)",
+                         R"(age":{"prompt_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}})"}),
                    R"({"data":[{"id":"m","root":"/w"},{"id":"a","root":"/a","parent":"m"}]})"};
     });
 
@@ -146,7 +148,9 @@ const Registration replica_reports(
       require(decode_replica_report(encode(report)).entries == report.entries, "a report survives another encoding");
       return true;
     },
-    [] { return Seeds{encode(ReplicaReport{"r", 0, {{{.model = "m", .worker = "w"}, {1, 2, 3}, {.drained = true}}}})}; });
+    [] {
+      return Seeds{encode(ReplicaReport{"r", 0, {{{.model = "m", .worker = "w"}, {1, 2, 3}, {.drained = true}}}})};
+    });
 
 }  // namespace
 }  // namespace kvatlas::fuzz

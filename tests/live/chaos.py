@@ -37,7 +37,9 @@ class Cluster:
         ]
         nats = ["--nats", ",".join(broker.url for broker in self.brokers)]
         self.replicas = [stage.serve(*nats, "--health-timeout", 2) for _ in range(2)]
-        self.workers = {f"w{n}": stage.mock_engine(f"w{n}", *nats, "--no-delay", "--cache-tokens", 4096) for n in range(8)}
+        self.workers = {
+            f"w{n}": stage.mock_engine(f"w{n}", *nats, "--no-delay", "--cache-tokens", 4096) for n in range(8)
+        }
         self.prompts = make_prompts(random.Random(1))
         self.requests, self.failures = 0, []
 

@@ -46,7 +46,9 @@ class Rollout:
                 prompt = list(range(256))
             prompt += generator.choices(range(150000), k=48)
             body = json.dumps({"model": "m", "prompt": prompt, "max_tokens": generator.randint(5, 15)}).encode()
-            writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % len(body) + body)
+            writer.write(
+                b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n" % len(body) + body
+            )
             head = (await reader.readuntil(b"\r\n\r\n")).lower()
             if b"content-length: " in head:
                 reply = await reader.readexactly(int(head.split(b"content-length: ")[1].split()[0]))
@@ -101,7 +103,9 @@ def main(size):
         try:
             rollout = Rollout(stage, size)
             asyncio.run(rollout.run())
-            print(f"{size} workers replaced during {rollout.requests} requests, of which {len(rollout.failures)} failed")
+            print(
+                f"{size} workers replaced during {rollout.requests} requests, of which {len(rollout.failures)} failed"
+            )
             print(f"the busiest newcomer had {rollout.worst_share:.2f} times the mean load")
             print(f"no predecessor scored for more than {rollout.longest_stale:.1f} s after its successor started")
             assert not rollout.failures, rollout.failures[:3]

@@ -53,7 +53,8 @@ TEST_CASE("nats access: TLS checks the server's certificate and shows the client
   const std::string key = folder / "key.pem";
   const std::string make =
       "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=localhost "
-      "-addext subjectAltName=DNS:localhost,IP:127.0.0.1 -keyout " + key + " -out " + cert + " 2>/dev/null";
+      "-addext subjectAltName=DNS:localhost,IP:127.0.0.1 -keyout " +
+      key + " -out " + cert + " 2>/dev/null";
   REQUIRE(std::system(make.c_str()) == 0);
   const NatsServer server({"--tlsverify", "--tlscert", cert, "--tlskey", key, "--tlscacert", cert});
   NatsOptions options{.url = "tls://" + server.url().substr(7), .tls_cert_file = cert, .tls_key_file = key};
@@ -64,7 +65,8 @@ TEST_CASE("nats access: TLS checks the server's certificate and shows the client
 
 TEST_CASE("nats access: a subject that the permissions forbid is reported") {
   const TempDir folder;
-  write_file(folder / "nats.conf", "authorization { users = [{user: me, password: pw, permissions: {publish: allowed}}] }\n");
+  write_file(folder / "nats.conf",
+             "authorization { users = [{user: me, password: pw, permissions: {publish: allowed}}] }\n");
   const NatsServer server({"-c", folder / "nats.conf"});
   NatsConnection connection({.url = server.url(), .user = "me", .password = "pw"}, "test");
   connection.publish("forbidden", "");

@@ -59,17 +59,26 @@ class IndexBench:
         # Later rounds leave out the peers that were not within half again of the best one on any line.
         best = {figure: min(first[name][figure] for name in everyone[1:]) for figure in MEASURES.values()}
         close = [name for name in everyone[1:] if any(first[name][figure] <= 1.5 * best[figure] for figure in best)]
-        rounds = [first] + [{name: self.play(file, size, name) for name in ["kvatlas", *close]} for _ in range(1, self.runs)]
+        rounds = [first] + [
+            {name: self.play(file, size, name) for name in ["kvatlas", *close]} for _ in range(1, self.runs)
+        ]
         rows = {
             name: {figure: spread([each[name][figure] for each in rounds if name in each]) for figure in first[name]}
             for name in everyone
         }
-        winners = {ratio: min(close, key=lambda name: rows[name][MEASURES[ratio]]["median"]) for ratio in MEASURES}  # noqa: B023
+        winners = {ratio: min(close, key=lambda name: rows[name][MEASURES[ratio]]["median"]) for ratio in MEASURES}
         ratios = {
             ratio: spread([each[winners[ratio]][figure] / each["kvatlas"][figure] for each in rounds])
             for ratio, figure in MEASURES.items()
         }
-        return {"block_size": block_size, "placement": placement, **size, "contenders": rows, "best_peers": winners, "ratios": ratios}
+        return {
+            "block_size": block_size,
+            "placement": placement,
+            **size,
+            "contenders": rows,
+            "best_peers": winners,
+            "ratios": ratios,
+        }
 
     def compare(self, allocators: tuple[str, ...] = ALLOCATORS) -> dict[str, Any]:
         everyone = ["kvatlas", *(f"{peer}/{allocator}" for peer in PEERS for allocator in allocators)]
@@ -81,14 +90,20 @@ class IndexBench:
     def removal_shapes(self) -> dict[str, Any]:
         """Ours, a plain index with an entry for each block, and the quickest peer, by the way that removals arrive."""
         names = ("kvatlas", "plain", "smg-chain/system", "smg-chain/mimalloc")
-        shapes = {"batched": ("tail-first", "batched"), "single": ("tail-first", "single"), "head_first": ("head-first", "batched")}
+        shapes = {
+            "batched": ("tail-first", "batched"),
+            "single": ("tail-first", "single"),
+            "head_first": ("head-first", "batched"),
+        }
         report = {}
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "stream"
             for shape, (order, removals) in shapes.items():
                 print(f"index: {shape} removals", file=sys.stderr)
                 size = self.record(file, 16, "random", order)
-                rounds = [{name: self.play(file, size, name, removals, False) for name in names} for _ in range(self.runs)]
+                rounds = [
+                    {name: self.play(file, size, name, removals, False) for name in names} for _ in range(self.runs)
+                ]
                 report[shape] = {
                     name: {figure: spread([each[name][figure] for each in rounds]) for figure in rounds[0][name]}
                     for name in names

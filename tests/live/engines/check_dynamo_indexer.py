@@ -87,7 +87,9 @@ def test_replies_differ_only_where_explained(stage):
         pair.engine.send(*events)
         pair.settle()
         time.sleep(0.5)  # Dynamo applies lower tiers on other threads than the marker
-        ours, theirs = (reply.json for reply in pair.both("post", "/query", {"model_name": "m", "token_ids": A + B + C} | query))
+        ours, theirs = (
+            reply.json for reply in pair.both("post", "/query", {"model_name": "m", "token_ids": A + B + C} | query)
+        )
         tiers = tuple(worker.tiers(A + B + C, **query) for worker in pair.workers)
         if tiers[0] != tiers[1] or not has_all_of(ours, theirs):
             differences[name] = tiers
@@ -121,7 +123,9 @@ def test_a_client_finds_the_same_fields_and_statuses(stage):
         ("get", "/workers", None),
     ]:
         ours, theirs = pair.both(method, path, body)
-        if ours.status != theirs.status or not (ours.json.get("error") if theirs.status >= 400 else has_all_of(ours.json, theirs.json)):
+        if ours.status != theirs.status or not (
+            ours.json.get("error") if theirs.status >= 400 else has_all_of(ours.json, theirs.json)
+        ):
             differences.append((path, body, ours.status, ours.body, theirs.status, theirs.body))
     assert not differences, differences
 
@@ -139,5 +143,7 @@ def test_both_predict_a_recorded_engine(stage, name):
         for side, worker in enumerate(pair.workers):
             score = worker.score(record["token_ids"], lora_name=record["lora_name"], cache_salt=record["cache_salt"])
             right[side] += predicted_hit(score, record) == record["cached_tokens"]
-    traffic.report(f"{name}: of {requests} requests, kvatlas predicts {right[0]} exactly and Dynamo's indexer {right[1]}")
+    traffic.report(
+        f"{name}: of {requests} requests, kvatlas predicts {right[0]} exactly and Dynamo's indexer {right[1]}"
+    )
     assert right[0] == requests

@@ -16,11 +16,16 @@ REQUESTS, RECORDED = 200, 130
 def test_predictions_equal_cached_tokens(stage):
     ports = [free_port() for _ in range(3)]
     url = f"http://127.0.0.1:{ports[0]}"
-    source = SimpleNamespace(endpoint=f"tcp://127.0.0.1:{ports[1]}", replay_endpoint=f"tcp://127.0.0.1:{ports[2]}", dials=True)
+    source = SimpleNamespace(
+        endpoint=f"tcp://127.0.0.1:{ports[1]}", replay_endpoint=f"tcp://127.0.0.1:{ports[2]}", dials=True
+    )
     worker = Watched(stage.serve()).register(source)
     log = stage.folder / "vllm.log"
     command = [*shlex.split(os.environ["KVATLAS_VLLM_COMMAND"]), *map(str, ports)]
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True) as server:
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True) as server,
+    ):
 
         def is_up():
             assert server.poll() is None, log.read_text()[-3000:]

@@ -50,7 +50,10 @@ def test_later_turns_return_to_their_worker_and_hit(stage, servers):
     model = request("GET", f"{servers[0][0]}/v1/models").json["data"][0]["id"]
     for n, (url, events, replay) in enumerate(servers):
         worker = {"instance_id": n, "model_name": model, "url": url, "block_size": 16}
-        assert router.post("/register", worker | {"endpoint": events, "bind": True, "replay_endpoint": replay}).status == 201
+        assert (
+            router.post("/register", worker | {"endpoint": events, "bind": True, "replay_endpoint": replay}).status
+            == 201
+        )
     client = openai.OpenAI(base_url=f"{router.url}/v1", api_key="secret", max_retries=0)
     assert [card.id for card in client.models.list()] == [model]
     with pytest.raises(openai.AuthenticationError):
@@ -66,7 +69,9 @@ def test_later_turns_return_to_their_worker_and_hit(stage, servers):
             chats[n].append({"role": "user", "content": " ".join(rng.choices(WORDS, k=30))})
             worker, predicted, usage = take_turn(client, model, chats[n])
             cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
-            print(f"\nchat {n}: worker {worker}, {cached} of {usage.prompt_tokens} cached, {predicted} predicted", end="")
+            print(
+                f"\nchat {n}: worker {worker}, {cached} of {usage.prompt_tokens} cached, {predicted} predicted", end=""
+            )
             exact += predicted == cached
             if n in earlier:
                 home, prompt_tokens = earlier[n]

@@ -109,7 +109,8 @@ int run(std::span<char*> arguments) {
   fmt::print("{} batches store {} blocks and remove {}. CPU time for each stored block, median of {}:\n",
              stream.batches.size(), stream.stored_blocks, stream.removed_blocks, rounds);
   for (std::size_t pass = 0; pass < std::size(passes); ++pass) {
-    fmt::print("{:<36}{:6.1f} ns\n", passes[pass].first, percentile(seconds[pass], 50) * 1e9 / static_cast<double>(stream.stored_blocks));
+    fmt::print("{:<36}{:6.1f} ns\n", passes[pass].first,
+               percentile(seconds[pass], 50) * 1e9 / static_cast<double>(stream.stored_blocks));
   }
   return 0;
 }

@@ -26,7 +26,9 @@ constexpr std::size_t cache_chains = 65536 / chain_blocks;
 class Worker {
  public:
   Worker(const std::string& url, std::size_t number)
-      : publisher_({.nats = {.url = url}, .source = {.model = "m", .worker = std::to_string(number)}, .info = {.block_size = 16}}) {
+      : publisher_({.nats = {.url = url},
+                    .source = {.model = "m", .worker = std::to_string(number)},
+                    .info = {.block_size = 16}}) {
     while (chains_.size() < cache_chains) serve();
     if (!publisher_.flush(60s)) throw std::runtime_error("no nats-server answers at " + url);
   }
@@ -40,7 +42,8 @@ class Worker {
     std::vector<StoredBlock> chain(blocks);
     std::vector<LocalHash> prompt;
     std::vector<BlockName>& names = chains_.emplace_back();
-    for (StoredBlock& block : chain) block = {names.emplace_back(BlockName{random_()}), prompt.emplace_back(LocalHash{random_()})};
+    for (StoredBlock& block : chain)
+      block = {names.emplace_back(BlockName{random_()}), prompt.emplace_back(LocalHash{random_()})};
     publisher_.stored(Tier::device, std::nullopt, chain);
     return prompt;
   }
@@ -71,7 +74,8 @@ double seconds_until_exact(const Catalog& catalog, std::size_t workers) {
   const auto full_and_exact = [](const auto& source) {
     return source->vitals().state == SyncState::exact && source->vitals().blocks[0] == cache_chains * chain_blocks;
   };
-  return seconds_until([&] { return std::ranges::count_if(catalog.sources(), full_and_exact) == static_cast<long>(workers); }, 5ms);
+  return seconds_until(
+      [&] { return std::ranges::count_if(catalog.sources(), full_and_exact) == static_cast<long>(workers); }, 5ms);
 }
 
 void cold_start(const std::string& url) {
@@ -111,7 +115,8 @@ void delay(const std::string& url) {
     bare.push_back((wall_seconds() - start) * 1e6);
     std::this_thread::sleep_for(2ms);
   }
-  fmt::print("{{\"first_hit_p50_us\": {:.0f}, \"bare_message_p50_us\": {:.0f}}}\n", percentile(ours, 50), percentile(bare, 50));
+  fmt::print("{{\"first_hit_p50_us\": {:.0f}, \"bare_message_p50_us\": {:.0f}}}\n", percentile(ours, 50),
+             percentile(bare, 50));
 }
 
 /// 100,000 blocks a second are stored and as many removed, and a worker restarts every ten seconds.

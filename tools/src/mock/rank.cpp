@@ -55,7 +55,9 @@ struct Rank::Job {
 
 Rank::Rank(http::EventLoop& loop, const Options& options, std::uint32_t dp_rank)
     : options_(options),
-      bytes_(options.host_cache_tokens + options.disk_cache_tokens == 0 ? nullptr : std::make_unique<BlockBytes>(options, dp_rank)),
+      bytes_(options.host_cache_tokens + options.disk_cache_tokens == 0
+                 ? nullptr
+                 : std::make_unique<BlockBytes>(options, dp_rank)),
       blocks_(manager_options(options, dp_rank, bytes_.get())),
       serial_(std::uint64_t{std::random_device()()} << 32),
       timer_(loop) {}
