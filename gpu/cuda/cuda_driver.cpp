@@ -12,11 +12,20 @@ namespace {
 
 // A copy engine keeps the link busy with pieces of this size, so staging would gain nothing.
 constexpr std::size_t min_direct_piece_bytes = std::size_t{512} << 10;
+constexpr unsigned staging_warps = 8;
+// Enough reads in flight to fill a PCIe 5 link. More would only hold up the engine's kernels.
+constexpr Width reading_width{.thread_blocks = 2, .warps = 32};
+
+bool is_whole_words(const std::byte* base, std::size_t stride, std::size_t length) {
+  return (reinterpret_cast<std::uintptr_t>(base) | stride | length) % widest_word_bytes == 0;
+}
 
 class CudaBlocks final : public DeviceBlocks {
  public:
-  CudaBlocks(std::span<const Run> runs, int device) : runs_(runs.begin(), runs.end()), staging_(Staging::of(device)) {
+  CudaBlocks(std::span<const Run> runs, int device)
+      : device_(device), runs_(runs.begin(), runs.end()), staging_(Staging::of(device)) {
     for (const Run& run : runs) {
+      whole_words_ &= is_whole_words(run.base, run.stride, run.content.size());
       for (std::size_t at = 0; at < run.content.size(); at += tile_bytes) {
         tiles_.push_back({run.base + at, run.stride, static_cast<std::uint32_t>(run.content.begin + at),
                           static_cast<std::uint32_t>(std::min<std::size_t>(tile_bytes, run.content.size() - at))});
@@ -35,30 +44,47 @@ class CudaBlocks final : public DeviceBlocks {
                    const Fence& after) const override {
     return staging_->outward.run(moves, range, after, [&](cudaStream_t stream, const Run& chunk, auto part) {
       if (copied_directly(runs_, pinned, chunk.content, part, stream)) return;
-      launch(chunk, part, &BlockMove::from, stream);
+      gather(chunk, numbered(part, &BlockMove::to), stream);
       CopyBatch(pieces_of({&chunk, 1}, pinned, chunk.content), numbered(part, &BlockMove::from)).submit(stream);
     });
   }
 
   EventPtr from_host(std::span<const Run> pinned, std::span<const BlockMove> moves, ContentRange range,
                      const Fence& after) const override {
+    if (std::byte* const base = address_for_reading(pinned, range)) {
+      return staging_->reading.run(moves, range, after, [&](cudaStream_t stream, const Run& window, auto part) {
+        launch({base + window.content.begin, pinned.front().stride, window.content}, part, false, reading_width,
+               stream);
+      });
+    }
     return staging_->inward.run(moves, range, after, [&](cudaStream_t stream, const Run& chunk, auto part) {
       if (copied_directly(pinned, runs_, chunk.content, part, stream)) return;
       CopyBatch(pieces_of(pinned, {&chunk, 1}, chunk.content), numbered(part, &BlockMove::to)).submit(stream);
-      launch(chunk, part, &BlockMove::to, stream);
+      scatter(chunk, numbered(part, &BlockMove::from), stream);
     });
   }
 
   EventPtr to_device(const DeviceBlocks& target, std::span<const BlockMove> moves, ContentRange range,
                      const Fence& after) const override {
     return staging_->inward.run(moves, range, after, [&](cudaStream_t stream, const Run& chunk, auto part) {
-      launch(chunk, part, &BlockMove::from, stream);
-      static_cast<const CudaBlocks&>(target).launch(chunk, part, &BlockMove::to, stream);
+      gather(chunk, numbered(part, &BlockMove::to), stream);
+      static_cast<const CudaBlocks&>(target).scatter(chunk, numbered(part, &BlockMove::from), stream);
     });
   }
 
  private:
   using End = std::uint32_t BlockMove::*;
+
+  /// Where a kernel can read these host blocks itself, which spares the GPU's memory two of its three passes over them.
+  /// Null if that would be slow, or if a copy engine needs no staging either.
+  std::byte* address_for_reading(std::span<const Run> pinned, ContentRange range) const {
+    const Run& host = pinned.front();
+    if (pinned.size() > 1 || !whole_words_ || !is_whole_words(host.base, host.stride, range.begin | range.end) ||
+        host.content.size() / runs_.size() >= min_direct_piece_bytes) {
+      return nullptr;
+    }
+    return device_address_of(host.base, device_);
+  }
 
   static bool copied_directly(std::span<const Run> from, std::span<const Run> to, ContentRange range,
                               std::span<const BlockMove> moves, cudaStream_t stream) {
@@ -76,22 +102,32 @@ class CudaBlocks final : public DeviceBlocks {
     return result;
   }
 
-  /// Gathers our blocks if they are the moves' sources, and scatters them if they are the targets.
-  void launch(const Run& chunk, std::span<const BlockMove> moves, End ours, cudaStream_t stream) const {
+  void gather(const Run& chunk, std::span<const BlockMove> moves, cudaStream_t stream) const {
+    launch(chunk, moves, true, {staging_->multiprocessors, staging_warps}, stream);
+  }
+
+  void scatter(const Run& chunk, std::span<const BlockMove> moves, cudaStream_t stream) const {
+    launch(chunk, moves, false, {staging_->multiprocessors, staging_warps}, stream);
+  }
+
+  void launch(const Run& chunk, std::span<const BlockMove> moves, bool gather, Width width, cudaStream_t stream) const {
     const auto first = std::ranges::upper_bound(tiles_, chunk.content.begin, {}, &Tile::content) - 1;
     const auto last = std::ranges::lower_bound(tiles_, chunk.content.end, {}, &Tile::content);
     TileCopy copy{.tiles = reinterpret_cast<const Tile*>(device_tiles_.get()) + (first - tiles_.begin()),
                   .tile_count = static_cast<std::uint32_t>(last - first),
                   .begin = static_cast<std::uint32_t>(chunk.content.begin),
                   .end = static_cast<std::uint32_t>(chunk.content.end),
-                  .staging = chunk.base,
-                  .staging_stride = chunk.stride,
-                  .gather = ours == &BlockMove::from,
+                  .packed = chunk.base,
+                  .packed_stride = chunk.stride,
+                  .gather = gather,
                   .block_count = static_cast<std::uint32_t>(moves.size())};
-    std::ranges::transform(moves, copy.blocks, ours);
-    check(launch_tile_copy(copy, staging_->max_thread_blocks, stream), "launch the copy kernel");
+    std::ranges::transform(moves, copy.blocks, gather ? &BlockMove::from : &BlockMove::to);
+    std::ranges::transform(moves, copy.slots, gather ? &BlockMove::to : &BlockMove::from);
+    check(launch_tile_copy(copy, width, stream), "launch the copy kernel");
   }
 
+  int device_;
+  bool whole_words_ = true;
   std::vector<Run> runs_;
   std::shared_ptr<Staging> staging_;
   std::vector<Tile> tiles_;

@@ -98,6 +98,14 @@ Driver::Place place_of(const void* address) {
   return {Memory::ordinary, 0};
 }
 
+std::byte* device_address_of(std::byte* pinned, int device) {
+  const DeviceScope scope(device);
+  void* address = nullptr;
+  if (cudaHostGetDevicePointer(&address, pinned, 0) == cudaSuccess) return static_cast<std::byte*>(address);
+  cudaGetLastError();
+  return nullptr;
+}
+
 StreamPtr make_stream(int device, Priority priority) {
   const DeviceScope scope(device);
   int low = 0, high = 0;

@@ -31,6 +31,9 @@ class DeviceScope {
 /// Unlike the runtime's own query, this makes no context on GPU 0 as a side effect.
 Driver::Place place_of(const void* address);
 
+/// How a kernel on `device` addresses this pinned memory. Null if it cannot.
+std::byte* device_address_of(std::byte* pinned, int device);
+
 enum class Priority : std::uint8_t { low, high };
 
 using StreamPtr = std::shared_ptr<CUstream_st>;

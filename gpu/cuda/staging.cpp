@@ -15,10 +15,10 @@ constexpr std::size_t slot_alignment = 256;
 
 }  // namespace
 
-Lane::Lane(int device) : device_(device) {
-  for (std::size_t i = 0; i < chunks_per_lane; ++i) {
-    chunks_.push_back({allocate(chunk_bytes, device), make_stream(device, Priority::high)});
-  }
+Lane::Lane(int device, std::size_t chunks) : device_(device) {
+  do {
+    chunks_.push_back({chunks > 0 ? allocate(chunk_bytes, device) : nullptr, make_stream(device, Priority::high)});
+  } while (chunks_.size() < chunks);
 }
 
 EventPtr Lane::run(std::span<const BlockMove> moves, ContentRange range, const Fence& after, const Step& step) {
@@ -47,11 +47,11 @@ EventPtr Lane::run(std::span<const BlockMove> moves, ContentRange range, const F
   }
 }
 
-Staging::Staging(int device) : inward(device), outward(device) {
+Staging::Staging(int device) : inward(device, chunks_per_lane), outward(device, chunks_per_lane), reading(device, 0) {
   const DeviceScope scope(device);
-  int multiprocessors = 0;
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "examine the GPU");
-  max_thread_blocks = static_cast<unsigned>(multiprocessors);
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "examine the GPU");
+  multiprocessors = static_cast<unsigned>(count);
   check(load_tile_copy(), "load the copy kernel for this GPU");
 }
 

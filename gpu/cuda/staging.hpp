@@ -18,7 +18,8 @@ class Lane {
   /// Gives `stream` the work for these moves. The content that it should move of moves[i] belongs at `chunk.at(i)`.
   using Step = std::function<void(cudaStream_t stream, const Run& chunk, std::span<const BlockMove> moves)>;
 
-  explicit Lane(int device);
+  /// Without chunks, the steps all go to one stream and get no memory.
+  Lane(int device, std::size_t chunks);
 
   /// Splits a copy into steps that each fit a chunk. Keeps the promises of DeviceBlocks.
   EventPtr run(std::span<const BlockMove> moves, ContentRange range, const Fence& after, const Step& step);
@@ -42,7 +43,9 @@ struct Staging {
 
   Lane inward;
   Lane outward;
-  unsigned max_thread_blocks;
+  /// For kernels that read host memory themselves. One runs at a time.
+  Lane reading;
+  unsigned multiprocessors = 0;
 };
 
 }  // namespace kvatlas::gpu::cuda

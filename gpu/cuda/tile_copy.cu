@@ -4,7 +4,7 @@ namespace kvatlas::gpu::cuda {
 namespace {
 
 constexpr unsigned lanes = 32;
-constexpr unsigned warps = 8;
+constexpr unsigned max_warps = 32;
 
 /// Issues several loads before the first store. Blocks pass only once, so they should not displace others in the cache.
 template <typename Word>
@@ -24,16 +24,16 @@ __device__ void copy_words(std::byte* to, const std::byte* from, unsigned bytes,
   }
 }
 
-__global__ void __launch_bounds__(warps* lanes) copy_tiles(const __grid_constant__ TileCopy copy) {
-  const unsigned lane = threadIdx.x % lanes, items = copy.tile_count * copy.block_count;
+__global__ void __launch_bounds__(max_warps* lanes) copy_tiles(const __grid_constant__ TileCopy copy) {
+  const unsigned lane = threadIdx.x % lanes, warps = blockDim.x / lanes, items = copy.tile_count * copy.block_count;
   for (unsigned item = blockIdx.x * warps + threadIdx.x / lanes; item < items; item += gridDim.x * warps) {
     const unsigned i = item / copy.tile_count;
     const Tile tile = copy.tiles[item % copy.tile_count];
     const unsigned begin = max(tile.content, copy.begin), bytes = min(tile.content + tile.length, copy.end) - begin;
     std::byte* scattered = tile.base + copy.blocks[i] * tile.stride + (begin - tile.content);
-    std::byte* staged = copy.staging + i * copy.staging_stride + (begin - copy.begin);
-    std::byte* to = copy.gather ? staged : scattered;
-    const std::byte* from = copy.gather ? scattered : staged;
+    std::byte* packed = copy.packed + copy.slots[i] * copy.packed_stride + (begin - copy.begin);
+    std::byte* to = copy.gather ? packed : scattered;
+    const std::byte* from = copy.gather ? scattered : packed;
     const auto bits = reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from) | bytes;
     if (bits % sizeof(uint4) == 0) {
       copy_words<uint4>(to, from, bytes, lane);
@@ -52,9 +52,9 @@ cudaError_t load_tile_copy() {
   return cudaFuncGetAttributes(&attributes, copy_tiles);
 }
 
-cudaError_t launch_tile_copy(const TileCopy& copy, unsigned max_thread_blocks, cudaStream_t stream) {
-  const unsigned needed = (copy.tile_count * copy.block_count + warps - 1) / warps;
-  copy_tiles<<<min(needed, max_thread_blocks), warps * lanes, 0, stream>>>(copy);
+cudaError_t launch_tile_copy(const TileCopy& copy, Width width, cudaStream_t stream) {
+  const unsigned needed = (copy.tile_count * copy.block_count + width.warps - 1) / width.warps;
+  copy_tiles<<<min(needed, width.thread_blocks), width.warps * lanes, 0, stream>>>(copy);
   return cudaGetLastError();
 }
 
