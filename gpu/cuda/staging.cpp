@@ -29,7 +29,8 @@ EventPtr Lane::run(std::span<const BlockMove> moves, ContentRange range, const F
     for (std::size_t begin = range.begin; begin < range.end; begin += chunk_bytes) {
       const ContentRange window{begin, std::min(begin + chunk_bytes, range.end)};
       const std::size_t stride = round_up(window.size(), slot_alignment);
-      const std::size_t per_chunk = std::min<std::size_t>(chunk_bytes / stride, max_launch_blocks);
+      const std::size_t room = chunks_.front().memory ? chunk_bytes / stride : max_launch_blocks;
+      const std::size_t per_chunk = std::min<std::size_t>(room, max_launch_blocks);
       for (std::size_t first = 0; first < moves.size(); first += per_chunk) {
         const Chunk& chunk = chunks_[next_++ % chunks_.size()];
         if (used.size() < chunks_.size()) {

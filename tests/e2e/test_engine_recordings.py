@@ -1,4 +1,4 @@
-"""Streams that real engines sent, with the hits that they reported. tests/live/ records those in tests/data/engines/."""
+"""Streams that real engines sent, with the hits that they reported. The checks in tests/live/ record them."""
 
 import base64
 import gzip

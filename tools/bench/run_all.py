@@ -58,8 +58,10 @@ def parts(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
     dynamo = os.environ["KVATLAS_DYNAMO_PYTHON"]
     return {
         "index": index.compare,
-        "service": lambda: run_json(sys.executable, HERE / "service/compare.py", "--dynamo-python", dynamo, *passed),
-        "proxy": lambda: run_json(sys.executable, HERE / "proxy/compare.py", *passed),
+        "service": lambda: run_json(
+            sys.executable, HERE / "service/service_peers.py", "--dynamo-python", dynamo, *passed
+        ),
+        "proxy": lambda: run_json(sys.executable, HERE / "proxy/proxy_peers.py", *passed),
         "removals": index.removal_shapes,
         "growth": lambda: run_json(index.program, "growth", trace),
         "extremes": lambda: run_json(index.program, "extremes"),

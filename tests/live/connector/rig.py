@@ -1,7 +1,7 @@
 """vLLM's own scheduler, cache manager and KV tensors, with the connector on both sides and a made-up model.
 
 The model writes into each token's place a number that depends on all that the real keys would: the tokens so far, the
-adapter, the salt, the images, the rank, the layer and the head. Before a request goes on, all of its places are checked.
+adapter, the salt, the images, the rank, the layer and the head. Before a request goes on, all its places are checked.
 """
 
 import copy

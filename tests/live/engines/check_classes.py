@@ -64,9 +64,8 @@ def run(stage, kind, variant, allowed_excess=0):
             soon(lambda: direct.status()["batches"] == driver.batches)
             query = query_of(request)
             score = direct.score(**query)
-            soon(
-                lambda: relayed.status().get("blocks") == direct.status()["blocks"] and relayed.score(**query) == score
-            )  # noqa: B023
+            soon(lambda: relayed.status().get("blocks") == direct.status()["blocks"])
+            soon(lambda query=query, score=score: relayed.score(**query) == score)
             served.append((request, driver.batches))
             request["cached_tokens"], predicted = driver.send(request), predicted_hit(score, request)
             assert 0 <= predicted - request["cached_tokens"] <= allowed_excess, request
@@ -79,9 +78,8 @@ def run(stage, kind, variant, allowed_excess=0):
         soon(lambda: direct.status()["state"] == relayed.status()["state"] == "exact")
         status = direct.status()
     assert hits > len(served) / 4 and status["removed_blocks"] > 100 and status["restarts"] == 0
-    traffic.report(
-        f"{name}: {exact} of {len(served)} exact, {hits} hits, {status['removed_blocks']} evictions, skipped {status['skipped']}"
-    )
+    events = f"{status['removed_blocks']} evictions, skipped {status['skipped']}"
+    traffic.report(f"{name}: {exact} of {len(served)} exact, {hits} hits, {events}")
 
 
 @pytest.mark.parametrize(("variant", "allowed_excess"), [("plain", 0), ("bytes", 0), ("hybrid", 1024)])
