@@ -48,10 +48,15 @@ def active(service):
 
 
 def await_exact(service, *ids):
-    def exact():
-        return {name for name, worker in workers(service).items() if worker["ranks"][0]["state"] == "exact"}
+    def exceptions():
+        ranks = {name: worker["ranks"][0] for name, worker in workers(service).items()}
+        exact = {name for name, rank in ranks.items() if rank["state"] == "exact"}
+        return {name: ranks.get(name) for name in exact ^ set(ids)}
 
-    eventually(lambda: exact() == set(ids))
+    try:
+        eventually(lambda: not exceptions())
+    except AssertionError as error:
+        raise AssertionError(f"not as expected: {exceptions()}") from error
 
 
 def complete(server, prompt, **options):

@@ -9,14 +9,34 @@ ISOLATED = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
 MOUNT = 'mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && shift 2 && exec "$@"'
 
 
-def test_workers_follow_the_addresses_of_a_name(stage, tmp_path):
-    hosts, sources = tmp_path / "hosts", tmp_path / "nsswitch.conf"
-    hosts.write_text("")
-    sources.write_text("hosts: files\n")
-    isolated = [*ISOLATED, MOUNT, "-", hosts, sources]
-    if subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("this user may not make a mount namespace")
+@pytest.fixture
+def hosts(tmp_path):
+    path = tmp_path / "hosts"
+    path.write_text("")
+    return path
 
+
+@pytest.fixture
+def isolated(hosts, tmp_path):
+    """The start of a command that resolves names by `hosts` alone."""
+    sources = tmp_path / "nsswitch.conf"
+    sources.write_text("hosts: files\n")
+    command = [*ISOLATED, MOUNT, "-", hosts, sources]
+    if subprocess.run([*command, "true"], capture_output=True).returncode:
+        pytest.skip("this user may not make a mount namespace")
+    return command
+
+
+def test_a_replica_is_not_ready_before_a_slow_name_service_has_answered(stage, hosts, isolated):
+    hosts.write_text("127.0.0.9 other.test\n" * 2_000_000 + "127.0.0.2 engines.test\n")
+    port = free_port()
+    flags = ["--discover", f"http://engines.test:{free_port()}", "--model", "m", "--listen", f"127.0.0.1:{port}"]
+    router = stage.start(*isolated, KVATLAS, "serve", *flags, port=port)
+    eventually(lambda: router.get("/ready").status == 200)
+    assert len(router.get("/workers").json) == 1
+
+
+def test_workers_follow_the_addresses_of_a_name(stage, hosts, isolated):
     port, own_port = free_port(), free_port()
     engines = {}
     for address in ("127.0.0.2", "127.0.0.3"):

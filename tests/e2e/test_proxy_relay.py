@@ -183,6 +183,28 @@ def test_health_checks_take_a_worker_out_and_bring_it_back(stage, fake):
     assert router.post(COMPLETIONS, PROMPT | {"model": "other"}).status == 404
 
 
+def test_a_model_whose_last_worker_has_left_is_unavailable_and_not_unknown(stage, fake):
+    router = stage.serve()
+    fake(router, "leaving")
+    fake(router, "staying", model="other")
+    assert router.post(COMPLETIONS, PROMPT).status == 200
+    assert router.post("/unregister", {"instance_id": "leaving", "model_name": "m"}).status == 200
+    reply = router.post(COMPLETIONS, PROMPT)
+    assert reply.status == 503 and reply.headers["retry-after"]
+    assert router.post(COMPLETIONS, PROMPT | {"model": "misspelt"}).status == 404
+
+
+@pytest.mark.parametrize(
+    ("given", "prefix"), [("/v1", ""), ("/v1/", ""), ("/engine/v1", "/engine"), ("/dev1", "/dev1")]
+)
+def test_a_workers_url_may_be_the_base_url_of_an_openai_client(stage, fake, given, prefix):
+    router, worker = stage.serve(), fake(None)
+    register(router, "w", worker.url + given)
+    assert router.post(COMPLETIONS, PROMPT).status == 200
+    assert worker.got(prefix + COMPLETIONS)
+    eventually(lambda: worker.got(prefix + "/health"))
+
+
 def test_sigterm_lets_a_stream_finish(stage, fake):
     router, go = stage.serve(), threading.Event()
     fake(router, routes={COMPLETIONS: lambda h: (h.begin(), h.chunk(b"one"), go.wait(), h.chunk(b"two"), h.chunk(b""))})

@@ -1,8 +1,9 @@
 """Several replicas, and workers that come and go."""
 
 import signal
+import threading
 
-from fake_engine import start_relay
+from fake_engine import A, local_endpoint, start_relay, stored
 from harness import eventually, free_port
 from service_api import active, await_exact, choosable, complete, register, reserve, scores, warnings, workers
 from streams import metric
@@ -103,6 +104,19 @@ def test_ready_waits_for_the_first_sync_and_a_replica_follows_only_its_models(st
     service.signal(signal.SIGTERM)
     eventually(lambda: service.get("/ready").status == 503)
     complete(service, PROMPT)
+
+
+def test_ready_waits_for_an_engines_replay_but_not_for_an_engine_that_is_down(stage, engines):
+    engine, release = engines(), threading.Event()
+    engine.send(stored([1], A))
+    engine.tamper = lambda messages: messages if release.is_set() else []
+    listed = f"up={engine.endpoint}+{engine.replay_endpoint},down={local_endpoint()}+{local_endpoint()}"
+    service = stage.serve("--model", "m", "--workers", listed, "--ready-timeout", "10m")
+    eventually(lambda: engine.requests)
+    assert service.get("/ready").status == 503
+    release.set()
+    eventually(lambda: service.get("/ready").status == 200)
+    assert scores(service, A) == {"up": 4}
 
 
 def test_a_silent_worker_gets_no_traffic_unless_all_are_silent_and_healthy(stage, engines):

@@ -50,6 +50,7 @@ def test_default_policy_on_the_conversation_trace():
         "documents",
         "chat --no-stream",
         "chat --worker-speeds 1,0.5",
+        "chat --workers 64",
         "long-outputs --workers 64",
     ],
 )
@@ -135,12 +136,20 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path):
     assert simulate("--trace", saved) == simulate("--trace", "-", stdin="".join(lines))
 
 
+def test_whole_numbers_may_be_written_with_a_point():
+    lines = line(0, [1, 2]) + line(9000, [1, 2, 3])
+    assert alone(re.sub(r"\d+", r"\g<0>.0", lines)) == alone(lines)
+
+
 @pytest.mark.parametrize(
     ("trace", "flags", "status", "message"),
     [
         ("", [], 1, "holds no requests"),
         (line(0, [1]) + "oops\n", [], 1, "line 2"),
         (line(0, [1]).replace("512", "-5"), [], 1, '"input_length" must be'),
+        (line(0, [1]).replace("512", "511.5"), [], 1, '"input_length" must be'),
+        (line(0, [2.0**60]), [], 1, '"hash_ids" must be'),
+        ("[\n" + line(0, [1]) + "]\n", [], 1, "JSON array"),
         (line(0, [1]).replace("512", "9000"), [], 1, "need 18 hash ids"),
         (line(0, [1]), ["--policy", "best"], 2, "round-robin"),
         (line(0, [1]), ["--workers", 0], 2, "--workers"),

@@ -16,7 +16,10 @@ bool round_trips(std::string_view text) {
 std::optional<http::Url> parse_if_valid(const std::string& url) {
   if (url.empty()) return std::nullopt;
   try {
-    return http::Url::parse(url);
+    http::Url address = http::Url::parse(url);
+    // OpenAI's clients take a base URL that ends in /v1, and the paths that are added here bring their own.
+    if (address.path.ends_with("/v1")) address.path.resize(address.path.rfind('/'));
+    return address;
   } catch (const std::invalid_argument&) {
     return std::nullopt;
   }

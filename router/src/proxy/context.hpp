@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "router/src/http/server.hpp"
+#include "router/src/proxy/recent_models.hpp"
 #include "router/src/proxy/response_homes.hpp"
 #include "router/src/proxy/tokenizer.hpp"
 
@@ -32,6 +33,7 @@ struct Context {
   Dispatcher& dispatcher;
   Tokenizer tokenizer;
   ResponseHomes homes;
+  RecentModels recent_models;
   /// One for each loop.
   std::vector<std::unique_ptr<http::Client>> clients;
 

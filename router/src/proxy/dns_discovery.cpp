@@ -9,14 +9,18 @@
 namespace kvatlas {
 
 DnsDiscovery::DnsDiscovery(std::string name, Duration interval, Listener listener)
-    : name_(std::move(name)), listener_(std::move(listener)), thread_([this, interval](const std::stop_token& stop) {
-        std::condition_variable_any sleeper;
-        while (!stop.stop_requested()) {
-          look_up();
-          std::unique_lock lock(mutex_);
-          sleeper.wait_for(lock, stop, interval, [] { return false; });
-        }
-      }) {}
+    : name_(std::move(name)), listener_(std::move(listener)) {
+  look_up();
+  thread_ = std::jthread([this, interval](const std::stop_token& stop) {
+    std::condition_variable_any sleeper;
+    while (true) {
+      std::unique_lock lock(mutex_);
+      if (sleeper.wait_for(lock, stop, interval, [&] { return stop.stop_requested(); })) return;
+      lock.unlock();
+      look_up();
+    }
+  });
+}
 
 std::string DnsDiscovery::problem() const {
   const std::lock_guard lock(mutex_);

@@ -17,6 +17,7 @@ class DnsDiscovery {
   /// service gives no answer it is not called, so the workers stay.
   using Listener = std::function<void(const std::vector<std::string>& addresses)>;
 
+  /// Makes the first attempt itself, so that a new replica is not ready before it has looked for its workers.
   DnsDiscovery(std::string name, Duration interval, Listener listener);
 
   /// Why the last attempt found no address; empty if it found some.

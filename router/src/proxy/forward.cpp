@@ -116,7 +116,12 @@ class Forward final : http::ReplyReader {
   void dispatch() {
     try {
       Choice choice = choose();
-      if (!choice) return refuse(choice.status, choice.refusal);
+      const std::string_view group = context_.routing_group(request());
+      if (!choice) {
+        const bool has_left = choice.status == 404 && context_.recent_models.contains(prompt_.model, group, now());
+        return refuse(has_left ? 503 : choice.status, choice.refusal);
+      }
+      context_.recent_models.note(choice.member->key().model, group, now());
       context_.options.shadow ? score(std::move(choice)) : send(std::move(choice));
     } catch (const std::exception& error) {
       refuse(500, fmt::format("internal error: {}", error.what()));

@@ -8,7 +8,8 @@ import openai
 import pytest
 from harness import eventually, free_port, request
 
-CHATS, TURNS = 4, 3
+# The first four chats stay together, since their common first block is not yet known to be widely shared.
+CHATS, TURNS = 7, 3
 WORDS = ["river", "stone", "cloud", "apple", "seven", "green", "house", "light", "north", "paper"]
 
 
@@ -66,7 +67,7 @@ def test_later_turns_return_to_their_worker_and_hit(stage, servers):
     earlier, exact = {}, 0
     for _ in range(TURNS):
         for n in rng.sample(range(CHATS), CHATS):
-            chats[n].append({"role": "user", "content": " ".join(rng.choices(WORDS, k=30))})
+            chats[n].append({"role": "user", "content": " ".join([WORDS[n], *rng.choices(WORDS, k=29)])})
             worker, predicted, usage = take_turn(client, model, chats[n])
             cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
             print(

@@ -21,8 +21,9 @@ std::string find_nats_server() {
     if (std::string program = folder + "/nats-server"; access(program.c_str(), X_OK) == 0) return program;
   }
   throw std::runtime_error(
-      "the demo needs nats-server, which is not on the PATH. Install it with `sudo apt install nats-server` or "
-      "`conda install -c conda-forge nats-server`, or get it from https://nats.io/download/");
+      "the demo needs nats-server, which is not on the PATH. On Debian or Ubuntu, install it with `sudo apt install "
+      "nats-server`. Elsewhere, get it from https://nats.io/download/, or run `go install "
+      "github.com/nats-io/nats-server/v2@latest` and put ~/go/bin on the PATH");
 }
 
 std::string address(int port) { return fmt::format("127.0.0.1:{}", port); }

@@ -19,12 +19,22 @@ constexpr double max_timestamp_ms = 1e14;
 /// Ten years, which keeps a simulated clock within its range.
 constexpr double max_span_ms = 3.2e11;
 
+/// Data frames write integers as 512.0. Beyond 2^53 such a number may have been rounded.
+std::optional<std::uint64_t> integer_bits(simdjson::dom::element item) {
+  if (item.is_uint64()) return item.get_uint64().value_unsafe();
+  if (item.is_int64()) return static_cast<std::uint64_t>(item.get_int64().value_unsafe());
+  double number = 0;
+  if (item.get(number) || number != std::floor(number) || std::abs(number) >= 0x1p53) return std::nullopt;
+  return static_cast<std::uint64_t>(static_cast<std::int64_t>(number));
+}
+
 std::uint32_t read_length(simdjson::dom::object line, std::string_view name, std::uint64_t least) {
-  std::uint64_t length = 0;
-  if (line[name].get(length) || length < least || length > max_trace_tokens) {
+  simdjson::dom::element item;
+  const std::optional<std::uint64_t> length = line[name].get(item) ? std::nullopt : integer_bits(item);
+  if (!length || *length < least || *length > max_trace_tokens) {
     throw DecodeError(fmt::format("\"{}\" must be an integer from {} to {}", name, least, max_trace_tokens));
   }
-  return static_cast<std::uint32_t>(length);
+  return static_cast<std::uint32_t>(*length);
 }
 
 std::vector<std::uint64_t> read_ids(simdjson::dom::object line) {
@@ -33,13 +43,9 @@ std::vector<std::uint64_t> read_ids(simdjson::dom::object line) {
   std::vector<std::uint64_t> ids;
   ids.reserve(list.size() + 1);
   for (const simdjson::dom::element item : list) {
-    if (item.is_uint64()) {
-      ids.push_back(item.get_uint64().value_unsafe());
-    } else if (item.is_int64()) {
-      ids.push_back(static_cast<std::uint64_t>(item.get_int64().value_unsafe()));
-    } else {
-      throw DecodeError("\"hash_ids\" must be an array of integers");
-    }
+    const std::optional<std::uint64_t> id = integer_bits(item);
+    if (!id) throw DecodeError("\"hash_ids\" must be an array of integers");
+    ids.push_back(*id);
   }
   return ids;
 }
@@ -82,6 +88,7 @@ Trace read_trace(const std::string& path) {
   while (const std::optional<Line> line = reader.next()) {
     try {
       if (line->too_long) throw DecodeError("it is too long");
+      if (line->text.starts_with('[')) throw DecodeError("it starts a JSON array; `jq -c '.[]'` makes lines of one");
       simdjson::dom::element value;
       if (parser.parse(line->text.data(), line->text.size(), false).get(value)) {
         if (!line->unterminated || trace.empty()) throw DecodeError("it is not JSON");
