@@ -98,6 +98,8 @@ def test_the_relay_refuses_bad_flags_and_a_file_that_is_no_checkpoint(stage, tmp
     command = ["relay", "--nats", stage.nats().url, "--worker", "w", "--model", "m", "--endpoint"]
     for flags, message in [
         ([local_endpoint(), "--checkpoint", notes], "is not a checkpoint"),
+        ([local_endpoint(), "--checkpoint", tmp_path], "is not a regular file"),
+        ([local_endpoint(), "--url", "127.0.0.1:8000"], "http://"),
         (["localhost:5557"], "tcp://HOST:PORT"),
         ([local_endpoint(), "--engine", "other"], "sglang"),
     ]:

@@ -84,6 +84,11 @@ def test_until_takes_a_span(log, until, expected):
     assert scores(log, *DYNAMO, "--until", until) == expected
 
 
+def test_a_timestamp_without_its_unit_gets_a_warning(log):
+    assert "write 1500ms" in kvatlas("replay", log, "--until", 1500).stderr
+    assert kvatlas("replay", log, "--until", 1).stderr == kvatlas("replay", log, "--until", "1h").stderr == ""
+
+
 @pytest.mark.parametrize("until", ["2026-03-01T12:00:01.25Z", "2026-03-01 13:00:02+01:00", "1772366402", "2s"])
 def test_until_takes_a_time(until):
     assert scores(GOLDEN, "--until", until) == {"w1": 12}
@@ -111,7 +116,7 @@ def test_a_damaged_line_is_named_and_the_rest_is_read(tmp_path):
     log = write(tmp_path / "log", [LINES[0], "\n", LINES[2][:40] + "\n", dynamo_line(1, 7, 1, {"stored": 3}), LINES[1]])
     assert scores(log, *DYNAMO, status=1) == {"7": 12}
     errors = kvatlas("replay", log).stderr
-    assert f"{log}: line 3: " in errors and f"{log}: line 4: " in errors
+    assert f"{log}: line 3: " in errors and f"{log}: line 4: the event lacks its data, blocks" in errors
 
 
 @pytest.mark.parametrize("compress", [False, True])

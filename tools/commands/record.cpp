@@ -1,6 +1,7 @@
 #include "tools/src/logs/record.hpp"
 
 #include <kvatlas/events/hashing.hpp>
+#include <kvatlas/events/source.hpp>
 
 #include <stdexcept>
 
@@ -18,6 +19,8 @@ void check(const logs::RecordOptions& options, const std::vector<const cli::Opti
       throw std::invalid_argument("the flags under \"An engine's stream\" in --help need --endpoint");
     }
   }
+  validate(SourceKey{.model = options.model.empty() ? "any" : options.model,
+                     .worker = options.worker.empty() ? "any" : options.worker});
   if (options.raw && !options.address.replay_endpoint.empty()) {
     throw std::invalid_argument("--raw keeps only the live messages, so it cannot use --replay-endpoint");
   }
@@ -51,7 +54,7 @@ const cli::Registration registration(
           &command.option("--worker", options.worker, "ID", "Its name in the log; by default from its topic, or 0"),
           &command
                .option("--block-size", options.engine.block_size, "N",
-                       "Tokens in a block; learnt from the events by default")
+                       "Tokens in a block; learned from the events by default")
                .range(1, max_block_size),
           &command.flag("--raw", options.raw, "Keep its messages as they came, with the prompts' tokens")};
 

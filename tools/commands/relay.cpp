@@ -59,7 +59,7 @@ void declare(cli::Command& command) {
   command
       .option("--block-size", flags.relay.engine.block_size, "N", "Tokens in a block, if not learned from the events")
       .range(1, max_block_size);
-  command.option("--copies", flags.copies, "HOW", "Whether two stores need two removals; by default only for vLLM")
+  command.option("--copies", flags.copies, "HOW", "For a block stored twice; by default counted only for vLLM")
       .choices({"count", "ignore"});
 
   command.heading("Restarts");

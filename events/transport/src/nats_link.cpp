@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "events/transport/src/log.hpp"
+#include "events/transport/src/nats_credentials.hpp"
 
 namespace kvatlas {
 namespace {
@@ -56,8 +57,7 @@ OptionsHandle make_options(const NatsOptions& options) {
   if (!options.token.empty()) natsOptions_SetToken(raw, options.token.c_str());
   if (!options.user.empty()) natsOptions_SetUserInfo(raw, options.user.c_str(), options.password.c_str());
   if (!options.credentials_file.empty()) {
-    require(natsOptions_SetUserCredentialsFromFiles(raw, options.credentials_file.c_str(), nullptr),
-            options.credentials_file);
+    require(use_credentials_file(raw, options.credentials_file), options.credentials_file);
   }
   if (wants_tls(options)) require(natsOptions_SetSecure(raw, true), "TLS");
   if (!options.tls_ca_file.empty()) {
@@ -156,6 +156,7 @@ void check_nats_options(const NatsOptions& options) {
     throw std::invalid_argument("a NATS client certificate and its key must be given together");
   }
   if (options.user.empty() && !options.password.empty()) throw std::invalid_argument("a NATS password needs a user");
+  if (!options.credentials_file.empty()) check_credentials_file(options.credentials_file);
   make_options(options);
   nats_ReleaseThreadMemory();
 }

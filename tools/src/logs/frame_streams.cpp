@@ -65,16 +65,25 @@ void FrameStream::pass_on() {
   }
 }
 
-FrameStream& FrameStreams::stream_of(const LogRecord& frames) {
-  if (can_replay_ && only() != nullptr) return *only();
-  const SourceKey key = source_of(frames);
+void FrameStreams::live(const LogRecord& frames, Time now) {
+  const std::uint64_t sequence = frames.sequence.value();
+  if (can_replay_ && only() != nullptr) return only()->live(sequence, frames.payload, now);
+
+  SourceKey key = source_of(frames);
   EngineOptions options = options_;
   options.kind = frames.engine.value_or(options.kind);
-  return streams_.try_emplace(key, state_, key, options, can_replay_).first->second;
-}
+  const auto [found, is_new] = streams_.try_emplace(key, state_, key, options, can_replay_);
+  FrameStream& owner = found->second;
+  key.dp_rank = 0;
+  Ranks& ranks = workers_[key];
+  if (is_new) ranks.streams.push_back(&owner);
 
-void FrameStreams::live(const LogRecord& frames, Time now) {
-  stream_of(frames).live(frames.sequence.value(), frames.payload, now);
+  if (ranks.numbering.is_shared(sequence, ranks.streams.size()) && batch_rank(frames.payload)) {
+    for (FrameStream* other : ranks.streams) {
+      if (other != &owner && other->knows_rank()) other->live(sequence, frames.payload, now);
+    }
+  }
+  owner.live(sequence, frames.payload, now);
 }
 
 }  // namespace kvatlas::logs

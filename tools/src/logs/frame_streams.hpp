@@ -2,6 +2,7 @@
 #pragma once
 
 #include "events/src/engine/engine_stream.hpp"
+#include "events/src/engine/rank_numbering.hpp"
 #include "tools/src/logs/log_state.hpp"
 
 namespace kvatlas::logs {
@@ -17,6 +18,7 @@ class FrameStream {
   void replayed(std::uint64_t sequence, std::string_view payload, Time now);
   std::optional<std::uint64_t> tick(Time now);
   void link_lost() { stream_.link_lost(); }
+  bool knows_rank() const { return stream_.rank().has_value(); }
 
  private:
   void pass_on();
@@ -44,12 +46,18 @@ class FrameStreams {
   FrameStream* only() { return streams_.size() == 1 ? &streams_.begin()->second : nullptr; }
 
  private:
-  FrameStream& stream_of(const LogRecord& frames);
+  /// The ranks of one worker that have been heard.
+  struct Ranks {
+    std::vector<FrameStream*> streams;
+    RankNumbering numbering;
+  };
 
   LogState& state_;
   const EngineOptions options_;
   const bool can_replay_;
   std::map<SourceKey, FrameStream> streams_;
+  /// By the key of rank 0.
+  std::map<SourceKey, Ranks> workers_;
 };
 
 }  // namespace kvatlas::logs

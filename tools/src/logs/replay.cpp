@@ -124,6 +124,11 @@ class Replay {
         input_->reject(error.what());
       }
     }
+    // Dynamo's timestamps are in milliseconds, and one that is copied from a log has no unit.
+    if (const std::string& until = options_.until;
+        !until.empty() && until.find_first_not_of("0123456789") == std::string::npos) {
+      log::warn("the whole log is within --until {0}, which is in seconds; for milliseconds write {0}ms", until);
+    }
   }
 
   /// False if the replay was stopped.

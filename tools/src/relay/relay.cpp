@@ -4,6 +4,7 @@
 
 #include "events/src/engine/checkpoint.hpp"
 #include "events/transport/src/log.hpp"
+#include "router/src/http/address.hpp"
 #include "tools/src/relay/checkpoint_file.hpp"
 
 namespace kvatlas {
@@ -20,6 +21,15 @@ constexpr int save_time_share = 50;
 
 Relay::Relay(RelayOptions options) : options_(std::move(options)) {
   PublisherOptions& publisher = options_.publisher;
+  if (!publisher.info.url.empty()) http::Url::parse(publisher.info.url);
+  // Saving replaces whatever has the name, even /dev/null.
+  std::error_code unknown;
+  if (const auto status = std::filesystem::status(options_.checkpoint, unknown);
+      exists(status) && !is_regular_file(status)) {
+    throw std::invalid_argument(
+        fmt::format("{} is not a regular file; give --checkpoint a file's path, or use --no-checkpoint",
+                    options_.checkpoint.string()));
+  }
   publisher.count_copies = options_.engine.counts_copies();
   publisher.info.block_size = options_.engine.block_size;
   publisher.info.in_engine = false;

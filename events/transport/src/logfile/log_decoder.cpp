@@ -115,7 +115,9 @@ LogRecord from_dynamo(const RouterEvent& event, std::optional<std::uint64_t> tim
   if (timestamp_ms) record.time = LogTime(std::chrono::milliseconds(*timestamp_ms));
   record.source.worker = event.worker;
   record.source.dp_rank = event.dp_rank;
-  if (event.skip == Skip::malformed_event) throw DecodeError("the event is malformed");
+  if (event.skip == Skip::malformed_event) {
+    throw DecodeError("the event lacks its data, blocks or block_hashes, or has a hash that is not a 64-bit integer");
+  }
   event.play(record.events);
   return record;
 }

@@ -52,10 +52,9 @@ void EngineFollower::receive(const ZmqMessage& message, Time now) {
   if (!message.fault.empty()) return first.undecodable(std::string(message.fault));
 
   Lane& owner = lane_of(batch_rank(message.payload, first.rank()));
-  if (lanes_.size() > 1 && last_sequence_ && message.sequence != *last_sequence_ + 1) one_sequence_ = false;
-  last_sequence_ = message.sequence;
+  const bool shared = numbering_.is_shared(message.sequence, lanes_.size());
   for (Lane& lane : lanes_) {
-    if (&lane == &owner || one_sequence_) lane.stream->live(message.sequence, message.payload, now, lane.events);
+    if (&lane == &owner || shared) lane.stream->live(message.sequence, message.payload, now, lane.events);
   }
 }
 
@@ -71,7 +70,7 @@ void EngineFollower::start_over() {
   }
   link = {};
   peer.reset();
-  last_sequence_.reset();
+  numbering_ = {};
 }
 
 void EngineFollower::report(Time now) {

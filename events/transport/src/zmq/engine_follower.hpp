@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "events/src/engine/engine_stream.hpp"
+#include "events/src/engine/rank_numbering.hpp"
 #include "events/transport/src/zmq/engine_address.hpp"
 #include "events/transport/src/zmq/socket_turns.hpp"
 #include "events/transport/src/zmq/zmq_socket.hpp"
@@ -74,9 +75,7 @@ class EngineFollower {
   const Listener listener_;
   std::vector<Lane> lanes_;
   std::unique_ptr<ZmqReplayClient> replay_;
-  std::optional<std::uint64_t> last_sequence_;
-  /// Whether all the ranks on this socket count their batches together, as they do behind a proxy that renumbers.
-  bool one_sequence_ = true;
+  RankNumbering numbering_;
 };
 
 }  // namespace kvatlas

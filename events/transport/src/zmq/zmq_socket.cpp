@@ -293,6 +293,7 @@ bool ZmqReplayClient::read(const ZmqHandler& handle) {
       message.fault = "a replayed message has neither three nor four frames";
       return message;
     }
+    if (count == 4) message.topic = impl_->socket.frames[1].to_string_view();
     impl_->socket.read_batch(count, message);
     if (message.fault.empty() && message.payload.empty()) message.sequence = EngineStream::end_of_replay;
     if (message.sequence == EngineStream::end_of_replay) impl_->busy = false;
