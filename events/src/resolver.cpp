@@ -7,7 +7,7 @@ namespace kvatlas {
 
 void Resolver::stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) {
   totals_.stored_blocks += blocks.size();
-  if (parent && !local_of(*parent)) {
+  if (!prepare(parent, blocks)) {
     blocks = wait_for_parent(tier, *parent, blocks);
     if (blocks.empty()) return;
     parent = blocks.front().name;

@@ -36,6 +36,10 @@ class Resolver : public EventSink {
 
   /// The local hash of a name that some tier holds.
   virtual std::optional<LocalHash> local_of(BlockName name) const = 0;
+  /// Whether a chain's parent is known, if it has one. A subclass may start to fetch what attach() will need.
+  virtual bool prepare(std::optional<BlockName> parent, std::span<const StoredBlock> /*blocks*/) const {
+    return !parent || local_of(*parent);
+  }
   /// Holds a chain under a known parent. It stops before a name that is known in another place, and returns how many
   /// blocks it took. It calls stored_again() for those that the tier already held.
   virtual std::size_t attach(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) = 0;

@@ -13,7 +13,7 @@ std::size_t Holds::position(Holder holder, std::uint32_t offset) const {
 
 void Holds::erase(std::size_t first, std::size_t last) {
   holds_.erase(holds_.begin() + static_cast<std::ptrdiff_t>(first), holds_.begin() + static_cast<std::ptrdiff_t>(last));
-  if (holds_.capacity() > 4 * holds_.size() + 8) holds_.shrink_to_fit();
+  if (holds_.capacity() > 4 * holds_.size() + 2 * held_inline) holds_.shrink_to_fit();
 }
 
 void Holds::add(Hold hold) {

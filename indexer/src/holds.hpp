@@ -3,8 +3,8 @@
 
 #include <kvatlas/events/types.hpp>
 
+#include <boost/container/small_vector.hpp>
 #include <span>
-#include <vector>
 
 namespace kvatlas {
 
@@ -36,15 +36,17 @@ class Holds {
   void remove_all(Seat seat);
 
   bool overlaps(Hold hold) const;
-  std::span<const Hold> all() const { return holds_; }
-  std::size_t memory_bytes() const { return holds_.capacity() * sizeof(Hold); }
+  std::span<const Hold> all() const { return {holds_.data(), holds_.size()}; }
+  /// Beyond the object itself.
+  std::size_t memory_bytes() const { return holds_.capacity() > held_inline ? holds_.capacity() * sizeof(Hold) : 0; }
 
  private:
   /// The holder's first stretch that ends at or after `offset`, or where one would go.
   std::size_t position(Holder holder, std::uint32_t offset) const;
   void erase(std::size_t first, std::size_t last);
 
-  std::vector<Hold> holds_;
+  static constexpr std::size_t held_inline = 4;
+  boost::container::small_vector<Hold, held_inline> holds_;
 };
 
 }  // namespace kvatlas

@@ -16,7 +16,6 @@ struct Index::Shared {
 
   RunTree tree;
   std::mutex writer_mutex;
-  FramePool frames;
   std::list<Ledger> ledgers;
 };
 
@@ -25,7 +24,7 @@ class Index::Shared::Writer final : public EventSink {
  public:
   Writer(Shared& shared, const SourceOptions& options) : shared_(shared) {
     const std::lock_guard guard(shared_.writer_mutex);
-    ledger = shared_.ledgers.emplace(shared_.ledgers.end(), shared_.tree, shared_.frames, options);
+    ledger = shared_.ledgers.emplace(shared_.ledgers.end(), shared_.tree, options);
   }
   ~Writer() override {
     const std::lock_guard guard(shared_.writer_mutex);

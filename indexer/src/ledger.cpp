@@ -8,7 +8,10 @@ namespace kvatlas {
 namespace {
 
 // Far enough ahead to cover a miss to memory.
-constexpr std::size_t prefetch_distance = 24;
+constexpr std::size_t prefetch_distance = 32;
+// A removal also needs each name's page, which it shares with its neighbours, and which only its bucket can tell.
+constexpr std::size_t page_distance = 16;
+constexpr std::size_t page_step = 8;
 
 BlockName name_in(BlockName name) { return name; }
 BlockName name_in(const StoredBlock& block) { return block.name; }
@@ -23,7 +26,9 @@ void prefetch_ahead(const NameTable& table, std::span<const Item> items, std::si
   if (at + prefetch_distance < items.size()) table.prefetch(name_in(items[at + prefetch_distance]));
 }
 
-Place place_of(const NameTable::Found& found) { return {found.page->run, found.page->offset + found.index()}; }
+Place place_of(const NameTable::Found& found) {
+  return {found.page->run, static_cast<std::uint32_t>(found.page->offset + found.index())};
+}
 
 std::uint64_t digest_at(Place place, BlockName name, Tier tier) {
   return block_digest(name, place.run->locals[place.offset], place.run->depth + place.offset, tier);
@@ -56,6 +61,12 @@ std::optional<LocalHash> Ledger::local_of(BlockName name) const {
   if (!found) return std::nullopt;
   const Place place = place_of(found);
   return place.run->locals[place.offset];
+}
+
+bool Ledger::prepare(std::optional<BlockName> parent, std::span<const StoredBlock> blocks) const {
+  if (parent) names_.prefetch(*parent);
+  prefetch_start(names_, blocks);
+  return !parent || names_.find(*parent);
 }
 
 void Ledger::hold_stretch(Tier tier, Stretch stretch) {
@@ -143,7 +154,6 @@ std::size_t Ledger::name_stretch(Tier tier, Stretch stretch, std::span<const Sto
 
 std::size_t Ledger::attach(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) {
   if (!names_.reserve(blocks.size())) return 0;
-  prefetch_start(names_, blocks);
   NameTable::Found last;
   Place place = tree_.root();
   if (parent) {
@@ -186,6 +196,7 @@ void Ledger::release(Tier tier, std::span<const BlockName> names) {
   std::uint64_t digest = 0;
   for (std::size_t at = 0; at < names.size(); ++at) {
     prefetch_ahead(names_, names, at);
+    if (at % page_step == 0 && at + page_distance < names.size()) names_.prefetch_page(names[at + page_distance]);
     const BlockName name = names[at];
     const std::uint64_t hash = NameTable::hash(name);
     const auto found = names_.find(name, hash);
@@ -199,6 +210,9 @@ void Ledger::release(Tier tier, std::span<const BlockName> names) {
     if ((found.page->used() >> found.index() & 1) == 0) names_.erase(found, hash);
     ++released;
     digest += digest_at(place, name, tier);
+    if (place.offset >= page_distance) prefetch_line(place.run->locals + place.offset - page_distance);
+    // Evictions go on from here, often one block at a time.
+    if (at + 1 == names.size() && found.index() > 0) names_.prefetch(found.page->names[found.index() - 1]);
     if (!grow(pending, place)) release_stretch(tier, std::exchange(pending, stretch_at(place)));
   }
   release_stretch(tier, pending);

@@ -1,6 +1,7 @@
 // One source's blocks: its names, and its holds on the tree. Only the tree's writer uses it.
 #pragma once
 
+#include "events/src/flat_map.hpp"
 #include "events/src/resolver.hpp"
 #include "indexer/src/name_table.hpp"
 #include "indexer/src/run_tree.hpp"
@@ -12,11 +13,11 @@ class Ledger final : public Resolver {
   /// Orders pages of blocks from the first to forget: the least recently used, and of those the deepest.
   using Warmth = std::uint64_t;
 
-  Ledger(RunTree& tree, FramePool& frames, const SourceOptions& options)
+  Ledger(RunTree& tree, const SourceOptions& options)
       : Resolver(options.max_orphan_blocks, options.count_copies),
         tree_(tree),
         seat_(tree.take_seat()),
-        names_(frames) {}
+        names_(tree.arena()) {}
   ~Ledger() override;
   Ledger(const Ledger&) = delete;
   Ledger& operator=(const Ledger&) = delete;
@@ -42,6 +43,7 @@ class Ledger final : public Resolver {
   };
 
   std::optional<LocalHash> local_of(BlockName name) const override;
+  bool prepare(std::optional<BlockName> parent, std::span<const StoredBlock> blocks) const override;
   std::size_t attach(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override;
   void hold(Tier tier, std::span<const BlockName> names) override;
   void release(Tier tier, std::span<const BlockName> names) override;

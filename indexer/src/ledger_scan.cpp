@@ -29,7 +29,8 @@ struct ByDepth {
 };
 
 Ledger::Warmth warmth_of(const NamePage& page) {
-  return std::uint64_t{page.run->used.load(std::memory_order_relaxed)} << 32 | ~(page.run->depth + page.offset);
+  return std::uint64_t{page.run->used.load(std::memory_order_relaxed)} << 32 |
+         ~static_cast<std::uint32_t>(page.run->depth + page.offset);
 }
 
 void dump_run(const Run& run, RunPart& part, std::optional<BlockName> parent, TreeDump& dump) {
@@ -53,8 +54,9 @@ void Ledger::dump(EventBatch& events) const {
     RunPart& part = parts[page.run];
     for (unsigned index = 0; index < NamePage::size; ++index) {
       if (page.tiers(index) == 0) continue;
-      part.names.push_back({page.offset + index, page.tiers(index), page.names[index]});
-      part.length = std::max(part.length, page.offset + index + 1);
+      const auto offset = static_cast<std::uint32_t>(page.offset + index);
+      part.names.push_back({offset, page.tiers(index), page.names[index]});
+      part.length = std::max(part.length, offset + 1);
     }
   });
   for (auto entry = parts.end(); entry != parts.begin();) {

@@ -1,87 +1,160 @@
 // The readers' side of the tree: the walk that scores every source.
 #include <algorithm>
-#include <cstring>
 #include <shared_mutex>
 
+#include "indexer/src/prefetch.hpp"
 #include "indexer/src/run_tree.hpp"
 
 namespace kvatlas {
 namespace {
 
-// A source whose prefix is unbroken so far.
-struct Walker {
-  Seat seat;
-  /// The lowest tier that it has needed. The walk never goes back up, because engines do not.
-  Tier tier;
-  std::uint32_t device_end;
-  std::uint32_t host_end;
-};
+// A run is seldom in the cache, and is too short for the processor's own prefetching to get going.
+constexpr std::size_t blocks_ahead = 256;
+constexpr std::size_t first_blocks_bytes = 512;
 
-std::uint32_t common_prefix(const LocalHash* a, const LocalHash* b, std::size_t most) {
-  // The C library picks the widest vectors that this processor has.
-  constexpr std::size_t stride = 32;
+std::uint32_t common_prefix(const LocalHash* run, const LocalHash* prompt, std::size_t most) {
+  constexpr std::size_t stride = 16;
+  prefetch_bytes(run, std::min(most, blocks_ahead) * sizeof(LocalHash));
   std::size_t count = 0;
-  // A run is seldom in the cache, and is too short for the processor's own prefetching to get going.
-  constexpr std::size_t line = 8;
-  constexpr std::size_t ahead = 8 * stride;
-  for (std::size_t fetched = 0; count + stride <= most; count += stride) {
-    for (; fetched < std::min(most, count + ahead); fetched += line) __builtin_prefetch(a + fetched);
-    if (std::memcmp(a + count, b + count, stride * sizeof(LocalHash)) != 0) break;
+  for (; count + stride <= most; count += stride) {
+    if (count + blocks_ahead < most) prefetch_bytes(run + count + blocks_ahead, stride * sizeof(LocalHash));
+    std::uint64_t different = 0;
+    for (std::size_t at = 0; at < stride; ++at) {
+      different |= static_cast<std::uint64_t>(run[count + at]) ^ static_cast<std::uint64_t>(prompt[count + at]);
+    }
+    if (different != 0) break;
   }
-  while (count < most && a[count] == b[count]) ++count;
+  while (count < most && run[count] == prompt[count]) ++count;
   return static_cast<std::uint32_t>(count);
 }
 
-/// Moves a walker through the first `length` blocks of a run, given its holds there. Returns how far it came.
-std::uint32_t advance(Walker& walker, std::span<const Hold> holds, std::uint32_t depth, std::uint32_t length) {
+/// The scores so far. A source is still walking while its `disk` equals the depth, and it is then in the first tier
+/// whose score does too. The walk never goes back up, because engines do not.
+class Tally {
+ public:
+  Tally(std::span<const RunTree::Occupant> occupants, std::vector<Match>& matches)
+      : occupants_(occupants), matches_(matches), scratch_(own_scratch()) {
+    scratch_.first_row += scratch_.rows.size() + 1;
+    if (scratch_.rows.size() < occupants.size()) scratch_.rows.resize(occupants.size());
+    scratch_.in_lower_tiers.clear();
+  }
+
+  // These take a run of which `length` blocks match, and return whether some source holds all of those.
+
+  bool start(std::span<const Hold> holds, std::uint32_t length) {
+    matches_.resize(holds.size());
+    Match* const matches = matches_.data();
+    std::size_t count = 0;
+    bool walking = false;
+    for (std::size_t at = 0; at < holds.size();) {
+      const std::span<const Hold> own = next_seat(holds, at);
+      const auto seat = static_cast<std::size_t>(seat_of(own.front().holder));
+      if (!occupants_[seat].visible) continue;
+      matches[count] = {occupants_[seat].id};
+      walking |= advance(matches[count], own, 0, length);
+      if (matches[count].disk > 0) scratch_.rows[seat] = scratch_.first_row + count++;
+    }
+    matches_.resize(count);
+    return walking;
+  }
+
+  bool go_on(std::span<const Hold> holds, std::uint32_t depth, std::uint32_t length) {
+    bool walking = false;
+    for (std::size_t at = 0; at < holds.size();) {
+      const std::span<const Hold> own = next_seat(holds, at);
+      Match* const match = match_of(seat_of(own.front().holder));
+      if (match != nullptr && match->disk == depth) walking |= advance(*match, own, depth, length);
+    }
+    return walking;
+  }
+
+  /// Lower tiers serve only whole groups of blocks.
+  void finish() {
+    if (scratch_.in_lower_tiers.empty()) return;
+    for (const Seat seat : scratch_.in_lower_tiers) {
+      Match& match = *match_of(seat);
+      const auto& group_blocks = occupants_[static_cast<std::size_t>(seat)].group_blocks;
+      match.host = std::max(match.device, match.host - match.host % group_blocks[1]);
+      match.disk = std::max(match.host, match.disk - match.disk % std::max(group_blocks[1], group_blocks[2]));
+    }
+    std::erase_if(matches_, [](const Match& match) { return match.disk == 0; });
+  }
+
+ private:
+  struct Scratch {
+    /// By seat: first_row plus its place among the matches. Smaller numbers are left from earlier lookups.
+    std::vector<std::uint64_t> rows;
+    std::uint64_t first_row = 0;
+    std::vector<Seat> in_lower_tiers;
+  };
+
+  static Scratch& own_scratch() {
+    thread_local Scratch scratch;
+    return scratch;
+  }
+
+  /// The holds of one seat, from `at` on.
+  static std::span<const Hold> next_seat(std::span<const Hold> holds, std::size_t& at) {
+    const std::size_t first = at++;
+    while (at < holds.size() && seat_of(holds[at].holder) == seat_of(holds[first].holder)) ++at;
+    return holds.subspan(first, at - first);
+  }
+
+  Match* match_of(Seat seat) const {
+    const std::uint64_t row = scratch_.rows[static_cast<std::size_t>(seat)];
+    return row < scratch_.first_row ? nullptr : &matches_[row - scratch_.first_row];
+  }
+
+  bool advance(Match& match, std::span<const Hold> own, std::uint32_t depth, std::uint32_t length) {
+    const Hold& hold = own.front();
+    if (own.size() > 1 || tier_of(hold.holder) != Tier::device || match.device != depth) [[unlikely]] {
+      return advance_through_tiers(match, own, depth, length);
+    }
+    const std::uint32_t reached = hold.begin == 0 ? std::min(hold.end, length) : 0;
+    match.device = match.host = match.disk = depth + reached;
+    return reached == length;
+  }
+
+  bool advance_through_tiers(Match& match, std::span<const Hold> own, std::uint32_t depth, std::uint32_t length);
+
+  std::span<const RunTree::Occupant> occupants_;
+  std::vector<Match>& matches_;
+  Scratch& scratch_;
+};
+
+bool Tally::advance_through_tiers(Match& match, std::span<const Hold> own, std::uint32_t depth, std::uint32_t length) {
   std::uint32_t reached = 0;
   const auto extend = [&](Tier tier) {
-    for (const Hold& hold : holds) {
-      if (tier_of(hold.holder) == tier && hold.begin <= reached && reached < hold.end) {
+    for (const Hold& hold : own) {
+      if (tier_of(hold.holder) == tier && hold.begin <= reached && reached < std::min(hold.end, length)) {
         reached = std::min(hold.end, length);
         return true;
       }
     }
     return false;
   };
-  if (walker.tier == Tier::device) {
+  const bool on_device = match.device == depth;
+  if (on_device) {
     extend(Tier::device);
-    if (reached == length) return reached;
-    walker.device_end = depth + reached;
-    walker.tier = Tier::host;
+    match.device = depth + reached;
   }
-  if (walker.tier == Tier::host) {
+  if (match.host == depth) {
     extend(Tier::host);
-    if (reached == length) return reached;
-    walker.host_end = depth + reached;
-    walker.tier = Tier::disk;
+    match.host = depth + reached;
   }
-  while (reached < length && (extend(Tier::host) || extend(Tier::disk))) {
+  while (extend(Tier::host) || extend(Tier::disk)) {
   }
-  return reached;
+  match.disk = depth + reached;
+  if (on_device && match.disk > match.device) scratch_.in_lower_tiers.push_back(seat_of(own.front().holder));
+  return reached == length;
 }
 
-Match score(const Walker& walker, std::uint32_t end, const RunTree::Occupant& occupant) {
-  Match match{occupant.id, walker.tier == Tier::device ? end : walker.device_end,
-              walker.tier == Tier::disk ? walker.host_end : end, end};
-  if (match.device != match.disk) {
-    const std::uint32_t host_group = occupant.group_blocks[1];
-    const std::uint32_t disk_group = std::max(host_group, occupant.group_blocks[2]);
-    match.host = std::max(match.device, match.host - match.host % host_group);
-    match.disk = std::max(match.host, match.disk - match.disk % disk_group);
-  }
-  return match;
-}
-
-/// Takes the holds of `seat` from `rest`, with those of all earlier seats.
-std::span<const Hold> take_holds(std::span<const Hold>& rest, Seat seat) {
-  const auto earlier = [&](const Hold& hold) { return seat_of(hold.holder) < seat; };
-  auto first = rest.begin();
-  if (first != rest.end() && earlier(*first)) first = std::partition_point(first, rest.end(), earlier);
-  auto last = first;
-  while (last != rest.end() && seat_of(last->holder) == seat) ++last;
-  rest = {last, rest.end()};
-  return {first, last};
+/// A conversation is a chain of runs, one for each turn. This fetches the next two while one is compared.
+void prefetch_below(const Run& run) {
+  if (run.newest_branch == nullptr) return;
+  prefetch_bytes(run.newest_branch, 2 * Arena::line_bytes);
+  prefetch_bytes(run.later_run, 2 * Arena::line_bytes);
+  prefetch_bytes(run.later_locals, first_blocks_bytes);
 }
 
 }  // namespace
@@ -89,51 +162,24 @@ std::span<const Hold> take_holds(std::span<const Hold>& rest, Seat seat) {
 bool RunTree::match(std::span<const LocalHash> hashes, std::vector<Match>& matches) const {
   matches.clear();
   if (hashes.empty()) return true;
-  thread_local std::vector<Walker> scratch;
-  std::vector<Walker>& walkers = scratch;
-  walkers.clear();
-
   const std::shared_lock guard(lock_);
-  const Run* run = branch(&root_, 0, hashes.front());
-  if (run == nullptr) return false;
-  for (const Hold& hold : run->holds.all()) {
-    const Seat seat = seat_of(hold.holder);
-    if (hold.begin == 0 && (walkers.empty() || walkers.back().seat != seat)) walkers.push_back({seat, Tier::device});
-  }
-
-  const auto finish = [&](const Walker& walker, std::uint32_t end) {
-    const Occupant& occupant = occupants_[static_cast<std::size_t>(walker.seat)];
-    const Match match = score(walker, end, occupant);
-    if (occupant.visible && match.disk > 0) matches.push_back(match);
-  };
+  Tally tally(occupants_, matches);
   const std::uint32_t now = clock_.load(std::memory_order_relaxed);
   std::uint32_t depth = 0;
-  while (run != nullptr && !walkers.empty()) {
-    __builtin_prefetch(run->holds.all().data());
-    __builtin_prefetch(run->newest_branch);
-    if (run->newest_branch != nullptr) __builtin_prefetch(&run->newest_branch->parent_offset);
+  bool walking = true;
+  for (const Run* run = branch(&root_, 0, hashes.front()); run != nullptr && walking;) {
+    if (depth > 0) prefetch_below(*run);
     if (run->used.load(std::memory_order_relaxed) != now) run->used.store(now, std::memory_order_relaxed);
-    const std::uint32_t length =
-        common_prefix(run->locals, &hashes[depth], std::min<std::size_t>(run->size, hashes.size() - depth));
+    const std::size_t most = std::min<std::size_t>(run->size.load(std::memory_order_acquire), hashes.size() - depth);
+    const std::uint32_t length = common_prefix(run->locals, &hashes[depth], most);
     const Run* const next = depth + length < hashes.size() ? branch(run, length, hashes[depth + length]) : nullptr;
-    if (next != nullptr) __builtin_prefetch(next->locals);
-
-    std::span<const Hold> rest = run->holds.all();
-    std::size_t kept = 0;
-    for (Walker walker : walkers) {
-      const std::uint32_t reached = advance(walker, take_holds(rest, walker.seat), depth, length);
-      if (reached == length) {
-        walkers[kept++] = walker;
-      } else {
-        finish(walker, depth + reached);
-      }
-    }
-    walkers.resize(kept);
+    if (next != nullptr) prefetch_bytes(next, 2 * Arena::line_bytes);
+    walking = depth == 0 ? tally.start(run->holds.all(), length) : tally.go_on(run->holds.all(), depth, length);
     depth += length;
     run = next;
   }
-  for (const Walker& walker : walkers) finish(walker, depth);
-  return !walkers.empty() && depth == hashes.size();
+  tally.finish();
+  return walking && depth == hashes.size();
 }
 
 }  // namespace kvatlas

@@ -6,23 +6,23 @@
 namespace kvatlas {
 namespace {
 
-template <typename Item>
-void resize(std::vector<Item*>& frames, std::size_t count, FramePool& pool) {
-  for (; frames.size() > count; frames.pop_back()) pool.give_back(frames.back());
-  while (frames.size() < count) frames.push_back(static_cast<Item*>(pool.take()));
+template <std::size_t frame_items, typename Item>
+void resize(std::vector<Item*>& frames, std::size_t count, Arena& arena) {
+  for (; frames.size() > count; frames.pop_back()) arena.give_back(frames.back(), frame_items * sizeof(Item));
+  while (frames.size() < count) frames.push_back(static_cast<Item*>(arena.take(frame_items * sizeof(Item))));
 }
 
 }  // namespace
 
 NameTable::~NameTable() {
-  resize(bucket_frames_, 0, frames_);
-  resize(page_frames_, 0, frames_);
+  resize<frame_buckets>(bucket_frames_, 0, arena_);
+  resize<frame_pages>(page_frames_, 0, arena_);
 }
 
 NameTable::Handle NameTable::add_page(Run* run, std::uint32_t offset) {
   Handle handle = 0;
   if (free_pages_.empty()) {
-    resize(page_frames_, page_count_ / frame_pages + 1, frames_);
+    resize<frame_pages>(page_frames_, page_count_ / frame_pages + 1, arena_);
     handle = handle_of_page(page_count_++);
   } else {
     handle = free_pages_.back();
@@ -36,17 +36,17 @@ NameTable::Handle NameTable::add_page(Run* run, std::uint32_t offset) {
 }
 
 void NameTable::grow(std::size_t names) {
-  // Doubling from nine frames leaves a cache of 2^n blocks at the load that compact() would choose.
+  // These sizes leave a cache of 2^n blocks at the load that compact() would choose. Small tables take larger steps.
   std::size_t frames = 1;
   while (frames * frame_buckets * max_bucket_load < names || frames < bucket_frames_.size() * 3 / 2) {
-    frames = frames == 4 ? 9 : 2 * frames;
+    frames = frames == 2 ? 9 : frames == 9 ? 36 : 2 * frames;
   }
   rebuild(frames);
 }
 
 void NameTable::rebuild(std::size_t frames) {
-  resize(bucket_frames_, frames, frames_);
-  for (Bucket* frame : bucket_frames_) std::memset(frame, 0, FramePool::frame_bytes);
+  resize<frame_buckets>(bucket_frames_, frames, arena_);
+  for (Bucket* frame : bucket_frames_) std::memset(frame, 0, frame_buckets * sizeof(Bucket));
   bucket_count_ = frames * frame_buckets;
   size_ = removed_since_rebuild_ = 0;
   for_each_page([this](const NamePage& from, Handle first) {
@@ -61,9 +61,11 @@ void NameTable::compact() {
   std::size_t live_pages = 0;
   for_each_page([&](const NamePage& from, Handle) { page(handle_of_page(live_pages++)) = from; });
   page_count_ = live_pages;
-  resize(page_frames_, (live_pages + frame_pages - 1) / frame_pages, frames_);
+  resize<frame_pages>(page_frames_, (live_pages + frame_pages - 1) / frame_pages, arena_);
   free_pages_ = std::vector<Handle>();
   rebuild(size_ / (frame_buckets * (max_bucket_load - 1)) + 1);
+  page_frames_.shrink_to_fit();
+  bucket_frames_.shrink_to_fit();
 }
 
 void NameTable::clear() {
@@ -72,7 +74,8 @@ void NameTable::clear() {
 }
 
 std::size_t NameTable::memory_bytes() const {
-  return (bucket_frames_.size() + page_frames_.size()) * (FramePool::frame_bytes + 3 * sizeof(void*)) +
+  return bucket_count_ * sizeof(Bucket) + page_frames_.size() * frame_pages * sizeof(NamePage) +
+         (bucket_frames_.capacity() + page_frames_.capacity()) * sizeof(void*) +
          free_pages_.capacity() * sizeof(Handle);
 }
 

@@ -11,7 +11,8 @@
 #include <vector>
 
 #include "events/src/mix.hpp"
-#include "indexer/src/frame_pool.hpp"
+#include "indexer/src/arena.hpp"
+#include "indexer/src/prefetch.hpp"
 
 #if defined(__SSE2__)
 #include <emmintrin.h>
@@ -38,15 +39,15 @@ struct NamePage {
 
   Run* run;
   /// A bit for each tier and name. The page is free when it is 0.
-  std::uint64_t held;
+  std::uint64_t held : 48;
   /// The offset of names[0] in the run.
-  std::uint32_t offset;
+  std::uint64_t offset : 16;
   std::array<BlockName, size> names;
 };
 
 class NameTable {
  public:
-  /// From the top: a frame's number, 5 bits for the page in it, and 4 for the name in that.
+  /// A page's number, and then 4 bits for the name in it.
   using Handle = std::uint32_t;
 
   /// The result of a search. It is valid until the table changes.
@@ -60,16 +61,20 @@ class NameTable {
     explicit operator bool() const { return page != nullptr; }
   };
 
-  explicit NameTable(FramePool& frames) : frames_(frames) { rebuild(1); }
+  explicit NameTable(Arena& arena) : arena_(arena) { rebuild(1); }
   ~NameTable();
   NameTable(const NameTable&) = delete;
   NameTable& operator=(const NameTable&) = delete;
 
   static std::uint64_t hash(BlockName name) { return mix(static_cast<std::uint64_t>(name)); }
-  void prefetch(BlockName name) const {
-    const Bucket* const line = &bucket(home(hash(name)));
-    __builtin_prefetch(line, 1);
-    asm volatile("" : : "r"(line));  // GCC 12 drops calls of a function that does nothing but prefetch
+  void prefetch(BlockName name) const { prefetch_line(&bucket(home(hash(name)))); }
+
+  /// The second step, for a name whose bucket has arrived.
+  void prefetch_page(BlockName name) const {
+    const Bucket& line = bucket(home(hash(name)));
+    const unsigned slots = line.slots_with(tag(hash(name)));
+    if (slots == 0) return;
+    prefetch_bytes(&page(line.handles[std::countr_zero(slots)] & ((1U << handle_bits) - 1)), sizeof(NamePage));
   }
 
   Found find(BlockName name, std::uint64_t hash) const {
@@ -126,7 +131,9 @@ class NameTable {
 
   /// Returns the handle of a new page's first name. The caller must put a name there.
   Handle add_page(Run* run, std::uint32_t offset);
-  NamePage& page(Handle handle) const { return page_frames_[handle >> 9][handle >> 4 & 31]; }
+  NamePage& page(Handle handle) const {
+    return page_frames_[handle / NamePage::size / frame_pages][handle / NamePage::size % frame_pages];
+  }
 
   template <typename Visit>
   void for_each_page(Visit visit) const {
@@ -180,11 +187,11 @@ class NameTable {
   };
 
   static constexpr unsigned handle_bits = 28;
-  static constexpr std::size_t frame_pages = FramePool::frame_bytes / sizeof(NamePage);
-  static constexpr std::size_t frame_buckets = FramePool::frame_bytes / sizeof(Bucket);
-  static constexpr std::size_t max_pages = frame_pages << (handle_bits - 9);
+  // Buckets and pages lie in small frames, so that a table grows and shrinks without leaving large holes.
+  static constexpr std::size_t frame_pages = 32;
+  static constexpr std::size_t frame_buckets = 64;
+  static constexpr std::size_t max_pages = (std::size_t{1} << handle_bits) / NamePage::size;
   static constexpr std::size_t max_bucket_load = 8;
-  static_assert(frame_pages <= 32);
 
   static std::uint8_t tag(std::uint64_t hash) {
     const auto low = static_cast<std::uint8_t>(hash);
@@ -192,9 +199,7 @@ class NameTable {
   }
   static unsigned overflow_class(std::uint64_t hash) { return hash >> 8 & 3; }
   static Handle check_bits(std::uint64_t hash) { return static_cast<Handle>(hash) >> handle_bits << handle_bits; }
-  static Handle handle_of_page(std::size_t number) {
-    return static_cast<Handle>(number / frame_pages << 9 | number % frame_pages << 4);
-  }
+  static Handle handle_of_page(std::size_t number) { return static_cast<Handle>(number * NamePage::size); }
   std::size_t home(std::uint64_t hash) const { return (hash >> 32) * bucket_count_ >> 32; }
   std::size_t next(std::size_t at) const { return at + 1 == bucket_count_ ? 0 : at + 1; }
   Bucket& bucket(std::size_t at) const { return bucket_frames_[at / frame_buckets][at % frame_buckets]; }
@@ -202,7 +207,7 @@ class NameTable {
   void grow(std::size_t names);
   void rebuild(std::size_t frames);
 
-  FramePool& frames_;
+  Arena& arena_;
   std::vector<Bucket*> bucket_frames_;
   std::size_t bucket_count_ = 0;
   std::size_t size_ = 0;

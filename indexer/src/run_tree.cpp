@@ -2,15 +2,19 @@
 #include "indexer/src/run_tree.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 #include <mutex>
 
 namespace kvatlas {
 namespace {
 
 constexpr std::uint64_t blocks_per_tick = 4096;
-// With what malloc adds to a run's three allocations, and its place in its parent's forks.
-constexpr std::size_t bytes_per_run = sizeof(Run) + 48 + sizeof(Run::Fork);
+constexpr std::uint32_t blocks_per_line = Arena::line_bytes / sizeof(LocalHash);
+// With its place in its parent's forks.
+constexpr std::size_t bytes_per_run = sizeof(Run) + sizeof(Run::Fork);
+
+std::uint32_t in_whole_lines(std::uint32_t blocks) {
+  return (blocks + blocks_per_line - 1) / blocks_per_line * blocks_per_line;
+}
 
 auto fork_at(Run* run, std::uint32_t offset) {
   return std::partition_point(run->forks.begin(), run->forks.end(),
@@ -50,7 +54,8 @@ Stretch RunTree::follow(Place place, std::span<const StoredBlock> blocks) {
   if (place.offset == place.run->size || place.run->locals[place.offset] != first) {
     Run* const existing = branch(place.run, place.offset, first);
     if (existing == nullptr) {
-      const bool at_end = place.offset == place.run->size && place.run != &root_;
+      const bool at_end = place.offset == place.run->size && place.run != &root_ && place.offset < Run::max_blocks;
+      blocks = blocks.first(std::min<std::size_t>(blocks.size(), Run::max_blocks - (at_end ? place.offset : 0)));
       return at_end ? append(place.run, blocks) : add_branch(place, blocks);
     }
     place = {existing, 0};
@@ -62,47 +67,60 @@ Stretch RunTree::follow(Place place, std::span<const StoredBlock> blocks) {
   return {place.run, place.offset, place.offset + count};
 }
 
-void RunTree::reallocate(Run* run, std::uint32_t capacity) {
-  void* const locals = std::realloc(run->locals, capacity * sizeof(LocalHash));
-  if (locals == nullptr) throw std::bad_alloc();
-  run_bytes_ += (std::size_t{capacity} - run->capacity) * sizeof(LocalHash);
-  run->locals = static_cast<LocalHash*>(locals);
+void RunTree::reserve(Run* run, std::uint32_t blocks) {
+  const std::uint32_t old_capacity = run->capacity;
+  std::uint32_t capacity = in_whole_lines(blocks);
+  if (!arena_.take_at(run->locals + old_capacity, (capacity - old_capacity) * sizeof(LocalHash))) {
+    capacity = std::min(Run::max_blocks, std::max(capacity, in_whole_lines(old_capacity + old_capacity / 8)));
+    auto* locals = static_cast<LocalHash*>(arena_.take(capacity * sizeof(LocalHash)));
+    std::copy_n(run->locals, run->size.load(), locals);
+    {
+      const std::lock_guard guard(lock_);
+      std::swap(run->locals, locals);
+      if (Run* const above = run->parent->parent; above != nullptr && above->later_run == run) {
+        above->later_locals = run->locals;
+      }
+    }
+    arena_.give_back(locals, old_capacity * sizeof(LocalHash));
+  }
+  run_bytes_ += (capacity - old_capacity) * sizeof(LocalHash);
   run->capacity = capacity;
 }
 
 Stretch RunTree::append(Run* run, std::span<const StoredBlock> blocks) {
   const Stretch stretch{run, run->size, run->size + static_cast<std::uint32_t>(blocks.size())};
-  if (stretch.end > run->capacity) {
-    const std::lock_guard guard(lock_);
-    reallocate(run, std::max(stretch.end, run->capacity + run->capacity / 8 + 2));
-  }
+  if (stretch.end > run->capacity) reserve(run, stretch.end);
   copy_locals(blocks, run->locals + stretch.begin);
-  const std::lock_guard guard(lock_);
-  run->size = stretch.end;
+  run->size.store(stretch.end, std::memory_order_release);
   return stretch;
 }
 
 Stretch RunTree::add_branch(Place place, std::span<const StoredBlock> blocks) {
-  auto run = std::make_unique<Run>();
-  run->parent = place.run;
-  run->parent_offset = place.offset;
-  run->first = blocks.front().local;
-  run->depth = place.run->depth + place.offset;
-  run->size = static_cast<std::uint32_t>(blocks.size());
-  reallocate(run.get(), run->size);
+  const auto size = static_cast<std::uint32_t>(blocks.size());
+  Run* const run = new (arena_.take(sizeof(Run))) Run{.size = size,
+                                                      .parent = place.run,
+                                                      .first = blocks.front().local,
+                                                      .parent_offset = place.offset,
+                                                      .depth = place.run->depth + place.offset,
+                                                      .capacity = in_whole_lines(size)};
+  run->locals = static_cast<LocalHash*>(arena_.take(run->capacity * sizeof(LocalHash)));
   copy_locals(blocks, run->locals);
-  run_bytes_ += bytes_per_run;
-
-  const std::lock_guard guard(lock_);
+  run_bytes_ += bytes_per_run + run->capacity * sizeof(LocalHash);
   auto fork = fork_at(place.run, place.offset);
   if (fork == place.run->forks.end() || fork->offset != place.offset) {
     fork = place.run->forks.insert(fork, {place.offset, 0});
   }
   ++fork->branches;
-  branches_.emplace(BranchKey{place.run, run->first, place.offset}, run.get());
-  place.run->newest_branch = run.get();
-  const std::uint32_t size = run->size;
-  return {run.release(), 0, size};
+
+  const std::lock_guard guard(lock_);
+  branches_.insert(run);
+  place.run->newest_branch = run;
+  place.run->fork_bits |= 1U << place.offset % 32;
+  if (Run* const above = place.run->parent) {
+    above->later_run = run;
+    above->later_locals = run->locals;
+  }
+  return {run, 0, size};
 }
 
 void RunTree::mark_used(Run* run, std::uint32_t blocks) {
@@ -152,11 +170,21 @@ void RunTree::unlink(Run* run) {
   const auto fork = fork_at(run->parent, run->parent_offset);
   if (--fork->branches == 0) run->parent->forks.erase(fork);
   if (run->parent->newest_branch == run) run->parent->newest_branch = nullptr;
-  branches_.erase(BranchKey{run->parent, run->first, run->parent_offset});
-  shrink_if_sparse(branches_);
+  branches_.erase(run);
+  if (branches_.bucket_count() > 16 * branches_.size() + 64) branches_.rehash(4 * branches_.size());
   run_bytes_ -= bytes_per_run + run->capacity * sizeof(LocalHash) + run->holds.memory_bytes();
-  std::free(run->locals);
-  delete run;
+  arena_.give_back(run->locals, run->capacity * sizeof(LocalHash));
+  run->~Run();
+  arena_.give_back(run, sizeof(Run));
+}
+
+void RunTree::trim(Run* run, std::uint32_t blocks) {
+  run->size.store(blocks, std::memory_order_relaxed);
+  const std::uint32_t spare = run->capacity - in_whole_lines(blocks);
+  if (spare <= blocks / 8) return;
+  run->capacity -= spare;
+  run_bytes_ -= spare * sizeof(LocalHash);
+  arena_.give_back(run->locals + run->capacity, spare * sizeof(LocalHash));
 }
 
 void RunTree::prune_locked(Run* run) {
@@ -166,11 +194,7 @@ void RunTree::prune_locked(Run* run) {
       if (needed == run->size) return;
       needed = std::max(needed, hold.end);
     }
-    if (needed > 0) {
-      run->size = needed;
-      if (run->capacity > needed + needed / 4 + 8) reallocate(run, needed);
-      return;
-    }
+    if (needed > 0) return trim(run, needed);
     const Place from{run->parent, run->parent_offset};
     unlink(run);
     if (from.offset < from.run->size) return;
@@ -179,7 +203,7 @@ void RunTree::prune_locked(Run* run) {
 }
 
 std::size_t RunTree::memory_bytes() const {
-  return run_bytes_ + memory_of(branches_) + occupants_.capacity() * sizeof(Occupant);
+  return run_bytes_ + branches_.bucket_count() * 2 * sizeof(Run*) + occupants_.capacity() * sizeof(Occupant);
 }
 
 }  // namespace kvatlas

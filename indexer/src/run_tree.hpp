@@ -9,37 +9,49 @@
 // takes the lock only to change what lookups read.
 #pragma once
 
+#include <tsl/robin_set.h>
+
 #include <kvatlas/indexer/index.hpp>
 
-#include "events/src/flat_map.hpp"
+#include "events/src/mix.hpp"
+#include "indexer/src/arena.hpp"
 #include "indexer/src/holds.hpp"
 #include "indexer/src/read_mostly_lock.hpp"
 
 namespace kvatlas {
 
-struct Run {
+struct alignas(Arena::line_bytes) Run {
+  /// So that an offset has 16 bits. A longer chain goes on in a branch.
+  static constexpr std::uint32_t max_blocks = 1U << 16;
+  static_assert(max_blocks * sizeof(LocalHash) <= Arena::max_piece_bytes);
+
   struct Fork {
     std::uint32_t offset;
     std::uint32_t branches;
   };
 
   // What a lookup reads comes first.
-  LocalHash* locals = nullptr;  // from malloc, since realloc trims a tail without moving the rest
-  std::uint32_t size = 0;
+  LocalHash* locals = nullptr;
+  /// It grows without the lock, after the blocks have been written.
+  std::atomic<std::uint32_t> size{0};
   /// The tree's clock when a store or a lookup last came through. Never earlier than that of a run below it.
   mutable std::atomic<std::uint32_t> used{0};
-  Holds holds;
-  /// The branch that was added last, if it is still there. A conversation's next turn goes that way, so a lookup
-  /// fetches it while it compares this run.
+  /// The branch that was added last, if it is still there. A conversation's next turn goes that way.
   Run* newest_branch = nullptr;
+  Run* parent = nullptr;
   LocalHash first{};
   std::uint32_t parent_offset = 0;
+  /// Bit n is set if some fork's offset is n modulo 32, and may stay set after it has gone.
+  std::uint32_t fork_bits = 0;
+  /// Only for prefetching, since they may have been freed: the newest run two levels below, and its blocks.
+  const Run* later_run = nullptr;
+  const LocalHash* later_locals = nullptr;
+  Holds holds;
 
   /// How many blocks come before this run's first.
   std::uint32_t depth = 0;
-  std::vector<Fork> forks;  // by offset
-  Run* parent = nullptr;
   std::uint32_t capacity = 0;
+  boost::container::small_vector<Fork, 2> forks;  // by offset
 };
 
 /// The point before a run's block at `offset`, which is also the point after the one at offset - 1.
@@ -75,6 +87,7 @@ class RunTree {
   /// Gives `to` this occupant and hides `from`, in one step. They may be the same seat.
   void move_occupant(Seat from, Seat to, const Occupant& occupant);
 
+  Arena& arena() { return arena_; }
   Place root() { return {&root_, 0}; }
 
   /// The stretch that the first blocks of a chain after `place` lie in, at least one. It is made if it is not there,
@@ -90,40 +103,54 @@ class RunTree {
   std::size_t memory_bytes() const;
 
  private:
+  /// Where a run hangs.
   struct BranchKey {
-    const Run* run;
-    LocalHash local;
-    std::uint32_t offset;
-
-    std::size_t hash() const {
-      return mix(static_cast<std::uint64_t>(local) + mix(reinterpret_cast<std::uintptr_t>(run) + offset));
-    }
+    BranchKey(const Run* parent, std::uint32_t offset, LocalHash first)
+        : parent(parent), offset(offset), first(first) {}
+    BranchKey(const Run* run) : BranchKey(run->parent, run->parent_offset, run->first) {}
     friend bool operator==(const BranchKey&, const BranchKey&) = default;
+
+    const Run* parent;
+    std::uint32_t offset;
+    LocalHash first;
+  };
+  struct BranchHash {
+    std::size_t operator()(const BranchKey& key) const {
+      return mix(static_cast<std::uint64_t>(key.first) +
+                 mix(reinterpret_cast<std::uintptr_t>(key.parent) + key.offset));
+    }
+  };
+  struct BranchEqual {
+    using is_transparent = void;
+    bool operator()(const BranchKey& a, const BranchKey& b) const { return a == b; }
   };
 
   Run* branch(const Run* run, std::uint32_t offset, LocalHash local) const {
     Run* const likely = run->newest_branch;
     if (likely != nullptr && likely->parent_offset == offset && likely->first == local) return likely;
-    if (run->forks.empty()) return nullptr;
-    const auto found = branches_.find({run, local, offset});
-    return found == branches_.end() ? nullptr : found->second;
+    if ((run->fork_bits >> offset % 32 & 1) == 0) return nullptr;
+    const auto found = branches_.find(BranchKey(run, offset, local));
+    return found == branches_.end() ? nullptr : *found;
   }
 
   Stretch append(Run* run, std::span<const StoredBlock> blocks);
   Stretch add_branch(Place place, std::span<const StoredBlock> blocks);
-  void reallocate(Run* run, std::uint32_t capacity);
+  void reserve(Run* run, std::uint32_t blocks);
+  void trim(Run* run, std::uint32_t blocks);
   void unlink(Run* run);
   void prune_locked(Run* run);
   void mark_used(Run* run, std::uint32_t blocks);
 
   mutable ReadMostlyLock lock_;
   Run root_;  // it has no blocks, only branches
-  FlatMap<BranchKey, Run*> branches_;
+  // Each slot keeps part of its hash, so that only the right run is read.
+  tsl::robin_set<Run*, BranchHash, BranchEqual, std::allocator<Run*>, true> branches_;
   std::vector<Occupant> occupants_;
   // It ticks once in many stored blocks, so that lookups seldom have to write a run's time.
   std::atomic<std::uint32_t> clock_{1};
 
-  alignas(64) std::vector<Seat> free_seats_;
+  alignas(64) Arena arena_;
+  std::vector<Seat> free_seats_;
   std::uint64_t blocks_since_tick_ = 0;
   std::size_t run_bytes_ = 0;
 };

@@ -10,7 +10,7 @@ need_rust() {
     fail "the peers' indexes need Rust 1.88 or later; install it with rustup"
 }
 
-build release kvatlas bench_index bench_proxy bench_service bench_sync
+build release kvatlas bench_index bench_proxy bench_publish bench_service bench_sync
 need_rust
 # Built from a copy, so that a new checkout does not rebuild the peers.
 mkdir -p "$cache/peers"

@@ -181,6 +181,22 @@ TEST_CASE_METHOD(TwoWorkers, "a chain of a hundred thousand branches is matched 
   CHECK(index.memory_bytes() < 50'000);
 }
 
+TEST_CASE_METHOD(TwoWorkers, "a chain that is longer than a run is matched, cut and refilled") {
+  const auto chain = numbered_chain(1, 200'000);
+  const auto prompt = prompt_of(chain);
+  const auto score = [&](std::uint32_t id) { return match_of(index, SourceId{id}, prompt).device; };
+  w1->stored(Tier::device, std::nullopt, std::span(chain).first(65'000));
+  w1->stored(Tier::device, chain[64'999].name, std::span(chain).subspan(65'000));
+  w2->stored(Tier::device, std::nullopt, chain);
+  CHECK(w1->counts().digest == w2->counts().digest);
+  const std::size_t hole = GENERATE(65'535, 65'536, 131'072);
+  w1->removed(Tier::device, {&chain[hole].name, 1});
+  CHECK(score(1) == hole);
+  CHECK(score(2) == chain.size());
+  w1->stored(Tier::device, chain[hole - 1].name, {&chain[hole], 1});
+  CHECK(score(1) == chain.size());
+}
+
 TEST_CASE("thousands of workers share a prefix, each with its own score") {
   Index index;
   const auto chain = numbered_chain(1, 8);

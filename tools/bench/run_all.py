@@ -39,9 +39,9 @@ def nats_server() -> Iterator[str]:
             server.kill()
 
 
-def through_nats(*words: object) -> Any:
+def through_nats(program: str, *words: object) -> Any:
     with nats_server() as url:
-        return run_json(BIN / "bench_sync", url, *words)
+        return run_json(BIN / program, url, *words)
 
 
 def parts(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
@@ -55,20 +55,19 @@ def parts(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
         cache_tokens=1 << (16 if args.quick else 20),
         runs=3 if args.quick else 5,
     )
-    dynamo = os.environ["KVATLAS_DYNAMO_PYTHON"]
+    dynamo = ["--dynamo-python", os.environ["KVATLAS_DYNAMO_PYTHON"]]
     return {
         "index": index.compare,
-        "service": lambda: run_json(
-            sys.executable, HERE / "service/service_peers.py", "--dynamo-python", dynamo, *passed
-        ),
+        "service": lambda: run_json(sys.executable, HERE / "service/service_peers.py", *dynamo, *passed),
         "proxy": lambda: run_json(sys.executable, HERE / "proxy/proxy_peers.py", *passed),
         "removals": index.removal_shapes,
         "growth": lambda: run_json(index.program, "growth", trace),
         "extremes": lambda: run_json(index.program, "extremes"),
         "threads": lambda: run_json(index.program, "threads", trace),
-        "cold-start": lambda: through_nats("cold-start"),
-        "delay": lambda: through_nats("delay"),
-        "churn": lambda: through_nats("churn", 1 if args.quick else 20),
+        "publish": lambda: through_nats("bench_publish", *filter(None, [args.trace])),
+        "cold-start": lambda: through_nats("bench_sync", "cold-start"),
+        "delay": lambda: through_nats("bench_sync", "delay"),
+        "churn": lambda: through_nats("bench_sync", "churn", 1 if args.quick else 20),
     }
 
 
@@ -81,7 +80,8 @@ def main() -> None:
         "parts",
         nargs="*",
         metavar="PART",
-        help="index, service and proxy by default; also removals, growth, extremes, threads, cold-start, delay, churn",
+        help="by default index, service and proxy; or removals, growth, extremes, threads, publish, cold-start, "
+        "delay and churn",
     )
     args = parser.parse_args()
     known = parts(args)
@@ -93,7 +93,7 @@ def main() -> None:
     except subprocess.CalledProcessError as error:
         sys.exit(f"a benchmark failed: {' '.join(error.cmd)}")
 
-    ratios = {}
+    ratios: dict[str, float] = {}
     for name in COMPARISONS:
         found = report.get(name, {})
         ratios |= {line: ratio for line, ratio in found.get("ratios", found).items() if line in LINES}

@@ -1,6 +1,7 @@
 // What publishing costs the thread that calls the block manager: the same requests, with and without a publisher.
 #include <kvatlas/blockmgr/block_manager.hpp>
 
+#include "tools/bench/measure.hpp"
 #include "tools/src/workload/generate.hpp"
 
 #include <fmt/core.h>
@@ -79,12 +80,7 @@ Cost run(const std::vector<Request>& requests, Work work, const std::string& url
   return {end.cpu_s - start.cpu_s, end.wall_s - start.wall_s};
 }
 
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
-void compare(const char* title, const std::vector<Request>& requests, Work work, const std::string& url) {
+std::string compare(const std::vector<Request>& requests, Work work, const std::string& url) {
   std::vector<double> plain_s;
   std::vector<double> cpu_ratios;
   std::vector<double> wall_ratios;
@@ -96,19 +92,17 @@ void compare(const char* title, const std::vector<Request>& requests, Work work,
     cpu_ratios.push_back(publishing.cpu_s / plain.cpu_s);
     wall_ratios.push_back(publishing.wall_s / plain.wall_s);
   }
-  fmt::print("{:<28}{:>10}{:>16.1f}{:>+15.1f}%{:>+15.1f}%\n", title, stored,
-             median(plain_s) * 1e9 / static_cast<double>(stored), (median(cpu_ratios) - 1) * 100,
-             (median(wall_ratios) - 1) * 100);
+  return fmt::format(R"({{"ns_per_stored_block": {:.1f}, "added_cpu": {:.3f}, "added_wall": {:.3f}}})",
+                     bench::percentile(plain_s, 50) * 1e9 / static_cast<double>(stored),
+                     bench::percentile(cpu_ratios, 50) - 1, bench::percentile(wall_ratios, 50) - 1);
 }
 
-}  // namespace
-
-int main(int argc, char** argv) try {
-  if (argc < 2 || argc > 3 || argv[1][0] == '-') {
+int measure(const std::vector<std::string>& words) {
+  if (words.empty() || words.size() > 2 || words[0].starts_with('-')) {
     fmt::print(stderr, "usage: bench_publish NATS_URL [MOONCAKE_TRACE]\n");
     return 2;
   }
-  Trace trace = argc == 3 ? read_trace(argv[2]) : generate_trace({});
+  Trace trace = words.size() == 2 ? read_trace(words[1]) : generate_trace({});
   trace.resize(std::min(trace.size(), max_requests));
   std::vector<Request> requests(trace.size());
   for (std::size_t i = 0; i < trace.size(); ++i) {
@@ -116,13 +110,13 @@ int main(int argc, char** argv) try {
     requests[i].hashes = local_hashes(requests[i].prompt, block_size);
     requests[i].output_tokens = trace[i].output_length;
   }
-  fmt::print("{} requests, {} blocks of {} tokens; medians of {} alternating runs\n", requests.size(), cache_blocks,
-             block_size, rounds);
-  fmt::print("{:<28}{:>10}{:>16}{:>16}{:>16}\n", "work", "stored", "ns a block", "added CPU", "added wall");
-  compare("prompts and output tokens", requests, Work::whole_requests, argv[1]);
-  compare("prompts", requests, Work::prompts, argv[1]);
-  compare("prompts, hashed beforehand", requests, Work::hashed_prompts, argv[1]);
-} catch (const std::exception& error) {
-  fmt::print(stderr, "bench_publish: {}\n", error.what());
-  return 1;
+  fmt::print(R"({{"whole_requests": {}, "prompts": {}, "hashed_prompts": {}}})"
+             "\n",
+             compare(requests, Work::whole_requests, words[0]), compare(requests, Work::prompts, words[0]),
+             compare(requests, Work::hashed_prompts, words[0]));
+  return 0;
 }
+
+}  // namespace
+
+int main(int argc, char** argv) { return bench::run_main(argc, argv, measure); }

@@ -1,4 +1,4 @@
-// Plays one workload to indexer services that are already running. tools/bench/service/compare.py starts them.
+// Plays one workload to indexer services that are already running. service_peers.py starts them.
 #include <fmt/core.h>
 
 #include <algorithm>
