@@ -10,7 +10,7 @@ namespace {
 struct Flags {
   RelayOptions relay;
   std::string engine = "vllm";
-  std::string copies;
+  std::string count_copies;
   std::string checkpoint;
   bool no_checkpoint = false;
 };
@@ -18,7 +18,7 @@ struct Flags {
 int run_relay(Flags& flags) {
   RelayOptions& options = flags.relay;
   options.engine.kind = parse_engine_kind(flags.engine);
-  if (!flags.copies.empty()) options.engine.count_copies = flags.copies == "count";
+  if (!flags.count_copies.empty()) options.engine.count_copies = flags.count_copies == "true";
   if (flags.no_checkpoint && !flags.checkpoint.empty()) {
     throw std::invalid_argument("give either --checkpoint or --no-checkpoint");
   }
@@ -59,8 +59,8 @@ void declare(cli::Command& command) {
   command
       .option("--block-size", flags.relay.engine.block_size, "N", "Tokens in a block, if not learned from the events")
       .range(1, max_block_size);
-  command.option("--copies", flags.copies, "HOW", "For a block stored twice; by default counted only for vLLM")
-      .choices({"count", "ignore"});
+  command.option("--count-copies", flags.count_copies, "BOOL", "Two stores need two removals; by default only for vLLM")
+      .choices({"true", "false"});
 
   command.heading("Restarts");
   command.option("--checkpoint", flags.checkpoint, "FILE",

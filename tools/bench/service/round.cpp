@@ -78,11 +78,10 @@ std::string query_body(std::span<const Token> tokens) {
 std::vector<std::uint32_t> RoundBuilder::match(std::span<const LocalHash> prompt) const {
   std::vector<std::uint32_t> tokens(worker_count);
   std::uint64_t matching = ~std::uint64_t{0};
-  // The stream names blocks by this chain. add() checks that it still does.
-  SequenceHash hash{1};
+  // The stream names blocks by their sequence hashes. add() checks that it still does.
+  const std::vector<SequenceHash> hashes = sequence_hashes(prompt);
   for (std::size_t block = 0; block < prompt.size() && matching != 0; ++block) {
-    hash = sequence_hash(hash, prompt[block]);
-    const auto holders = holders_.find(name_of(hash));
+    const auto holders = holders_.find(name_of(hashes[block]));
     matching &= holders != holders_.end() ? holders->second : 0;
     for (std::uint64_t rest = matching; rest != 0; rest &= rest - 1) tokens[std::countr_zero(rest)] += block_size_;
   }

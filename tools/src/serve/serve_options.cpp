@@ -46,7 +46,8 @@ void declare_workers(cli::Command& command, ServeOptions& options) {
       .option("--silent-after", service.sync.silent_after, "TIME", "When a worker without heartbeats gets no requests")
       .range(1.5);
   command.option("--forget-after", service.sync.forget_after, "TIME", "When it is forgotten").range(1.5);
-  command.option("--dynamo-forget-after", service.dynamo.forget_after, "TIME", "When a Dynamo worker without events is")
+  command
+      .option("--dynamo-forget-after", service.dynamo.forget_after, "TIME", "When a quiet Dynamo worker is forgotten")
       .range(1);
 }
 
