@@ -6,14 +6,15 @@ namespace kvatlas {
 
 using blockmgr::Lock;
 
-MutableBlock::MutableBlock(std::shared_ptr<blockmgr::Cache> cache, Tier tier, BlockId id)
-    : cache_(std::move(cache)), tier_(tier), id_(id) {}
+MutableBlock::MutableBlock(std::shared_ptr<blockmgr::Cache> cache, Tier tier, BlockId id, std::uint64_t generation)
+    : cache_(std::move(cache)), tier_(tier), id_(id), generation_(generation) {}
 
 MutableBlock& MutableBlock::operator=(MutableBlock&& other) noexcept {
   MutableBlock taken(std::move(other));
   std::swap(cache_, taken.cache_);
   std::swap(tier_, taken.tier_);
   std::swap(id_, taken.id_);
+  std::swap(generation_, taken.generation_);
   return *this;
 }
 

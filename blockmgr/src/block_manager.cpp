@@ -97,6 +97,7 @@ std::optional<std::vector<MutableBlock>> BlockManager::allocate(Tier tier, std::
   const Pool& pool = ledger.pool(tier);
   if (count > pool.capacity()) return std::nullopt;
   std::vector<BlockId> ids;
+  std::uint64_t generation = 0;
   {
     Lock lock(ledger.mutex);
     const auto has_room = [&] { return pool.available() >= count; };
@@ -106,10 +107,11 @@ std::optional<std::vector<MutableBlock>> BlockManager::allocate(Tier tier, std::
     } else {
       ledger.take(tier, count, ids);
     }
+    generation = ledger.generation();
   }
   std::vector<MutableBlock> blocks;
   blocks.reserve(count);
-  for (const BlockId id : ids) blocks.push_back(MutableBlock(cache_, tier, id));
+  for (const BlockId id : ids) blocks.push_back(MutableBlock(cache_, tier, id, generation));
   return blocks;
 }
 
@@ -126,7 +128,9 @@ Block BlockManager::register_block(MutableBlock block, const Block* parent, Loca
   const Lock lock(cache_->ledger.mutex);
   block.cache_.reset();
   pool.pin(parent_node);
-  const NodeId node = pool.extend(parent_node, hash, local, priority);
+  // What was begun before a reset may come from other weights.
+  const NodeId node = block.generation_ == cache_->ledger.generation() ? pool.extend(parent_node, hash, local, priority)
+                                                                       : pool.extend_detached(parent_node, hash, local);
   cache_->ledger.fill(block.tier_, node, block.id_);
   cache_->ledger.flush();
   Block registered(cache_, block.tier_, node);

@@ -50,15 +50,18 @@ void Pool::descend(NodeId child, Priority priority) {
 }
 
 NodeId Pool::extend(NodeId parent, SequenceHash hash, LocalHash local, Priority priority) {
-  NodeId id = find(hash);
+  const NodeId id = find(hash);
   if (id != no_node && (*this)[id].parent == parent) {
     descend(id, priority);
     return id;
   }
   // An equal hash at another place in the tree is a collision. The newcomer stays private.
-  const bool detached = id != no_node || (parent != no_node && (*this)[parent].detached);
+  return add(parent, hash, local, priority, id != no_node || (parent != no_node && (*this)[parent].detached));
+}
+
+NodeId Pool::add(NodeId parent, SequenceHash hash, LocalHash local, Priority priority, bool detached) {
+  auto id = static_cast<NodeId>(nodes_.size());
   if (spare_nodes_.empty()) {
-    id = static_cast<NodeId>(nodes_.size());
     nodes_.emplace_back();
   } else {
     id = spare_nodes_.back();

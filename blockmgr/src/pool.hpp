@@ -75,6 +75,10 @@ class Pool {
   void descend(NodeId child, Priority priority);
   /// Moves the caller's pin from `parent` to this child of it, which is made, hollow, if it is not there.
   NodeId extend(NodeId parent, SequenceHash hash, LocalHash local, Priority priority);
+  /// The same, always to a new node that cannot be found.
+  NodeId extend_detached(NodeId parent, SequenceHash hash, LocalHash local) {
+    return add(parent, hash, local, 0, true);
+  }
 
   /// Gives a pinned, hollow node its block.
   void fill(NodeId id, BlockId block) {
@@ -95,6 +99,7 @@ class Pool {
   void clear();
 
  private:
+  NodeId add(NodeId parent, SequenceHash hash, LocalHash local, Priority priority, bool detached);
   void activate(Node& node);
   /// Forgets a childless node that is not in the table. Its block is the caller's business.
   void recycle(NodeId id);

@@ -1,5 +1,7 @@
 import enum
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from typing import SupportsIndex
 
 from typing_extensions import Self
 
@@ -32,7 +34,7 @@ class EventSink:
     def stored_tokens(
         self,
         tokens: kvatlas._types.Integers,
-        parent: int | None = None,
+        parent: SupportsIndex | None = None,
         *,
         tier: Tier = Tier.DEVICE,
         lora_name: str | None = None,
@@ -46,7 +48,7 @@ class EventSink:
         self,
         names: kvatlas._types.Integers,
         local_hashes: kvatlas._types.Integers,
-        parent: int | None = None,
+        parent: SupportsIndex | None = None,
         *,
         tier: Tier = Tier.DEVICE,
     ) -> None:
@@ -91,6 +93,7 @@ class PublisherStats:
     def blocks(self) -> int: ...
     @property
     def orphan_blocks(self) -> int: ...
+    def __repr__(self) -> str: ...
 
 class Publisher(EventSink):
     """Announces one cache's blocks on NATS, without waiting for it."""
@@ -245,7 +248,7 @@ class TierOptions:
         host_gb: float | None = None,
         disk_blocks: int | None = None,
         disk_gb: float | None = None,
-        disk_dir: str | None = None,
+        disk_dir: str | os.PathLike[str] | None = None,
         direct_io: bool | None = None,
         model: str | None = None,
         revision: str | None = None,
@@ -297,6 +300,7 @@ class CacheHit:
     def disk_blocks(self) -> int: ...
     @property
     def tokens(self) -> int: ...
+    def __repr__(self) -> str: ...
 
 class Slot:
     """One request's blocks."""
@@ -374,6 +378,7 @@ class TierStats:
     def onboarded(self) -> int: ...
     @property
     def failed(self) -> int: ...
+    def __repr__(self) -> str: ...
 
 class BlockHandle:
     @property
@@ -383,18 +388,15 @@ class BlockHandle:
 
 class Manager:
     def __init__(
-        self,
-        tiers: TierStorage | None,
-        block_size: int,
-        device_blocks: int,
-        disk_filter: bool,
-        events: EventSink | None,
+        self, tiers: TierStorage, block_size: int, device_blocks: int, disk_filter: bool, events: EventSink | None
     ) -> None: ...
     def open(
         self, prompt: kvatlas._types.Integers, lora_name: str | None, cache_salt: str | None, priority: int
     ) -> Slot: ...
     def allocate(self, tier: Tier, count: int, timeout: float) -> list[BlockHandle] | None: ...
-    def register(self, block: BlockHandle, parent: BlockHandle | None, local_hash: int, priority: int) -> None: ...
+    def register(
+        self, block: BlockHandle, parent: BlockHandle | None, local_hash: SupportsIndex, priority: int
+    ) -> None: ...
     def match(self, local_hashes: kvatlas._types.Integers, tier: Tier) -> list[BlockHandle]: ...
     def drain(self, timeout: float) -> bool: ...
     def reset(self) -> None: ...

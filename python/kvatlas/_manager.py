@@ -32,6 +32,8 @@ class Worker(_core.Worker):
         group: str = "",
     ) -> None:
         """Without a leader's address, give it to a BlockManager in this process."""
+        if not isinstance(cache, KvCache):
+            raise TypeError(f"a Worker takes a KvCache, not {type(cache).__name__}; see KvCache.from_tensors")
         super().__init__(cache._memory.blocks, tiers or _core.TierOptions(), rank, ranks, leader, group)
         self._device = cache._memory
         self._set_compute_stream(self._device.stream)
@@ -57,6 +59,10 @@ class BlockManager:
 
         With `disk_filter`, a block is written to disk on its second use, and otherwise on its first.
         """
+        if not isinstance(tiers, Worker | _core.Leader):
+            raise TypeError(f"a BlockManager takes a Worker or a Leader, not {type(tiers).__name__}")
+        if isinstance(tiers, Worker) and tiers._device.block_size not in (None, block_size):
+            raise ValueError(f"block_size is {block_size}, but that of the KvCache is {tiers._device.block_size}")
         self._manager = _core.Manager(tiers, block_size, tiers.capacity(Tier.DEVICE), disk_filter, events)
         self._memories: dict[Tier, Memory] = {}
         if isinstance(tiers, Worker):
@@ -89,7 +95,7 @@ class BlockManager:
             pause = min(2 * pause, _LAST_PAUSE_S)
         return blocks
 
-    def register(self, blocks: Iterable[Block], local_hashes: Iterable[int], parent: Block | None = None) -> None:
+    def register(self, blocks: Iterable[Block], local_hashes: Integers, parent: Block | None = None) -> None:
         """Caches full blocks as a chain that follows `parent`, and announces them.
 
         A block whose tokens are already cached becomes that block. Drop the tensors that were made from it before.
@@ -132,6 +138,8 @@ class BlockManager:
         self.close()
 
     def _check_in_reach(self, tier: Tier) -> None:
+        if not isinstance(tier, Tier):
+            raise TypeError(f"tier must be a kvatlas.Tier, not {tier!r}")
         if tier not in self._memories:
             raise ValueError(f"this process holds no memory for the {tier.name.lower()} tier")
 

@@ -30,6 +30,8 @@ class Memory:
     blocks: _core.BlockMemory
     # The CUDA stream whose work is taken to have written them.
     stream: int = _LEGACY_STREAM
+    # Tokens in a block. Lent tensors do not say.
+    block_size: int | None = None
 
 
 class Exportable(ABC):
@@ -93,7 +95,8 @@ class KvCache(Exportable):
             if not 0 < size < 2**32:
                 raise ValueError(f"{name} must be from 1 to {2**32 - 1}, not {size}")
         self._memory = Memory(
-            _core.BlockMemory.allocate(blocks, layers, outer, block_size, inner, *_DTYPES[dtype], device)
+            _core.BlockMemory.allocate(blocks, layers, outer, block_size, inner, *_DTYPES[dtype], device),
+            block_size=block_size,
         )
 
     @classmethod

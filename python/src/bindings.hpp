@@ -101,6 +101,16 @@ void make_closable(Class& type, const char* doc) {
       nb::sig("def __exit__(self, *exception: object) -> None"));
 }
 
+/// The __repr__ of a plain record: its class and each of its properties.
+inline nb::str repr_of_record(nb::handle self) {
+  nb::list fields;
+  for (const nb::handle name : self.type().attr("__dict__")) {
+    if (nb::cast<std::string>(name).starts_with('_')) continue;
+    fields.append(nb::str("{}={!r}").format(name, self.attr(name)));
+  }
+  return nb::str("{}({})").format(self.type().attr("__name__"), nb::str(", ").attr("join")(fields));
+}
+
 /// Where events go: a Publisher, or a source of an Index.
 struct Sink : Held<EventSink> {
   Sink(std::shared_ptr<EventSink> sink, std::uint32_t block_size) : Held(std::move(sink)), block_size(block_size) {}
@@ -109,6 +119,11 @@ struct Sink : Held<EventSink> {
 };
 
 inline bool is_anything(PyObject*) { return true; }
+
+/// Python's or NumPy's, not yet checked.
+class Integer : public nb::object {
+  NB_OBJECT_DEFAULT(Integer, object, "typing.SupportsIndex", is_anything)
+};
 
 /// A list, an array or a tensor of integers, not yet checked.
 class Integers : public nb::object {

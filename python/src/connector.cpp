@@ -82,12 +82,12 @@ struct Request {
   std::uint32_t block_size;
 };
 
-void make_offloader(Offloader* self, const Tiers& tiers, std::int64_t block_size, bool disk_filter, bool keep_events,
+void make_offloader(Offloader* self, Tiers& tiers, std::int64_t block_size, bool disk_filter, bool keep_events,
                     const std::string& nats, const std::string& name_space, const std::string& model,
                     const std::string& worker, const std::string& routing_group, std::uint32_t dp_rank,
                     const std::string& url) {
   const BlockManagerOptions options{
-      .block_size = to_block_size(block_size), .storage = tiers.share(), .disk_filter = disk_filter};
+      .block_size = to_block_size(block_size), .storage = tiers.share_exclusively(), .disk_filter = disk_filter};
   auto publishing = PublisherOptions::from_environment();
   publishing.nats.url = nats;
   publishing.nats.name_space = name_space;

@@ -6,7 +6,7 @@
 namespace kvatlas::python {
 namespace {
 
-using Parent = std::optional<nb::int_>;
+using Parent = std::optional<Integer>;
 
 std::optional<BlockName> to_parent(const Parent& parent) {
   return parent ? std::optional(BlockName{to_hash(*parent)}) : std::nullopt;
@@ -81,7 +81,8 @@ void bind_publisher(nb::module_& module) {
       .def_ro("messages_dropped", &PublisherStats::messages_dropped)
       .def_ro("snapshots_served", &PublisherStats::snapshots_served)
       .def_ro("blocks", &PublisherStats::blocks)
-      .def_ro("orphan_blocks", &PublisherStats::orphan_blocks);
+      .def_ro("orphan_blocks", &PublisherStats::orphan_blocks)
+      .def("__repr__", repr_of_record);
 
   using Self = PythonPublisher;
   nb::class_<Self, Sink> type(module, "Publisher", "Announces one cache's blocks on NATS, without waiting for it.");

@@ -18,22 +18,22 @@ constexpr std::size_t max_tokens_with_gil = 1 << 15;
   throw std::invalid_argument(fmt::format("the token id at position {} is not from 0 to 4294967295", position));
 }
 
-template <typename Integer>
+template <typename Element>
 void check_range(const Array& array) {
-  if constexpr (std::is_signed_v<Integer> || sizeof(Integer) > sizeof(Token)) {
-    const auto* values = static_cast<const Integer*>(array.data());
+  if constexpr (std::is_signed_v<Element> || sizeof(Element) > sizeof(Token)) {
+    const auto* values = static_cast<const Element*>(array.data());
     for (std::int64_t i = 0, size = array.shape_ptr()[0], stride = array.stride(0); i < size; ++i) {
       if (!std::in_range<Token>(values[i * stride])) refuse_token(i);
     }
   }
 }
 
-template <typename Integer>
+template <typename Element>
 bool convert(const Array& array, std::vector<Token>& tokens) {
-  if (array.dtype() != nb::dtype<Integer>()) return false;
-  check_range<Integer>(array);
+  if (array.dtype() != nb::dtype<Element>()) return false;
+  check_range<Element>(array);
   tokens.resize(array.shape(0));
-  const auto* values = static_cast<const Integer*>(array.data());
+  const auto* values = static_cast<const Element*>(array.data());
   const std::int64_t stride = array.stride(0);
   for (std::int64_t i = 0; i < std::ssize(tokens); ++i) tokens[i] = static_cast<Token>(values[i * stride]);
   return true;

@@ -25,8 +25,8 @@ struct ManagerWithSink {
   BlockManager manager;
 };
 
-void make_manager(Manager* self, const Tiers* tiers, std::int64_t block_size, std::uint32_t device_blocks,
-                  bool disk_filter, const Sink* events) {
+void make_manager(Manager* self, Tiers& tiers, std::int64_t block_size, std::uint32_t device_blocks, bool disk_filter,
+                  const Sink* events) {
   if (events && events->block_size != block_size) {
     throw std::invalid_argument(
         fmt::format("block_size is {}, but that of `events` is {}", block_size, events->block_size));
@@ -34,7 +34,7 @@ void make_manager(Manager* self, const Tiers* tiers, std::int64_t block_size, st
   const auto sink = events ? events->share() : nullptr;
   const BlockManagerOptions options{.block_size = to_block_size(block_size),
                                     .device_blocks = device_blocks,
-                                    .storage = tiers ? tiers->share() : nullptr,
+                                    .storage = tiers.share_exclusively(),
                                     .disk_filter = disk_filter,
                                     .events = sink.get()};
   const auto made = make_released<ManagerWithSink>(sink, options);
@@ -59,7 +59,7 @@ std::optional<std::vector<BlockHandle>> allocate(const Manager& self, Tier tier,
   return handles_of(std::move(*blocks));
 }
 
-void register_block(const Manager& self, BlockHandle& handle, const BlockHandle* parent, const nb::int_& local_hash,
+void register_block(const Manager& self, BlockHandle& handle, const BlockHandle* parent, const Integer& local_hash,
                     Priority priority) {
   auto* block = std::get_if<MutableBlock>(&handle.block);
   const Block* after = parent ? std::get_if<Block>(&parent->block) : nullptr;
@@ -114,7 +114,8 @@ void bind_slot(nb::module_& module) {
       .def_ro("device_blocks", &CacheHit::device_blocks)
       .def_ro("host_blocks", &CacheHit::host_blocks)
       .def_ro("disk_blocks", &CacheHit::disk_blocks)
-      .def_ro("tokens", &CacheHit::tokens);
+      .def_ro("tokens", &CacheHit::tokens)
+      .def("__repr__", repr_of_record);
 
   nb::class_<PythonSlot> type(module, "Slot", "One request's blocks.");
   type.def("match", on_slot<&Slot::match>, "Takes the longest cached prefix. Its blocks in lower tiers start loading.")
@@ -153,6 +154,7 @@ void bind_tier_stats(nb::module_& module) {
                                     {"failed", &TierStats::failed}}) {
     type.def_ro(name, field);
   }
+  type.def("__repr__", repr_of_record);
 }
 
 template <auto method, typename... Args>
@@ -178,8 +180,7 @@ void bind_manager(nb::module_& module) {
       });
 
   nb::class_<Manager>(module, "Manager")
-      .def("__init__", make_manager, "tiers"_a.none(), "block_size"_a, "device_blocks"_a, "disk_filter"_a,
-           "events"_a.none())
+      .def("__init__", make_manager, "tiers"_a, "block_size"_a, "device_blocks"_a, "disk_filter"_a, "events"_a.none())
       .def("open", open_slot, "prompt"_a, "lora_name"_a.none(), "cache_salt"_a.none(), "priority"_a)
       .def("allocate", allocate, "tier"_a, "count"_a, "timeout"_a)
       .def("register", register_block, "block"_a, "parent"_a.none(), "local_hash"_a, "priority"_a)

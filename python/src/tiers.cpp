@@ -4,6 +4,7 @@
 #include <kvatlas/blockmgr/leader.hpp>
 
 #include <algorithm>
+#include <numeric>
 
 #include "gpu/src/driver.hpp"
 
@@ -11,6 +12,25 @@ namespace kvatlas::python {
 namespace {
 
 using Tensor = nb::ndarray<>;
+
+class Path : public nb::object {
+  NB_OBJECT_DEFAULT(Path, object, "str | os.PathLike[str]", is_anything)
+};
+
+std::string format_of(nb::dlpack::dtype dtype) { return fmt::format("type {}/{}", dtype.code, dtype.bits); }
+
+/// The type, and each axis of one block with its size, in the order of memory. The number of blocks plays no part.
+std::string format_of(const Tensor& tensor, std::uint32_t blocks, std::size_t block_axis) {
+  std::vector<std::size_t> axes(tensor.ndim());
+  std::iota(axes.begin(), axes.end(), 0);
+  std::ranges::stable_sort(axes, std::greater(), [&](std::size_t axis) { return tensor.stride(axis); });
+  std::string format = format_of(tensor.dtype());
+  for (const std::size_t axis : axes) {
+    const std::size_t size = tensor.shape(axis) / (axis == block_axis ? blocks : 1);
+    if (size > 1) format += fmt::format(" {}={}", axis, size);
+  }
+  return format;
+}
 
 BlockMemory allocate_memory(std::uint32_t blocks, std::uint32_t layers, std::uint32_t outer, std::uint32_t tokens,
                             std::uint32_t inner, std::uint8_t dtype_code, std::uint8_t bits,
@@ -20,7 +40,11 @@ BlockMemory allocate_memory(std::uint32_t blocks, std::uint32_t layers, std::uin
     const WithoutGil released;
     return gpu::Storage::allocate(device ? gpu::Memory::device : gpu::Memory::ordinary, layout, device.value_or(0));
   }();
-  return {Held(std::move(storage)), {dtype_code, bits, 1}, {outer, tokens, inner}};
+  const nb::dlpack::dtype dtype{dtype_code, bits, 1};
+  return {Held(std::move(storage)),
+          dtype,
+          {outer, tokens, inner},
+          fmt::format("{} {} {} {}", format_of(dtype), outer, tokens, inner)};
 }
 
 gpu::Memory memory_of(const Tensor& tensor) {
@@ -58,7 +82,9 @@ BlockMemory borrow_memory(const nb::typed<nb::iterable, nb::object>& layers, std
   const std::size_t layer_bytes = layout.layer_offsets()[1];
   std::vector<std::size_t> layer_shape{layer_bytes / first.itemsize()};
   std::vector<std::span<std::byte>> buffers;
+  std::string format;
   for (std::size_t i = 0; i < tensors->size(); ++i) {
+    format += format_of((*tensors)[i], blocks, block_axis) + ";";
     buffers.emplace_back(static_cast<std::byte*>((*tensors)[i].data()), layout.buffer_bytes()[i]);
     if (layout.layer_offsets()[i + 1] != (i + 1) * layer_bytes || (*tensors)[i].dtype() != first.dtype())
       layer_shape.clear();
@@ -67,7 +93,7 @@ BlockMemory borrow_memory(const nb::typed<nb::iterable, nb::object>& layers, std
     const WithoutGil released;
     return gpu::Storage::borrow(memory, layout, buffers, tensors);
   }();
-  return {Held(std::move(storage)), first.dtype(), layer_shape};
+  return {Held(std::move(storage)), first.dtype(), layer_shape, format};
 }
 
 bool is_packed(const gpu::Layout& layout) {
@@ -107,11 +133,16 @@ void order_streams(std::uintptr_t first, std::uintptr_t second, int device) {
   if (fence.event()) fence.event()->order_before(gpu::Stream{second});
 }
 
+TierOptions with_format_of(const BlockMemory& cache, TierOptions tiers) {
+  tiers.format += "\n" + cache.format;
+  return tiers;
+}
+
 struct Worker : Tiers {
   Worker(const BlockMemory& cache, const TierOptions& tiers, std::uint32_t rank, std::uint32_t ranks,
          const std::string& leader, const std::string& group)
       : Tiers(make_released<TierWorker>(TierWorkerOptions{.device = cache.storage.share(),
-                                                          .tiers = tiers,
+                                                          .tiers = with_format_of(cache, tiers),
                                                           .rank = rank,
                                                           .ranks = ranks,
                                                           .leader = leader,
@@ -161,12 +192,13 @@ void bind_tier_options(nb::module_& module) {
       .def(
           "__init__",
           [](TierOptions* self, Blocks host_blocks, Gigabytes host_gb, Blocks disk_blocks, Gigabytes disk_gb,
-             const Text& disk_dir, std::optional<bool> direct_io, const Text& model, const Text& revision,
-             const std::string& format) {
+             const std::optional<Path>& disk_dir, std::optional<bool> direct_io, const Text& model,
+             const Text& revision, const std::string& format) {
             auto options = TierOptions::from_environment();
             if (host_blocks || host_gb) options.host = {host_blocks.value_or(0), host_gb.value_or(0)};
             if (disk_blocks || disk_gb) options.disk = {disk_blocks.value_or(0), disk_gb.value_or(0)};
-            options.disk_dir = disk_dir.value_or(options.disk_dir);
+            if (disk_dir)
+              options.disk_dir = nb::cast<std::string>(nb::module_::import_("os").attr("fsdecode")(*disk_dir));
             options.direct_io = direct_io.value_or(options.direct_io);
             options.model = model.value_or(options.model);
             options.revision = revision.value_or(options.revision);

@@ -187,6 +187,19 @@ TEST_CASE_METHOD(Fixture, "after a reset nothing that began before it is cached"
   CHECK(manager.lookup(chain("ABC")) == match_of(2));
 }
 
+TEST_CASE_METHOD(Fixture, "a block that is allocated before a reset and registered after it is not cached") {
+  {
+    auto blocks = manager.allocate(Tier::device, 1).value();
+    manager.reset();
+    const Block stale = manager.register_block(std::move(blocks[0]), nullptr, chain("A")[0]);
+    CHECK(manager.match(chain("A")).empty());
+    CHECK(events.held(Tier::device).empty());
+    serve(manager, "A");
+    CHECK(manager.match(chain("A")).at(0).id() != stale.id());
+  }
+  CHECK(manager.stats(Tier::device).available == manager.stats(Tier::device).capacity);
+}
+
 TEST_CASE("handles and slots outlive their manager") {
   Recorder events;
   auto manager =

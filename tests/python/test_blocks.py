@@ -113,6 +113,57 @@ def test_an_engines_own_strided_tensors_come_back_from_host_memory_and_after_a_r
             assert [serve(manager, [np.moveaxis(memory, 2, 0)], prompt) for prompt in prompts] == expected
 
 
+def lent(dtype="float16", blocks=4, order=(0, 1, 2)):
+    shape = (blocks, 4, 4)
+    return kvatlas.KvCache.from_tensors([np.zeros(shape, dtype).transpose(order)], blocks=blocks)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "restored"),
+    [
+        (lambda: kvatlas.KvCache(**SHAPE), lambda: kvatlas.KvCache(**SHAPE | {"blocks": 9}), 3),
+        (lambda: kvatlas.KvCache(**SHAPE), lambda: kvatlas.KvCache(**SHAPE, dtype="bfloat16"), 0),
+        (lambda: kvatlas.KvCache(**SHAPE), lambda: kvatlas.KvCache(**SHAPE | {"outer": 1, "inner": 16}), 0),
+        (lent, lambda: lent(blocks=9), 3),
+        (lent, lambda: lent("int16"), 0),
+        (lent, lambda: lent(order=(0, 2, 1)), 0),
+    ],
+)
+def test_the_disk_is_tied_to_the_caches_type_and_axes_but_not_its_size(tmp_path, first, second, restored):
+    disk = {"disk_blocks": 16, "disk_dir": tmp_path, "model": "m"}
+    with make_manager(first(), **disk) as manager:
+        serve(manager, [], range(13))
+    with make_manager(second(), **disk) as manager:
+        assert manager.stats(Tier.DISK).cached == restored
+
+
+def test_a_worker_serves_one_manager_at_a_time():
+    worker = kvatlas.Worker(kvatlas.KvCache(**SHAPE))
+    with kvatlas.BlockManager(worker, block_size=4), pytest.raises(ValueError, match="another block manager"):
+        kvatlas.BlockManager(worker, block_size=4)
+    with pytest.raises(ValueError, match="that of the KvCache is 4"):
+        kvatlas.BlockManager(worker, block_size=8)
+    assert len(kvatlas.BlockManager(worker, block_size=4).allocate(Tier.DEVICE, 4)) == 4
+
+
+def test_hits_and_statistics_print_their_fields():
+    manager = make_manager()
+    assert repr(manager.open(range(9)).match()) == "CacheHit(device_blocks=0, host_blocks=0, disk_blocks=0, tokens=0)"
+    assert repr(manager.stats(Tier.HOST)).startswith("TierStats(capacity=8, free=8, ")
+
+
+def test_hashes_may_be_numpy_integers():
+    hashes = np.array(kvatlas.local_hashes(range(8), 4), np.uint64)
+    manager = make_manager()
+    manager.register(manager.allocate(Tier.DEVICE, 2), hashes)
+    assert len(manager.match(hashes.view(np.int64))) == 2
+    index = kvatlas.Index()
+    source = index.add_source("m", "w", block_size=4)
+    names = np.array(source.stored_tokens(range(4)), np.uint64)
+    source.stored_tokens(range(4, 8), parent=names[-1])
+    assert index.match("m", range(8))[0].device == 8
+
+
 def test_a_leader_moves_every_ranks_shard(tmp_path):
     address = f"ipc://{tmp_path}/leader"
     caches = [kvatlas.KvCache(**SHAPE) for _ in range(2)]
@@ -179,6 +230,9 @@ def test_every_failure_is_an_exception_with_the_reason(tmp_path):
         (ValueError, "at least 1 region", lambda: lend([], blocks=4)),
         (TypeError, "layer 0 is not a writable tensor", lambda: lend([read_only], blocks=4)),
         (TypeError, "layer 0 is not a writable tensor", lambda: lend([None], blocks=4)),
+        (TypeError, "takes a KvCache, not ndarray", lambda: kvatlas.Worker(read_only)),
+        (TypeError, "a Worker or a Leader", lambda: kvatlas.BlockManager(kvatlas.KvCache(**SHAPE), block_size=4)),
+        (TypeError, "kvatlas.Tier, not 'host'", lambda: make_manager().allocate("host", 1)),
         (ValueError, "(?i)disk", lambda: make_manager(disk_blocks=4)),
         (
             ValueError,

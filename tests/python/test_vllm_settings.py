@@ -3,10 +3,10 @@
 from types import SimpleNamespace
 
 import pytest
-from kvatlas.vllm.adapters import AdapterKeys
-from kvatlas.vllm.identity import leader_address, weight_files
-from kvatlas.vllm.settings import Settings, read_settings
-from kvatlas.vllm.support import check_version
+from kvatlas.vllm._adapters import AdapterKeys
+from kvatlas.vllm._identity import leader_address, weight_files
+from kvatlas.vllm._settings import Settings, read_settings
+from kvatlas.vllm._support import check_version
 
 
 def test_a_setting_wins_over_its_variable(monkeypatch):

@@ -8,7 +8,7 @@ from kvatlas import Leader, Tier, TierOptions
 from kvatlas._core import Offloader
 
 torch = pytest.importorskip("torch")
-from kvatlas.vllm.worker import WorkerSide  # noqa: E402
+from kvatlas.vllm._worker import WorkerSide  # noqa: E402
 
 BLOCKS, BLOCK = 12, 16
 SIZES = {"L": 3, "B": BLOCKS, "H": 2, "N": BLOCK, "C": 128}

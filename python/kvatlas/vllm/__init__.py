@@ -9,9 +9,9 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib.metadata import version
 
-    from kvatlas.vllm.support import check_version
+    from kvatlas.vllm._support import check_version
 
     check_version(version("vllm"))
-    from kvatlas.vllm.connector import KvatlasConnector
+    from kvatlas.vllm._connector import KvatlasConnector
 
     return KvatlasConnector

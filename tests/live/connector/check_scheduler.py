@@ -9,12 +9,13 @@ from harness import eventually
 from kvatlas import Tier
 from kvatlas.vllm import KvatlasConnector
 from rig import BLOCK, BLOCKS, LAYERS, SPEC, Rig, make_cache_config, make_config
-from vllm.config import KVEventsConfig
+from vllm.config import KVEventsConfig, SpeculativeConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
@@ -54,6 +55,27 @@ def test_every_layout_comes_back_from_the_host_and_from_disk(start, layout):
     assert (rig.serve(PROMPT), rig.stats(Tier.HOST).hits) == (HIT, 6)
     rig = start(layout=layout)
     assert (rig.serve(PROMPT), rig.stats(Tier.DISK).hits) == (HIT, 6)
+
+
+def test_padded_mla_pages_come_back(start):
+    spec = MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=5, dtype=torch.int32, alignment=256)
+    assert start(spec=spec).serve(PROMPT) == 0
+    assert start(spec=spec).serve(PROMPT) == HIT
+
+
+@pytest.mark.parametrize("right", range(4))
+def test_the_keys_of_rejected_draft_tokens_are_never_stored(start, right):
+    def speculate(config):
+        config.speculative_config = SpeculativeConfig(method="ngram", num_speculative_tokens=3, prompt_lookup_max=2)
+
+    rig = start(change=speculate)
+    request = rig.add(PROMPT[:3], max_tokens=len(PROMPT) - 3)
+    while not request.is_finished():
+        rig.step()
+        rig.draft(request, right)
+    rig.finish()
+    rig.wipe_device()
+    assert rig.serve(request.all_token_ids) == HIT
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -117,7 +139,7 @@ def image(name, offset=20):
     return {"mm_features": [MultiModalFeatureSpec(None, "image", name, PlaceholderRange(offset, 8))]}
 
 
-def test_another_adapter_salt_or_image_is_a_miss(start):
+def test_another_adapter_salt_image_or_embedding_is_a_miss(start):
     variants = [
         ({}, 0),
         ({"cache_salt": "a"}, 0),
@@ -127,6 +149,8 @@ def test_another_adapter_salt_or_image_is_a_miss(start):
         (image("0" * 16 + "-cat"), BLOCK),
         (image("0" * 16 + "-dog"), BLOCK),
         (image("0" * 16 + "-dog", 21), BLOCK),
+        ({"prompt_embeds": torch.zeros(len(PROMPT), 2)}, 0),
+        ({"prompt_embeds": torch.zeros(len(PROMPT), 2).index_fill(0, torch.tensor(2 * BLOCK), 1)}, 2 * BLOCK),
     ]
 
     def restart():

@@ -5,7 +5,8 @@ import os
 import re
 import sys
 
-from harness import eventually, free_port
+import pytest
+from harness import Stage, eventually, free_port
 
 BLOCK = 32
 STORY = "The lighthouse keeper wrote down each ship that passed: the Heron, the Plover, the Tern and the Gannet. "
@@ -39,21 +40,37 @@ def hits(vllm, tier):
     return float(found[1])
 
 
-def test_a_prompt_comes_back_from_the_host_and_after_a_restart_from_disk(stage, tmp_path):
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """A prompt, and the answer of a server without the connector."""
+    stage = Stage(tmp_path_factory.mktemp("plain"))
+    try:
+        return ask_plainly(stage)
+    finally:
+        stage.close()
+
+
+def ask_plainly(stage):
     plain = start_vllm(stage)
     # The answer lies only in the blocks that will be loaded.
     text = "The password is 'marmalade 7319'. " + STORY * 3 + "He had not forgotten it. The password is '"
     prompt = plain.post("/tokenize", {"model": "smol", "prompt": text}).json["tokens"]
-    hit = (len(prompt) - 1) // BLOCK * BLOCK
     answer, _ = complete(plain, prompt)
-    assert "marmalade 7319" in answer and hit >= 2 * BLOCK
+    assert "marmalade 7319" in answer and len(prompt) > 2 * BLOCK
     plain.stop()
+    return prompt, answer
 
+
+@pytest.mark.parametrize("ranks", [1, 3])  # The model has three KV heads.
+def test_a_prompt_comes_back_from_the_host_and_after_a_restart_from_disk(stage, tmp_path, reference, ranks):
+    prompt, answer = reference
+    hit = (len(prompt) - 1) // BLOCK * BLOCK
     nats = stage.nats()
     router = stage.serve("--nats", nats.url)
     settings = {"host_cache_gb": 0.05, "disk_cache_gb": 0.1, "disk_dir": str(tmp_path), "nats": nats.url, "worker": "w"}
     connector = {"kv_connector": "KvatlasConnector", "kv_connector_module_path": "kvatlas.vllm", "kv_role": "kv_both"}
     flags = ("--kv-transfer-config", json.dumps(connector | {"kv_connector_extra_config": settings}))
+    flags += ("--tensor-parallel-size", ranks)
 
     def router_sees(gpu, cpu, disk):
         def tiers():

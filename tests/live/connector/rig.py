@@ -1,7 +1,8 @@
 """vLLM's own scheduler, cache manager and KV tensors, with the connector on both sides and a made-up model.
 
 The model writes into each token's place a number that depends on all that the real keys would: the tokens so far, the
-adapter, the salt, the images, the rank, the layer and the head. Before a request goes on, all its places are checked.
+adapter, the salt, the images, the embeddings, the rank, the layer and the head. Before a request goes on, all its
+places are checked.
 """
 
 import copy
@@ -25,7 +26,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -81,16 +82,25 @@ def marks(request, tokens):
     images = [(image.identifier, image.mm_position.offset) for image in request.mm_features]
     lora = request.lora_request and (request.lora_request.lora_name, request.lora_request.lora_path)
     mark, result = zlib.crc32(repr((lora, request.cache_salt)).encode()), []
+    if request.prompt_embeds is not None:
+        tokens = request.prompt_embeds[: len(tokens)].tolist() + tokens[len(request.prompt_embeds) :]
     for position, token in enumerate(tokens):
         mark = zlib.crc32(repr((token, [image for image in images if image[1] == position])).encode(), mark)
         result.append(mark >> 2)
     return result
 
 
+def next_token(mark):
+    return 10 + int(mark) % 50
+
+
 class Rig:
-    def __init__(self, settings, layout="LBNHC", overlap=False, beside=None, change=lambda config: None):
+    def __init__(self, settings, layout="LBNHC", overlap=False, beside=None, change=lambda config: None, spec=SPEC):
         """With `overlap`, a step is scheduled before the last has run, as with asynchronous scheduling."""
-        config, cache_config = make_config(settings, beside), make_cache_config(layout)
+        config, cache_config = (
+            make_config(settings, beside),
+            make_cache_config(layout, FullAttentionManager.layer_config(spec)),
+        )
         config.scheduler_config.async_scheduling = overlap
         change(config)
         self.workers, self.tensors = [], [make_tensors(cache_config) for _ in range(RANKS)]
@@ -123,13 +133,21 @@ class Rig:
 
     def step(self):
         output = self.scheduler.schedule()
+        drafts = output.scheduled_spec_decode_tokens
         work = [
-            (name, self.requests[name].num_computed_tokens - count, count, self._table(name))
+            (name, self.requests[name].num_computed_tokens - count, count, self._table(name), drafts.get(name, []))
             for name, count in output.num_scheduled_tokens.items()
         ]
         self.queue.append((output, work))
         while len(self.queue) > self.depth:
             self._run_oldest()
+
+    def draft(self, request, right):
+        """Proposes three tokens, of which the model will accept the first `right`."""
+        tokens = list(self.tokens[request.request_id])
+        for position in range(3):
+            tokens.append(next_token(marks(request, tokens)[-1]) if position < right else 0)
+        self.scheduler.update_draft_token_ids(DraftTokenIds([request.request_id], [tokens[-3:]]))
 
     def finish(self):
         while self.scheduler.has_requests():
@@ -179,17 +197,21 @@ class Rig:
         self.loads_reported += merged.kv_connector_output.finished_recving or ()
         self.scheduler.update_from_output(output, merged)
 
-    def _forward(self, name, start, count, table):
+    def _forward(self, name, start, count, table, drafts=()):
         self.first_hit.setdefault(name, start)
         tokens, end = self.tokens[name], start + count
-        expected = torch.tensor(marks(self.requests[name], tokens[:end]), dtype=torch.int32)
+        expected = torch.tensor(marks(self.requests[name], [*tokens, *drafts][:end]), dtype=torch.int32)
         blocks, offsets = table[torch.arange(end) // BLOCK], torch.arange(end) % BLOCK
         for number, tensor in enumerate(tensor for tensors in self.tensors for tensor in tensors.values()):
-            places = torch.arange(tensor[0, :, 0].numel(), dtype=torch.int32).view(HEADS, -1)
+            places = torch.arange(tensor[0, :, 0].numel(), dtype=torch.int32).view(tensor.shape[1], -1)
             values = expected[:, None, None] + places + 100 * number
             assert torch.equal(tensor[blocks[:start], :, offsets[:start]], values[:start]), f"{name} has wrong keys"
             tensor[blocks[start:], :, offsets[start:]] = values[start:]
         if end < len(tokens):
             return []
-        tokens.append(10 + int(expected[-1]) % 50)
-        return tokens[-1:]
+        known = len(tokens)
+        for draft in [*drafts, None]:
+            tokens.append(next_token(expected[len(tokens) - 1]))
+            if tokens[-1] != draft:
+                break
+        return tokens[known:]

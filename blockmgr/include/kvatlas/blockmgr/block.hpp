@@ -33,11 +33,13 @@ class MutableBlock {
 
  private:
   friend class BlockManager;
-  MutableBlock(std::shared_ptr<blockmgr::Cache> cache, Tier tier, BlockId id);
+  MutableBlock(std::shared_ptr<blockmgr::Cache> cache, Tier tier, BlockId id, std::uint64_t generation);
 
   std::shared_ptr<blockmgr::Cache> cache_;
   Tier tier_;
   BlockId id_;
+  /// The resets before it was allocated.
+  std::uint64_t generation_;
 };
 
 /// A registered block. Neither it nor the blocks before it are evicted while a copy of the handle lives; afterwards

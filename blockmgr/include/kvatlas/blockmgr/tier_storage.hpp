@@ -1,5 +1,5 @@
 // The bytes behind a block manager's tiers. The manager decides what goes where; a TierStorage carries it out.
-// Worker does so in this process, and Leader through a Worker in each rank's process.
+// TierWorker does so in this process, and TierLeader through a TierWorker in each rank's process.
 #pragma once
 
 #include <kvatlas/blockmgr/block.hpp>

@@ -9,10 +9,10 @@ from collections import deque
 from typing import Any
 
 from kvatlas._core import Offloader
-from kvatlas.vllm.adapters import AdapterKeys
-from kvatlas.vllm.events import EventRelay
-from kvatlas.vllm.messages import Launched, Step
-from kvatlas.vllm.tracked import Load, Store, Tracked
+from kvatlas.vllm._adapters import AdapterKeys
+from kvatlas.vllm._events import EventRelay
+from kvatlas.vllm._messages import Launched, Step
+from kvatlas.vllm._tracked import Load, Store, Tracked
 
 MAX_PRIORITY = 2**31 - 1
 

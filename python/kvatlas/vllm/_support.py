@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from kvatlas.vllm.settings import Settings
+from kvatlas.vllm._settings import Settings
 
 SUPPORTED_RELEASE = (0, 35)
 

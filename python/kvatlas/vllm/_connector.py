@@ -13,16 +13,16 @@ from vllm.logger import init_logger
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvatlas._core import Leader, Offloader, Tier, TierOptions
-from kvatlas.vllm import identity
-from kvatlas.vllm.adapters import AdapterKeys
-from kvatlas.vllm.events import EventRelay
-from kvatlas.vllm.messages import Launched, Step
-from kvatlas.vllm.metrics import StatisticsReader, TierMetrics, TierStatistics
-from kvatlas.vllm.scheduler import SchedulerSide
-from kvatlas.vllm.settings import read_settings
-from kvatlas.vllm.support import check_engine
-from kvatlas.vllm.tier_events import TierEvents
-from kvatlas.vllm.worker import WorkerSide
+from kvatlas.vllm import _identity as identity
+from kvatlas.vllm._adapters import AdapterKeys
+from kvatlas.vllm._events import EventRelay
+from kvatlas.vllm._messages import Launched, Step
+from kvatlas.vllm._metrics import StatisticsReader, TierMetrics, TierStatistics
+from kvatlas.vllm._scheduler import SchedulerSide
+from kvatlas.vllm._settings import read_settings
+from kvatlas.vllm._support import check_engine
+from kvatlas.vllm._tier_events import TierEvents
+from kvatlas.vllm._worker import WorkerSide
 
 logger = init_logger("vllm.kvatlas")
 

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
 from kvatlas._core import OffloadSlot
-from kvatlas.vllm.identity import digest
+from kvatlas.vllm._identity import digest
 
 
 class Tracked:

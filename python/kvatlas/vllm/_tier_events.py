@@ -12,7 +12,7 @@ from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved,
 from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys, maybe_convert_block_hash, to_event_extra_keys
 
 from kvatlas._core import Tier
-from kvatlas.vllm.tracked import Tracked
+from kvatlas.vllm._tracked import Tracked
 
 MEDIA = {Tier.HOST: MEDIUM_CPU, Tier.DISK: MEDIUM_STORAGE}
 MAX_DESCRIBED_TOKENS = 1 << 21

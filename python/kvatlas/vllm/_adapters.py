@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kvatlas.vllm.identity import digest, weight_files
+from kvatlas.vllm._identity import digest, weight_files
 
 
 class AdapterKeys:

@@ -6,8 +6,8 @@ import msgspec
 from vllm.distributed.kv_events import MEDIUM_GPU, AllBlocksCleared
 
 from kvatlas._core import Offloader
-from kvatlas.vllm.tier_events import TierEvents
-from kvatlas.vllm.tracked import Tracked
+from kvatlas.vllm._tier_events import TierEvents
+from kvatlas.vllm._tracked import Tracked
 
 
 class EventRelay:
