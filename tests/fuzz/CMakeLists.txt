@@ -11,7 +11,7 @@ set(patterns
   events/transport/src/logfile/byte_stream events/transport/src/logfile/l*
   indexer/src/*
   router/src/api/json_body router/src/api/query router/src/api/token_scan
-  router/src/fleet/unknown_models router/src/fleet/worker_spec
+  router/src/fleet/fleet router/src/fleet/unknown_models router/src/fleet/worker_spec
   router/src/http/address router/src/http/message router/src/http/parser
   router/src/proxy/inference_request router/src/proxy/model_list router/src/proxy/usage_reader
   router/src/replicas/replica_report
@@ -29,6 +29,8 @@ target_include_directories(fuzz PRIVATE
 target_compile_options(fuzz PRIVATE -w -g1 -ffunction-sections -fsanitize=address,undefined -fno-sanitize-recover=all)
 # Only the decoders guide the search. The targets' own code is built for a quick compile.
 set_source_files_properties(${decoders} PROPERTIES COMPILE_OPTIONS "-O1;-fsanitize=fuzzer-no-link")
+# Newer clang spells one of this file's fmt templates differently from the GCC that built the library.
+set_property(SOURCE ${root}/events/src/dynamo/msgpack_to_json.cpp PROPERTY COMPILE_DEFINITIONS FMT_HEADER_ONLY)
 # Functions that no target calls are dropped, so that what they need is not compiled.
 target_link_options(fuzz PRIVATE -fsanitize=fuzzer,address,undefined -fuse-ld=lld -Wl,--gc-sections)
 target_link_libraries(fuzz PRIVATE fmt::fmt simdjson::simdjson spdlog::spdlog tomlplusplus::tomlplusplus
