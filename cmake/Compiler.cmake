@@ -9,7 +9,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-set(CMAKE_CXX_FLAGS_SANITIZE "-Og -g1")
+set(CMAKE_CXX_FLAGS_SANITIZE "-Og -g1 -DXXH_NO_INLINE_HINTS=1") # GCC cannot inline all of xxHash at -Og
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-fno-semantic-interposition>")
 # GCC 12 reports an impossible overlap inside std::string concatenation (GCC bug 105329).
