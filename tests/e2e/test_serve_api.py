@@ -157,8 +157,11 @@ def test_select_takes_an_openai_body_and_keeps_adapters_to_their_workers(stage):
     assert (choice["worker_id"], choice["endpoint"], choice["isl_tokens"]) == ("plain", plain.url, tokens)
     assert choice["cached_tokens"] == (tokens - 1) // 16 * 16
 
-    eventually(lambda: choosable(service, lora_name="sql") == {"tuned"})
-    assert service.post("/select", {"request": chat | {"model": "sql"}}).json["worker_id"] == "tuned"
+    assert (
+        eventually(lambda: service.post("/select", {"request": chat | {"model": "sql"}}).json.get("worker_id"))
+        == "tuned"
+    )
+    assert choosable(service, lora_name="sql") == {"tuned"}
     eventually(lambda: not choosable(service, lora_name="other"))
     reply = service.post("/select", {"model_name": "m", "token_ids": [1], "lora_name": "other"})
     assert reply.status == 503 and "2 without the adapter" in reply.json["error"]
