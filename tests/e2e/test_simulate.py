@@ -5,9 +5,10 @@ import json
 import re
 
 import pytest
-from harness import data_set, kvatlas
+from harness import BUILD, data_set, kvatlas
 
 FLEET = ["--workers", 8, "--cache-tokens", 1048576, "--block-size", 512, "--prefill-rate", 8000]
+long_run = pytest.mark.skipif(BUILD.name == "build-tsan", reason="ThreadSanitizer takes minutes for each")
 
 
 def simulate(*flags, **options):
@@ -30,6 +31,7 @@ def best_other(report, figure):
     return min(figures[figure] for name, figures in report["policies"].items() if name != "default")
 
 
+@long_run
 def test_default_policy_on_the_conversation_trace():
     report = simulate("--trace", data_set("mooncake-conversation.jsonl"), *FLEET)
     default, dynamo, lmetric = (report["policies"][name] for name in ("default", "dynamo", "lmetric"))
@@ -54,6 +56,7 @@ def test_default_policy_on_the_conversation_trace():
         "long-outputs --workers 64",
     ],
 )
+@long_run
 def test_default_policy_is_close_to_the_lowest_latency(workload):
     report = simulate("--workload", *workload.split())
     assert report["policies"]["default"]["latency_mean_s"] <= 1.05 * best_other(report, "latency_mean_s")

@@ -38,14 +38,20 @@ class ZmqFeed::Impl {
   /// Runs `work` on the feed's thread, which alone touches the reader and the entries.
   template <typename Work>
   std::invoke_result_t<Work> call(Work work) {
-    const auto task = std::make_shared<std::packaged_task<std::invoke_result_t<Work>()>>(std::move(work));
-    auto result = task->get_future();
+    // The task stays here, so that an exception in it is freed by the thread that handles it.
+    std::packaged_task<std::invoke_result_t<Work>()> task(std::move(work));
+    const auto done = std::make_shared<std::promise<void>>();
+    const auto finished = done->get_future();
     {
       const std::lock_guard lock(mutex_);
-      tasks_.emplace_back([task] { (*task)(); });
+      tasks_.emplace_back([&task, done] {
+        task();
+        done->set_value();
+      });
     }
     reader.wake();
-    return result.get();
+    finished.wait();
+    return task.get_future().get();
   }
 
   Entry& add(const ZmqWorker& worker, bool await_checkpoint) {
