@@ -76,6 +76,12 @@ void EventBatch::play(EventSink& sink) const {
   }
 }
 
+void EventBatch::reserve(std::size_t bytes) {
+  events_.reserve(bytes / sizeof(Event));
+  blocks_.reserve(bytes / sizeof(StoredBlock));
+  names_.reserve(bytes / sizeof(BlockName));
+}
+
 void EventBatch::reset() {
   events_.clear();
   blocks_.clear();

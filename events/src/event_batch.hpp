@@ -23,6 +23,9 @@ class EventBatch final : public EventSink {
 
   void play(EventSink& sink) const;
 
+  /// Makes room for events of this size in all. Memory that is never written costs nothing.
+  void reserve(std::size_t bytes);
+
   /// Forgets the events and keeps the memory.
   void reset();
 

@@ -44,15 +44,18 @@ class Tally {
   bool start(std::span<const Hold> holds, std::uint32_t length) {
     matches_.resize(holds.size());
     Match* const matches = matches_.data();
+    const RunTree::Occupant* const occupants = occupants_.data();
+    std::uint64_t* const rows = scratch_.rows.data();
+    const std::uint64_t first_row = scratch_.first_row;
     std::size_t count = 0;
     bool walking = false;
     for (std::size_t at = 0; at < holds.size();) {
       const std::span<const Hold> own = next_seat(holds, at);
       const auto seat = static_cast<std::size_t>(seat_of(own.front().holder));
-      if (!occupants_[seat].visible) continue;
-      matches[count] = {occupants_[seat].id};
+      if (!occupants[seat].visible) continue;
+      matches[count] = {occupants[seat].id};
       walking |= advance(matches[count], own, 0, length);
-      if (matches[count].disk > 0) scratch_.rows[seat] = scratch_.first_row + count++;
+      if (matches[count].disk > 0) rows[seat] = first_row + count++;
     }
     matches_.resize(count);
     return walking;
@@ -162,13 +165,19 @@ void prefetch_below(const Run& run) {
 bool RunTree::match(std::span<const LocalHash> hashes, std::vector<Match>& matches) const {
   matches.clear();
   if (hashes.empty()) return true;
+  // A writer on another core may have taken these lines. Asked for together, they cost one wait.
+  prefetch_line(&lock_);
+  prefetch_line(&root_);
+  prefetch_bytes(&branches_, sizeof branches_);
+  prefetch_line(&clock_);
   const std::shared_lock guard(lock_);
   Tally tally(occupants_, matches);
   const std::uint32_t now = clock_.load(std::memory_order_relaxed);
   std::uint32_t depth = 0;
   bool walking = true;
   for (const Run* run = branch(&root_, 0, hashes.front()); run != nullptr && walking;) {
-    if (depth > 0) prefetch_below(*run);
+    prefetch_below(*run);
+    prefetch_bytes(run->holds.all().data(), std::min(run->holds.all().size_bytes(), first_blocks_bytes));
     if (run->used.load(std::memory_order_relaxed) != now) run->used.store(now, std::memory_order_relaxed);
     const std::size_t most = std::min<std::size_t>(run->size.load(std::memory_order_acquire), hashes.size() - depth);
     const std::uint32_t length = common_prefix(run->locals, &hashes[depth], most);

@@ -4,10 +4,13 @@
 #include <algorithm>
 #include <mutex>
 
+#include "indexer/src/prefetch.hpp"
+
 namespace kvatlas {
 namespace {
 
 constexpr std::uint64_t blocks_per_tick = 4096;
+constexpr std::uint32_t max_hinted_branches = 8;
 constexpr std::uint32_t blocks_per_line = Arena::line_bytes / sizeof(LocalHash);
 // With its place in its parent's forks.
 constexpr std::size_t bytes_per_run = sizeof(Run) + sizeof(Run::Fork);
@@ -110,15 +113,18 @@ Stretch RunTree::add_branch(Place place, std::span<const StoredBlock> blocks) {
   if (fork == place.run->forks.end() || fork->offset != place.offset) {
     fork = place.run->forks.insert(fork, {place.offset, 0});
   }
-  ++fork->branches;
+  // Where many prompts part, no branch is likelier than another, and lookups keep that run's line if it is not written.
+  const bool crowded = ++fork->branches > max_hinted_branches;
 
   const std::lock_guard guard(lock_);
   branches_.insert(run);
-  place.run->newest_branch = run;
-  place.run->fork_bits |= 1U << place.offset % 32;
-  if (Run* const above = place.run->parent) {
-    above->later_run = run;
-    above->later_locals = run->locals;
+  if (!crowded) {
+    place.run->newest_branch = run;
+    place.run->fork_bits |= 1U << place.offset % 32;
+    if (Run* const above = place.run->parent; above != nullptr && above->newest_branch == place.run) {
+      above->later_run = run;
+      above->later_locals = run->locals;
+    }
   }
   return {run, 0, size};
 }
@@ -135,43 +141,41 @@ void RunTree::mark_used(Run* run, std::uint32_t blocks) {
   }
 }
 
+template <typename Change>
+void RunTree::change_holds(Run* run, Change change) {
+  run_bytes_ -= run->holds.memory_bytes();
+  prefetch_bytes(run, sizeof(Run));
+  prefetch_line(run->holds.all().data());
+  const std::lock_guard guard(lock_);
+  change(run->holds);
+  run_bytes_ += run->holds.memory_bytes();
+}
+
 void RunTree::hold(Holder holder, Stretch stretch) {
   mark_used(stretch.run, stretch.end - stretch.begin);
-  Holds& holds = stretch.run->holds;
-  run_bytes_ -= holds.memory_bytes();
-  const std::lock_guard guard(lock_);
-  holds.add({holder, stretch.begin, stretch.end});
-  run_bytes_ += holds.memory_bytes();
+  change_holds(stretch.run, [&](Holds& holds) { holds.add({holder, stretch.begin, stretch.end}); });
 }
 
 void RunTree::release(Holder holder, Stretch stretch) {
-  Holds& holds = stretch.run->holds;
-  run_bytes_ -= holds.memory_bytes();
-  const std::lock_guard guard(lock_);
-  holds.remove({holder, stretch.begin, stretch.end});
-  run_bytes_ += holds.memory_bytes();
-  if (stretch.end == stretch.run->size) prune_locked(stretch.run);
+  change_holds(stretch.run, [&](Holds& holds) { holds.remove({holder, stretch.begin, stretch.end}); });
+  if (stretch.end == stretch.run->size) prune(stretch.run);
 }
 
 void RunTree::release_all(Seat seat, Run* run) {
-  run_bytes_ -= run->holds.memory_bytes();
-  const std::lock_guard guard(lock_);
-  run->holds.remove_all(seat);
-  run_bytes_ += run->holds.memory_bytes();
-  prune_locked(run);
-}
-
-void RunTree::prune(Run* run) {
-  const std::lock_guard guard(lock_);
-  prune_locked(run);
+  change_holds(run, [&](Holds& holds) { holds.remove_all(seat); });
+  prune(run);
 }
 
 void RunTree::unlink(Run* run) {
   const auto fork = fork_at(run->parent, run->parent_offset);
   if (--fork->branches == 0) run->parent->forks.erase(fork);
-  if (run->parent->newest_branch == run) run->parent->newest_branch = nullptr;
-  branches_.erase(run);
-  if (branches_.bucket_count() > 16 * branches_.size() + 64) branches_.rehash(4 * branches_.size());
+  const auto entry = branches_.find(run);
+  {
+    const std::lock_guard guard(lock_);
+    if (run->parent->newest_branch == run) run->parent->newest_branch = nullptr;
+    branches_.erase(entry);
+    if (branches_.bucket_count() > 16 * branches_.size() + 64) branches_.rehash(4 * branches_.size());
+  }
   run_bytes_ -= bytes_per_run + run->capacity * sizeof(LocalHash) + run->holds.memory_bytes();
   arena_.give_back(run->locals, run->capacity * sizeof(LocalHash));
   run->~Run();
@@ -179,7 +183,10 @@ void RunTree::unlink(Run* run) {
 }
 
 void RunTree::trim(Run* run, std::uint32_t blocks) {
-  run->size.store(blocks, std::memory_order_relaxed);
+  {
+    const std::lock_guard guard(lock_);
+    run->size.store(blocks, std::memory_order_relaxed);
+  }
   const std::uint32_t spare = run->capacity - in_whole_lines(blocks);
   if (spare <= blocks / 8) return;
   run->capacity -= spare;
@@ -187,13 +194,14 @@ void RunTree::trim(Run* run, std::uint32_t blocks) {
   arena_.give_back(run->locals + run->capacity, spare * sizeof(LocalHash));
 }
 
-void RunTree::prune_locked(Run* run) {
+void RunTree::prune(Run* run) {
   while (run != &root_) {
     std::uint32_t needed = run->forks.empty() ? 0 : run->forks.back().offset;
     for (const Hold& hold : run->holds.all()) {
       if (needed == run->size) return;
       needed = std::max(needed, hold.end);
     }
+    if (needed == run->size) return;
     if (needed > 0) return trim(run, needed);
     const Place from{run->parent, run->parent_offset};
     unlink(run);

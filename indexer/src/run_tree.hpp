@@ -36,7 +36,7 @@ struct alignas(Arena::line_bytes) Run {
   std::atomic<std::uint32_t> size{0};
   /// The tree's clock when a store or a lookup last came through. Never earlier than that of a run below it.
   mutable std::atomic<std::uint32_t> used{0};
-  /// The branch that was added last, if it is still there. A conversation's next turn goes that way.
+  /// A recent branch, if it is still there. A conversation's next turn goes that way.
   Run* newest_branch = nullptr;
   Run* parent = nullptr;
   LocalHash first{};
@@ -138,7 +138,8 @@ class RunTree {
   void reserve(Run* run, std::uint32_t blocks);
   void trim(Run* run, std::uint32_t blocks);
   void unlink(Run* run);
-  void prune_locked(Run* run);
+  template <typename Change>
+  void change_holds(Run* run, Change change);
   void mark_used(Run* run, std::uint32_t blocks);
 
   mutable ReadMostlyLock lock_;

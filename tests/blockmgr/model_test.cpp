@@ -2,6 +2,7 @@
 #include "tests/blockmgr/fixtures.hpp"
 #include "tests/support/catch.hpp"
 
+#include <algorithm>
 #include <list>
 #include <map>
 #include <random>

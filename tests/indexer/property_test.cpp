@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "events/src/mirror.hpp"
 #include "tests/indexer/cache_model.hpp"
 #include "tests/indexer/chains.hpp"

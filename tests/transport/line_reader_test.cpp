@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "events/transport/src/logfile/line_reader.hpp"
 
 #include <zlib.h>

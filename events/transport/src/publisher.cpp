@@ -26,6 +26,8 @@ constexpr auto connection_check_interval = 100ms;
 constexpr auto goodbye_wait = 2s;
 // No event may miss the mirror. If the thread falls this far behind, the caller does its work for once.
 constexpr std::size_t max_backlog_bytes = 64 << 20;
+// A queue this long takes much more room at once, since doubling would make the engine copy it again and again.
+constexpr std::size_t flood_bytes = 256 << 10;
 
 wire::Epoch random_epoch() {
   std::random_device device;
@@ -94,7 +96,9 @@ class Publisher::Impl {
   void enqueue(Add add) {
     std::unique_lock lock(queue_mutex_);
     add(queue_);
-    const bool behind = queue_.size_bytes() > max_backlog_bytes;
+    const std::size_t bytes = queue_.size_bytes();
+    if (bytes > flood_bytes) queue_.reserve(max_backlog_bytes / 4);
+    const bool behind = bytes > max_backlog_bytes;
     const bool must_wake = std::exchange(asleep_, false);
     lock.unlock();
     if (must_wake) wake_.notify_one();

@@ -13,8 +13,8 @@ namespace {
 constexpr int rounds = 5;
 
 template <typename Run>
-double median_of(Run run) {
-  std::vector<double> values(rounds);
+double median_of(Run run, int count = rounds) {
+  std::vector<double> values(count);
   std::generate(values.begin(), values.end(), run);
   return percentile(values, 50);
 }
@@ -25,11 +25,13 @@ void require(bool right) {
 
 double operation_ns(const Trace& trace, const FleetShape& shape) {
   const Recording recording(trace, shape);
-  return median_of([&] {
-    const Throughput result = play_in_order<OurIndex>(recording, true);
-    require(result.wrong == 0);
-    return result.cpu_s * 1e9 / static_cast<double>(recording.operations());
-  });
+  return median_of(
+      [&] {
+        const Throughput result = play_in_order<OurIndex>(recording, true);
+        require(result.wrong == 0);
+        return result.cpu_s * 1e9 / static_cast<double>(recording.operations());
+      },
+      3);
 }
 
 std::vector<StoredBlock> chain_of(std::span<const LocalHash> locals) {

@@ -16,7 +16,7 @@ using namespace kvatlas;
 constexpr std::uint32_t block_size = 16;
 constexpr std::uint32_t cache_blocks = 65536;
 constexpr std::size_t max_requests = 1000;
-constexpr int rounds = 7;
+constexpr int rounds = 15;
 
 struct Request {
   std::vector<Token> prompt;

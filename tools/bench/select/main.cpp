@@ -3,6 +3,7 @@
 // Every worker holds the system prompt, which is the worst case for the lookup and for the history.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <deque>
 
 #include "router/src/select/selector.hpp"

@@ -94,7 +94,8 @@ def play(args: argparse.Namespace, everyone: list[Contender], block_size: int, p
     with running(everyone) as pids:
         for contender, pid in zip(everyone, pids, strict=True):
             command += [f"http://127.0.0.1:{contender.port}", pid]
-        return json.loads(subprocess.check_output([str(word) for word in command]))
+        run = json.loads(subprocess.check_output([str(word) for word in command]))
+    return run | {"contenders": {one.name: costs for one, costs in zip(everyone, run["contenders"], strict=True)}}
 
 
 def spread(values: list[float]) -> dict[str, float]:
@@ -104,17 +105,24 @@ def spread(values: list[float]) -> dict[str, float]:
 def measure(args: argparse.Namespace, block_size: int, placement: str) -> dict[str, Any]:
     print(f"service: block size {block_size}, {placement} placement", file=sys.stderr)
     everyone = contenders(args)
-    runs = [play(args, everyone, block_size, placement) for _ in range(args.runs)]
+    runs = [play(args, everyone, block_size, placement)]
+    # Later runs keep only the peer's settings that were its best on some line.
+    first = runs[0]["contenders"]
+    best = {min(list(first)[1:], key=lambda name: first[name][cost]) for _, cost in MEASURES.values()}
+    finalists = [one for one in everyone if one.name in best | {"kvatlas"}]
+    runs += [play(args, finalists, block_size, placement) for _ in range(1, args.runs)]
     result: dict[str, Any] = {"block_size": block_size, "placement": placement}
     result |= {name: runs[0][name] for name in ("queries", "prompt_tokens", "events", "blocks")}
     rows: dict[str, dict[str, Any]] = {}
-    for index, contender in enumerate(everyone):
-        row = rows[contender.name] = {"wrong_answers": sum(run["contenders"][index]["wrong_answers"] for run in runs)}
+    for name in first:
+        own = [run["contenders"][name] for run in runs if name in run["contenders"]]
+        row = rows[name] = {"wrong_answers": sum(costs["wrong_answers"] for costs in own)}
         for work, cost in MEASURES.values():
-            row[f"{work}_per_cpu_s"] = spread([run[work] / run["contenders"][index][cost] for run in runs])
+            row[f"{work}_per_cpu_s"] = spread([result[work] / costs[cost] for costs in own])
     result["contenders"] = rows
+    turns = [run["contenders"] for run in runs]
     result["ratios"] = {
-        name: spread([min(peer[cost] for peer in run["contenders"][1:]) / run["contenders"][0][cost] for run in runs])
+        name: spread([min(each[peer][cost] for peer in best) / each["kvatlas"][cost] for each in turns])
         for name, (_, cost) in MEASURES.items()
     }
     return result
