@@ -12,6 +12,8 @@ namespace {
 
 // A copy engine keeps the link busy with pieces of this size, so staging would gain nothing.
 constexpr std::size_t min_direct_piece_bytes = std::size_t{512} << 10;
+// These go ahead in a call of their own, and keep the link busy while the driver prepares the rest.
+constexpr std::size_t leading_blocks = 2;
 constexpr unsigned staging_warps = 8;
 // Enough reads in flight to fill a PCIe 5 link. More would only hold up the engine's kernels.
 constexpr Width reading_width{.thread_blocks = 2, .warps = 32};
@@ -45,7 +47,11 @@ class CudaBlocks final : public DeviceBlocks {
     return staging_->outward.run(moves, range, after, [&](cudaStream_t stream, const Run& chunk, auto part) {
       if (copied_directly(runs_, pinned, chunk.content, part, stream)) return;
       gather(chunk, numbered(part, &BlockMove::to), stream);
-      CopyBatch(pieces_of({&chunk, 1}, pinned, chunk.content), numbered(part, &BlockMove::from)).submit(stream);
+      const auto pieces = pieces_of({&chunk, 1}, pinned, chunk.content);
+      const auto outward = numbered(part, &BlockMove::from);
+      const std::size_t leading = part.data() == moves.data() ? std::min(part.size(), leading_blocks) : 0;
+      CopyBatch(pieces, std::span(outward).first(leading)).submit(stream);
+      CopyBatch(pieces, std::span(outward).subspan(leading)).submit(stream);
     });
   }
 
