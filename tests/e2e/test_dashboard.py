@@ -76,6 +76,9 @@ def test_it_shows_a_live_fleet_and_keeps_users_text_as_text(stage, browser):
     body = {"model": "<b>m</b>", "prompt": list(range(80)), "max_tokens": 1}
     for _ in range(2):
         assert service.post("/v1/completions", body, headers={"x-request-id": MARKUP}).status == 200
+        eventually(
+            lambda: service.post("/query", {"model_name": "<b>m</b>", "token_ids": body["prompt"]}).json["scores"]
+        )
     eventually(lambda: browser.texts("#tiles .figure")[:2] == ["40.0%", "100%"])
     assert browser.texts("#decisions tbody tr:first-child td")[1:] == [
         *(MARKUP, MARKUP, "80", "64", "64", "0"),
