@@ -7,6 +7,7 @@
 #include <deque>
 #include <future>
 #include <random>
+#include <utility>
 
 using namespace kvatlas;
 using namespace kvatlas::test;
