@@ -46,13 +46,13 @@ def through_nats(program: str, *words: object) -> Any:
 
 def parts(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
     passed = ["--quick"] * args.quick + (["--trace", args.trace] if args.trace else [])
-    trace = args.trace or ("2500" if args.quick else "12000")
+    trace = args.trace or ("700" if args.quick else "12000")
     index = IndexBench(
         program=BIN / "bench_index",
         peers=Path(os.environ["KVATLAS_INDEX_PEERS"]),
         trace=trace,
         # Smaller caches for less input, so that blocks are still evicted.
-        cache_tokens=1 << (18 if args.quick else 20),
+        cache_tokens=1 << (16 if args.quick else 20),
         runs=3 if args.quick else 5,
     )
     dynamo = ["--dynamo-python", os.environ["KVATLAS_DYNAMO_PYTHON"]]
