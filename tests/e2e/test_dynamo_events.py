@@ -78,6 +78,13 @@ def test_ids_that_start_again_are_a_restart(dynamo, publisher):
     dynamo.until(TOKENS, 4, "exact")
 
 
+@pytest.mark.parametrize(("event_id", "tier", "left"), [(1, "device", 4), (8, "device", 12), (1, "disk", 12)])
+def test_json_ids_that_fall_far_are_a_restart_unless_a_lower_tier_counts_for_itself(dynamo, event_id, tier, left):
+    dynamo.publish([event(7, store(0, 2)), event(9, store(2, 3)), event(event_id, store(0, 1), storage_tier=tier)])
+    eventually(lambda: dynamo.status().get("batches") == 3)
+    assert (dynamo.tiers(TOKENS)[0], dynamo.status()["state"]) == (left, "partial")
+
+
 def test_bad_messages_and_events_are_counted_and_the_rest_apply(dynamo):
     for garbage in [b"", b"\x85\xc1", b"[" * 5000, b'{"worker_id": 7}', msgpack.packb({"payload": b"\x91" * 5000})]:
         dynamo.publish(garbage)

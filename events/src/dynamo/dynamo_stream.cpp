@@ -7,8 +7,13 @@ namespace kvatlas {
 void DynamoStream::follow_ids(const RouterEvent& event, EventSink& sink) {
   const auto last = last_ids_.find(event.publisher_id.value_or(0));
   const bool known = last != last_ids_.end();
+  const bool on_device = event.tier == Tier::device;
+  // A publisher may count from 1, or its first events may be lost. A small step back is only a late event.
+  const bool fell_far = !event.publisher_id && on_device && event.event_id < last_device_id_ - last_device_id_ / 2;
   const bool restarted =
-      known ? event.first && last->second > event.event_id : !last_ids_.empty() && event.tier == Tier::device;
+      known ? fell_far || (event.first && last->second > event.event_id) : !last_ids_.empty() && on_device;
+  if (restarted) last_device_id_ = 0;
+  if (on_device) last_device_id_ = event.event_id;
   if (restarted) {
     ++totals_.restarts;
     totals_.last_error = "the worker restarted";

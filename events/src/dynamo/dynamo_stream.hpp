@@ -25,6 +25,8 @@ class DynamoStream {
 
   /// A worker's lower tiers may have publishers of their own, and each counts for itself.
   std::map<std::uint64_t, std::uint64_t> last_ids_;
+  /// In JSON those publishers have no ids, so only the device's count tells of a restart that did not begin at 0.
+  std::uint64_t last_device_id_ = 0;
   bool complete_ = true;
   StreamTotals totals_;
   SkipCounts skipped_;
