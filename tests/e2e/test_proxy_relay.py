@@ -163,6 +163,17 @@ def test_a_request_leaves_a_frozen_worker(stage, fake):
         assert client.header("x-kvatlas-worker") == "other"
 
 
+def test_a_reply_from_a_worker_that_freezes_is_cut(stage):
+    router = stage.serve("--health-interval", "50ms", "--health-timeout", "500ms")
+    engine = stage.mock_engine("frozen")
+    register(router, "frozen", engine.url)
+    with Stream(router, COMPLETIONS, PROMPT | {"max_tokens": 10**5, "stream": True}) as client:
+        client.read_until(b"data: ")
+        engine.signal(signal.SIGSTOP)
+        assert not client.read_until(None).endswith(b"0\r\n\r\n")
+    eventually(lambda: "its reply has stalled" in router.log and load(router) == 0)
+
+
 def test_a_worker_that_never_replies_times_out(stage, fake):
     router = stage.serve("--reply-timeout", "100ms")
     fake(router, routes={COMPLETIONS: lambda h: h.wait_for_hang_up()})
@@ -283,6 +294,8 @@ def test_bad_bodies_are_refused_before_any_worker(stage, fake):
         ({"model": 1}, 400, "model must be a string"),
         (PROMPT | {"prompt": [*range(1000), 2**32]}, 400, "prompt[1000]"),
         (PROMPT | {"prompt": [[1], [2, -1]]}, 400, "prompt[1]"),
+        (PROMPT | {"prompt": ["a", -1]}, 400, "prompt[1]"),
+        (PROMPT | {"prompt": [[1], 2**32]}, 400, "prompt[1]"),
         (PROMPT | {"prompt": [1, 1.5]}, 400, "prompt[1]"),
         (PROMPT | {"stop_token_ids": [2**64]}, 400, "stop_token_ids[0]"),
         (PROMPT | {"prompt": "a" * 2**21}, 413, "limit"),

@@ -198,6 +198,9 @@ class Forward final : http::ReplyReader {
       if (now() - last_heard_ >= context_.options.reply_timeout) {
         return on_failure({"it sent nothing within --reply-timeout"});
       }
+      if (relaying_ && now() - last_heard_ >= context_.options.frozen_timeout && worker_is_unresponsive()) {
+        return on_failure({"its reply has stalled, and it does not answer its health checks"});
+      }
       std::string why_not;
       if (relaying_ || !worker_is_unresponsive() || !retry("it does not answer", true, why_not)) watch();
     });

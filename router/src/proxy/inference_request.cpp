@@ -141,10 +141,8 @@ class Reader {
     return token.starts_with('[') ? token.data()[token.size()] : '\0';
   }
 
-  bool holds_numbers(json::value& value) {
-    const char first = first_inside(value);
-    return first == '-' || (first >= '0' && first <= '9');
-  }
+  static bool starts_number(char first) { return first == '-' || (first >= '0' && first <= '9'); }
+  bool holds_numbers(json::value& value) { return starts_number(first_inside(value)); }
 
   void read_member(std::string_view key, json::value value) {
     if (key == "model") {
@@ -172,7 +170,12 @@ class Reader {
     const char first = first_inside(value);
     if (first != '[' && first != '"') return read_prompt(key, value, true);
     std::size_t count = 0;
-    for (json::value prompt : value.get_array()) read_prompt(key, prompt, count++ == 0);
+    for (json::value prompt : value.get_array()) {
+      if (starts_number(*prompt.raw_json_token().data())) {
+        throw ApiError(400, fmt::format("{}[{}] is a number in a list of prompts", key, count));
+      }
+      read_prompt(key, prompt, count++ == 0);
+    }
     request_.is_batch = count > 1;
   }
 

@@ -27,6 +27,8 @@ struct ProxyOptions {
   std::uint32_t max_retries = 2;
   /// A worker that sends nothing for this long has failed the request.
   Duration reply_timeout = std::chrono::minutes(30);
+  /// The same, once its reply has begun and its health checks go unanswered.
+  Duration frozen_timeout = std::chrono::seconds(30);
   /// Further paths to pass on to a lightly loaded worker.
   std::vector<std::string> pass_routes;
 

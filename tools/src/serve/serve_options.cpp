@@ -174,6 +174,7 @@ void settle(ServeOptions& options) {
   service.selector.policy = parse_policy(options.policy);
   service.proxy.tokenize = !options.no_tokenize;
   service.health.engines = service.proxy.engines;
+  service.proxy.frozen_timeout = 6 * service.health.timeout;
   if (!options.trace_out.empty())
     service.selector.trace = std::make_shared<TrafficTrace>(options.trace_out, options.trace_key);
 }
