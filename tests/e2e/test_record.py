@@ -6,7 +6,7 @@ import stat
 
 import pytest
 from fake_engine import A, B, C, D, local_endpoint, removed, stored
-from harness import KVATLAS, eventually, kvatlas
+from harness import KVATLAS, eventually, free_port, kvatlas
 from service_api import complete
 
 
@@ -56,6 +56,13 @@ def test_a_recording_that_is_stopped_at_once_still_holds_the_state(stage, fleet,
     recorder.signal(stop)
     assert recorder.child.wait(60) == 0
     assert scores(A + B, log) == {"w": {"0": 8}}
+
+
+def test_a_broker_that_never_answers_is_a_failure(tmp_path):
+    result = kvatlas(
+        "record", "--nats", f"nats://127.0.0.1:{free_port()}", "--out", tmp_path / "kv", "--duration", "1ms"
+    )
+    assert result.returncode == 1 and "the broker does not answer" in result.stderr
 
 
 def test_a_recording_can_be_piped(fleet):

@@ -19,6 +19,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto flush_interval = 100ms;
 constexpr auto longest_first_sync = 5s;
+constexpr auto longest_last_read = 2s;
 
 /// Where a recording's records come from.
 class Feed {
@@ -27,6 +28,8 @@ class Feed {
   virtual void run_until(Time deadline) = 0;
   /// Whether the log has the state that the sources were in when the recording began.
   virtual bool caught_up() const { return true; }
+  /// Whether the broker has answered at any time. An engine's socket gives no such sign.
+  virtual bool reached() const { return true; }
   /// Why nothing can be recorded; empty if all is well.
   virtual std::string problem() const = 0;
 };
@@ -40,12 +43,15 @@ class BrokerFeed final : public Feed {
 
   void run_until(Time deadline) override {
     std::this_thread::sleep_until(deadline);
-    if (caught_up_ || !feed_.status().first_sync_done) return;
+    const NatsFeed::Status status = feed_.status();
+    reached_ = reached_ || status.connected;
+    if (caught_up_ || !status.first_sync_done) return;
     caught_up_ = true;
     log::info("caught up with {} sources", catalog_.sources().size());
   }
 
   bool caught_up() const override { return caught_up_; }
+  bool reached() const override { return reached_; }
 
   std::string problem() const override {
     const NatsFeed::Status status = feed_.status();
@@ -59,6 +65,7 @@ class BrokerFeed final : public Feed {
   const Catalog& catalog_;
   NatsFeed feed_;
   bool caught_up_ = false;
+  bool reached_ = false;
 };
 
 class EngineFeed final : public Feed {
@@ -140,6 +147,18 @@ class EngineFeed final : public Feed {
   Time next_probe_;
 };
 
+/// What was sent just before the end is still on its way, and even a brief recording should hold the state.
+void read_the_rest(Feed& feed, LogWriter& writer, Time start) {
+  const Time end = Clock::now() + longest_last_read;
+  for (bool more = true; more;) {
+    const std::uint64_t lines = writer.lines();
+    feed.run_until(Clock::now() + flush_interval);
+    writer.flush();
+    const Time now = Clock::now();
+    more = (writer.lines() > lines && now < end) || (!feed.caught_up() && now < start + longest_first_sync);
+  }
+}
+
 }  // namespace
 
 void record(const RecordOptions& options) {
@@ -171,11 +190,11 @@ void record(const RecordOptions& options) {
     const std::string problem = feed->problem();
     log::info("{} lines written{}{}", writer.lines(), problem.empty() ? "" : "; ", problem);
   }
-  // What was sent just before the signal is still on its way, and even a brief recording should hold the state.
-  do {
-    feed->run_until(Clock::now() + flush_interval);
-  } while (!feed->caught_up() && Clock::now() < start + longest_first_sync);
-  if (const std::string problem = feed->problem(); !problem.empty() && writer.lines() == 1) log::warn("{}", problem);
+  read_the_rest(*feed, writer, start);
+  if (const std::string problem = feed->problem(); !problem.empty() && writer.lines() == 1) {
+    if (!feed->reached()) throw std::runtime_error("nothing was recorded: " + problem);
+    log::warn("{}", problem);
+  }
   feed.reset();
   writer.flush();
   log::info("stopped after {} lines", writer.lines());
