@@ -12,7 +12,7 @@ from kvatlas._core import Tier
 from kvatlas._memory import KvCache, Memory
 from kvatlas._types import Integers
 
-# A blocking allocation comes back to Python this often, so that Ctrl-C works.
+# A blocking call comes back to Python this often, so that Ctrl-C works.
 _WAIT_SLICE_S = 0.1
 # An asynchronous one holds no thread. It tries again after a pause that doubles within these bounds.
 _FIRST_PAUSE_S, _LAST_PAUSE_S = 0.0005, 0.008
@@ -118,7 +118,12 @@ class BlockManager:
 
     def drain(self, timeout: float = 60) -> bool:
         """Waits until no transfer is queued or under way. False if one still is after the time."""
-        return self._manager.drain(timeout)
+        deadline = time.monotonic() + timeout
+        while not self._manager.drain(min(timeout, _WAIT_SLICE_S)):
+            timeout = deadline - time.monotonic()
+            if timeout <= 0:
+                return False
+        return True
 
     def stats(self, tier: Tier) -> _core.TierStats:
         return self._manager.stats(tier)

@@ -156,14 +156,28 @@ struct Worker : Tiers {
   std::vector<std::size_t> layer_shape;
 };
 
+/// Lets Ctrl-C end a wait. Call it without the GIL.
+void run_signal_handlers() {
+  const nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+/// Only the main thread runs signal handlers, and a daemon thread must not take the GIL while Python exits.
+bool on_main_thread() {
+  const nb::module_ threading = nb::module_::import_("threading");
+  return threading.attr("current_thread")().is(threading.attr("main_thread")());
+}
+
 struct Leader : Tiers {
   Leader(const std::string& address, std::uint32_t ranks, const std::string& group, double start_timeout,
          double timeout)
-      : Tiers(make_released<TierLeader>(TierLeaderOptions{.address = address,
-                                                          .ranks = ranks,
-                                                          .group = group,
-                                                          .start_timeout = to_duration(start_timeout),
-                                                          .timeout = to_duration(timeout)})) {}
+      : Tiers(make_released<TierLeader>(
+            TierLeaderOptions{.address = address,
+                              .ranks = ranks,
+                              .group = group,
+                              .start_timeout = to_duration(start_timeout),
+                              .timeout = to_duration(timeout),
+                              .while_waiting = on_main_thread() ? run_signal_handlers : nullptr})) {}
 };
 
 void bind_memory(nb::module_& module) {

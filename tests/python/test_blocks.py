@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import sys
 import threading
 from collections.abc import Sequence
@@ -177,6 +178,16 @@ def test_a_leader_moves_every_ranks_shard(tmp_path):
             manager.allocate(Tier.HOST, 1)
     for worker in workers:
         worker.close()
+
+
+def test_ctrl_c_ends_a_leaders_wait_and_frees_its_address(tmp_path):
+    socket = tmp_path / "leader"
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    threading.Thread(target=lambda: (eventually(socket.exists), signal.raise_signal(signal.SIGINT))).start()
+    with pytest.raises(KeyboardInterrupt):
+        kvatlas.Leader(f"ipc://{socket}", ranks=1, start_timeout=86400)
+    with pytest.raises(RuntimeError, match="did not reach the leader"):
+        kvatlas.Leader(f"ipc://{socket}", ranks=1, start_timeout=0.01)
 
 
 def test_a_manager_tells_its_publisher_the_capacities_and_keeps_it_alive(stage):

@@ -41,7 +41,15 @@ class TierLeader::Impl {
   void wait_for_workers() {
     std::unique_lock lock(mutex_);
     const auto absent = [&] { return std::ranges::find(ranks_, "", &Rank::peer); };
-    if (!joined_.wait_for(lock, options_.start_timeout, [&] { return absent() == ranks_.end(); })) {
+    const Time deadline = std::chrono::steady_clock::now() + options_.start_timeout;
+    while (!joined_.wait_until(lock, std::min(deadline, std::chrono::steady_clock::now() + wait_slice),
+                               [&] { return absent() == ranks_.end(); })) {
+      if (std::chrono::steady_clock::now() < deadline) {
+        lock.unlock();
+        if (options_.while_waiting) options_.while_waiting();
+        lock.lock();
+        continue;
+      }
       throw std::runtime_error(fmt::format(
           "rank {} of {} did not reach the leader at {} within {} ms: {}", absent() - ranks_.begin(), ranks_.size(),
           options_.address, options_.start_timeout.count(),
@@ -79,6 +87,8 @@ class TierLeader::Impl {
   std::atomic<bool> usable = false;
 
  private:
+  static constexpr std::chrono::milliseconds wait_slice{100};
+
   struct Rank {
     std::string peer;
     std::array<std::uint32_t, tier_count> holds{};

@@ -20,6 +20,8 @@ struct TierLeaderOptions {
   std::chrono::milliseconds start_timeout = std::chrono::minutes(10);
   /// For a copy. A rank must begin it within half of this time.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
+  /// Called ten times a second while the constructor waits for workers. It may throw, to give up.
+  std::function<void()> while_waiting;
 };
 
 class TierLeader final : public TierStorage {
