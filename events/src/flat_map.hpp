@@ -30,9 +30,9 @@ std::size_t memory_of(const FlatMap<Key, Value>& map) {
 }
 
 /// Gives memory back once a table is mostly empty.
-template <typename Key, typename Value>
-void shrink_if_sparse(FlatMap<Key, Value>& map) {
-  if (map.bucket_count() > 64 && map.size() * 16 < map.bucket_count()) map.rehash(map.size() * 4);
+template <typename Table>
+void shrink_if_sparse(Table& table) {
+  if (table.bucket_count() > 64 && table.size() * 16 < table.bucket_count()) table.rehash(table.size() * 4);
 }
 
 }  // namespace kvatlas

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "events/src/flat_map.hpp"
 #include "indexer/src/prefetch.hpp"
 
 namespace kvatlas {
@@ -174,7 +175,7 @@ void RunTree::unlink(Run* run) {
     const std::lock_guard guard(lock_);
     if (run->parent->newest_branch == run) run->parent->newest_branch = nullptr;
     branches_.erase(entry);
-    if (branches_.bucket_count() > 16 * branches_.size() + 64) branches_.rehash(4 * branches_.size());
+    shrink_if_sparse(branches_);
   }
   run_bytes_ -= bytes_per_run + run->capacity * sizeof(LocalHash) + run->holds.memory_bytes();
   arena_.give_back(run->locals, run->capacity * sizeof(LocalHash));

@@ -1,7 +1,6 @@
 """Plays one recorded operation stream through our index and the peers' released ones, each in a process of its own."""
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -9,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-WORKLOADS = [(block_size, placement) for block_size in (16, 64) for placement in ("random", "prefix-aware")]
+from comparison import WORKLOADS, spread
+
 PEERS = ("smg-chain", "dynamo-compressed", "dynamo-tree", "dynamo-positional")
 ALLOCATORS = ("system", "mimalloc")
 # Each ratio is the best peer's figure over ours. Less is better in all three.
@@ -20,10 +20,6 @@ Figures = dict[str, float]
 
 def run_json(*command: object) -> Any:
     return json.loads(subprocess.check_output([str(word) for word in command]))
-
-
-def spread(values: list[float]) -> Figures:
-    return {"median": round(statistics.median(values), 2), "min": round(min(values), 2), "max": round(max(values), 2)}
 
 
 @dataclass

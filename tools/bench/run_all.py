@@ -88,6 +88,7 @@ def main() -> None:
     if unknown := set(args.parts) - set(known):
         parser.error(f"no part is called {unknown.pop()}; there are: {', '.join(known)}")
     os.environ.setdefault("KVATLAS_LOG", "warn")
+    os.environ["PYTHONPATH"] = str(HERE)  # the scripts in its subfolders import from it
     try:
         report = {name: known[name]() for name in args.parts or COMPARISONS}
     except subprocess.CalledProcessError as error:

@@ -1,12 +1,10 @@
 // The index's benchmarks. tools/bench/index_peers.py runs them beside the peers.
 #include <fmt/core.h>
 
-#include <charconv>
-
 #include "tools/bench/index/contenders.hpp"
 #include "tools/bench/index/passes.hpp"
 #include "tools/bench/index/scaling.hpp"
-#include "tools/src/workload/generate.hpp"
+#include "tools/bench/trace_source.hpp"
 
 namespace kvatlas::bench {
 namespace {
@@ -19,17 +17,11 @@ constexpr const char* usage = R"(usage: bench_index COMMAND, where a TRACE is a 
   extremes
 )";
 
-Trace load(const std::string& source) {
-  WorkloadShape shape = named_workload("chat", 64);
-  const char* const end = source.data() + source.size();
-  return std::from_chars(source.data(), end, shape.requests).ptr == end ? generate_trace(shape) : read_trace(source);
-}
-
 void record(const std::vector<std::string>& words) {
   const FleetShape shape{.block_size = static_cast<std::uint32_t>(std::stoul(words[3])),
                          .cache_blocks = static_cast<std::uint32_t>(std::stoul(words[4])),
                          .prefix_aware = words[5] == "prefix-aware"};
-  const Recording recording(load(words[1]), shape, words[6] == "head-first");
+  const Recording recording(load_trace(words[1]), shape, words[6] == "head-first");
   recording.save(words[2]);
   fmt::print("{{\"operations\": {}, \"held_blocks\": {}}}\n", recording.operations(), recording.held_blocks());
 }
@@ -58,9 +50,9 @@ int run(const std::vector<std::string>& words) {
   } else if (is("play", 5)) {
     play(words);
   } else if (is("growth", 2)) {
-    measure_growth(load(words[1]));
+    measure_growth(load_trace(words[1]));
   } else if (is("threads", 2)) {
-    measure_threads(load(words[1]));
+    measure_threads(load_trace(words[1]));
   } else if (is("extremes", 1)) {
     measure_extremes();
   } else {

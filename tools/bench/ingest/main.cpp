@@ -79,7 +79,7 @@ std::uint64_t ingest(const Stream& stream, bool indexed) {
   return indexed ? held : named;
 }
 
-int run(std::span<char*> arguments) {
+int run(const std::vector<std::string>& arguments) {
   Trace trace = arguments.empty() ? generate_trace(named_workload("chat", shape.workers)) : read_trace(arguments[0]);
   trace.resize(std::min<std::size_t>(trace.size(), arguments.size() > 1 ? std::stoul(arguments[1]) : 3000));
   Stream stream;
@@ -118,11 +118,4 @@ int run(std::span<char*> arguments) {
 }  // namespace
 }  // namespace kvatlas::bench
 
-int main(int argc, char** argv) {
-  try {
-    return kvatlas::bench::run(std::span(argv, argc).subspan(1));
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "bench_ingest: {}\n", error.what());
-    return 1;
-  }
-}
+int main(int argc, char** argv) { return kvatlas::bench::run_main(argc, argv, kvatlas::bench::run); }

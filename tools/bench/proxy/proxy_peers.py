@@ -5,18 +5,14 @@ import json
 import os
 import sys
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+from comparison import spread
 from fleet import Fleet, Server
 
 HERE = Path(__file__).resolve().parent
 CONCURRENCY = 32
 STREAMS = 2000
-
-
-def spread(values: list[float]) -> dict[str, float]:
-    return {"median": round(median(values), 3), "min": round(min(values), 3), "max": round(max(values), 3)}
 
 
 def start_routers(fleet: Fleet, peers: Path, quick: bool) -> dict[str, Server]:

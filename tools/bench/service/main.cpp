@@ -4,8 +4,9 @@
 #include <algorithm>
 #include <list>
 
+#include "tools/bench/measure.hpp"
 #include "tools/bench/service/contender.hpp"
-#include "tools/src/workload/generate.hpp"
+#include "tools/bench/trace_source.hpp"
 
 namespace kvatlas::bench {
 namespace {
@@ -17,16 +18,13 @@ constexpr const char* usage =
 /// Queries miss what their own round stores, so a round must be short beside the time between a conversation's turns.
 constexpr std::size_t round_requests = 200;
 
-Trace load(const std::string& path, std::size_t requests) {
-  WorkloadShape shape = named_workload("chat", worker_count);
-  shape.requests = requests;
-  Trace trace = path.empty() ? generate_trace(shape) : read_trace(path);
-  trace.resize(std::min(trace.size(), requests));
-  return trace;
-}
-
-void run(const std::vector<std::string>& words) {
-  const Trace trace = load(words[0], std::stoul(words[1]));
+int run(const std::vector<std::string>& words) {
+  if (words.size() < 7 || words.size() % 2 == 0) {
+    fmt::print(stderr, "{}", usage);
+    return 2;
+  }
+  Trace trace = load_trace(words[words[0].empty() ? 1 : 0], worker_count);
+  trace.resize(std::min(trace.size(), std::stoul(words[1])));
   const auto block_size = static_cast<std::uint32_t>(std::stoul(words[2]));
   const FleetShape shape{block_size, worker_count, static_cast<std::uint32_t>(std::stoul(words[3]) / block_size),
                          words[4] == "prefix-aware"};
@@ -61,21 +59,10 @@ void run(const std::vector<std::string>& words) {
   fmt::print(R"({{"queries": {}, "prompt_tokens": {}, "events": {}, "blocks": {}, "contenders": [{}]}})"
              "\n",
              trace.size(), total.prompt_tokens, total.events, total.blocks, list);
+  return 0;
 }
 
 }  // namespace
 }  // namespace kvatlas::bench
 
-int main(int argc, char** argv) {
-  if (argc < 8 || argc % 2 != 0) {
-    fmt::print(stderr, "{}", kvatlas::bench::usage);
-    return 2;
-  }
-  try {
-    kvatlas::bench::run({argv + 1, argv + argc});
-    return 0;
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "bench_service: {}\n", error.what());
-    return 1;
-  }
-}
+int main(int argc, char** argv) { return kvatlas::bench::run_main(argc, argv, kvatlas::bench::run); }

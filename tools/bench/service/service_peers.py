@@ -14,7 +14,6 @@ import fcntl
 import json
 import os
 import socket
-import statistics
 import struct
 import subprocess
 import sys
@@ -24,8 +23,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from comparison import WORKLOADS, spread
+
 ROOT = Path(__file__).resolve().parents[3]
-WORKLOADS = [(block_size, placement) for block_size in (16, 64) for placement in ("random", "prefix-aware")]
 # Each ratio, with the work and the cost that it is made from.
 MEASURES = {"service_query": ("queries", "query_cpu_s"), "service_ingest": ("events", "ingest_cpu_s")}
 
@@ -96,10 +96,6 @@ def play(args: argparse.Namespace, everyone: list[Contender], block_size: int, p
             command += [f"http://127.0.0.1:{contender.port}", pid]
         run = json.loads(subprocess.check_output([str(word) for word in command]))
     return run | {"contenders": {one.name: costs for one, costs in zip(everyone, run["contenders"], strict=True)}}
-
-
-def spread(values: list[float]) -> dict[str, float]:
-    return {"median": round(statistics.median(values), 2), "min": round(min(values), 2), "max": round(max(values), 2)}
 
 
 def measure(args: argparse.Namespace, block_size: int, placement: str) -> dict[str, Any]:

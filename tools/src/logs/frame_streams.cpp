@@ -1,5 +1,6 @@
 #include "tools/src/logs/frame_streams.hpp"
 
+#include "events/src/engine/topic.hpp"
 #include "events/transport/src/log.hpp"
 
 namespace kvatlas::logs {
@@ -7,12 +8,9 @@ namespace {
 
 SourceKey source_of(const LogRecord& frames) {
   SourceKey key = frames.source;
-  std::string_view worker = frames.topic;
-  if (const auto second_at = worker.find('@', 3); worker.starts_with("kv@") && second_at != std::string_view::npos) {
-    if (key.model.empty()) key.model = worker.substr(second_at + 1);
-    worker = worker.substr(3, second_at - 3);
-  }
-  if (key.worker.empty()) key.worker = worker.empty() ? "0" : worker;
+  const NamedTopic named = parse_topic(frames.topic).value_or(NamedTopic{.worker = frames.topic});
+  if (key.model.empty()) key.model = named.model;
+  if (key.worker.empty()) key.worker = named.worker.empty() ? "0" : named.worker;
   key.dp_rank = batch_rank(frames.payload, key.dp_rank).value_or(key.dp_rank);
   return key;
 }

@@ -23,14 +23,6 @@ bool is_of_other_model(std::string_view topic, const EngineFollower* follower) {
 
 }  // namespace
 
-std::optional<NamedTopic> parse_topic(std::string_view topic) {
-  if (!topic.starts_with("kv@")) return std::nullopt;
-  topic.remove_prefix(3);
-  const std::size_t at = topic.find('@');
-  if (at == 0 || at == std::string_view::npos || at + 1 == topic.size()) return std::nullopt;
-  return NamedTopic{topic.substr(0, at), topic.substr(at + 1)};
-}
-
 void TopicRoutes::add(EngineFollower& follower) {
   if (!followers_.empty() && followers_.front()->key().worker != follower.key().worker) require_names();
   if (adopted_ && adopted_->worker != follower.key().worker && names(adopted_->topic, follower)) {

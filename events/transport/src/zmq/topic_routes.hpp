@@ -3,16 +3,10 @@
 
 #include <map>
 
+#include "events/src/engine/topic.hpp"
 #include "events/transport/src/zmq/engine_follower.hpp"
 
 namespace kvatlas {
-
-/// llm-d's topics have the form "kv@WORKER@MODEL".
-struct NamedTopic {
-  std::string_view worker;
-  std::string_view model;
-};
-std::optional<NamedTopic> parse_topic(std::string_view topic);
 
 /// A topic may be any bytes. This is the start of it in ASCII, for a message.
 std::string printable_topic(std::string_view topic);
