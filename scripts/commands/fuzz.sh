@@ -21,7 +21,7 @@ fuzz_one() {
     echo "$1: clean; $(tail -1 "$log")"
   else
     grep -v '^#[0-9]' "$log" | tail -60 >&2
-    echo "$1: FAILED; to repeat it: KVATLAS_FUZZ_TARGET=$1 $folder/fuzz $(grep -o "$folder/$1-.*" "$log" | tail -1)"
+    echo "$1: FAILED; to repeat it: KVATLAS_FUZZ_TARGET=$1 $folder/fuzz $(sed -n 's/.*Test unit written to //p' "$log" | tail -1)"
     return 1
   fi
 }

@@ -8,13 +8,14 @@ set(patterns
   blockmgr/src/disk/* blockmgr/src/group/messages
   events/src/* events/src/dynamo/* events/src/engine/*
   events/transport/src/environment events/transport/src/log events/transport/src/zmq/zmq_socket
-  events/transport/src/logfile/byte_stream events/transport/src/logfile/l*
+  events/transport/src/logfile/byte_stream events/transport/src/logfile/l* events/transport/src/nats_credentials
   indexer/src/*
   router/src/api/json_body router/src/api/query router/src/api/token_scan
   router/src/fleet/fleet router/src/fleet/unknown_models router/src/fleet/worker_spec
   router/src/http/address router/src/http/message router/src/http/parser
   router/src/proxy/inference_request router/src/proxy/model_list router/src/proxy/usage_reader
-  router/src/replicas/replica_report
+  router/src/proxy/response_homes router/src/replicas/replica_report
+  tools/src/cli/table tools/src/status/status tools/src/mock/request tools/src/mock/vocabulary
   tools/src/cli/config_file tools/src/serve/worker_lists tools/src/workload/trace
   tools/src/logs/frame_streams tools/src/logs/log_input tools/src/logs/log_state tools/src/logs/timeline)
 list(TRANSFORM patterns REPLACE "(.+)" "${root}\\1.cpp")
@@ -34,4 +35,4 @@ set_property(SOURCE ${root}/events/src/dynamo/msgpack_to_json.cpp PROPERTY COMPI
 # Functions that no target calls are dropped, so that what they need is not compiled.
 target_link_options(fuzz PRIVATE -fsanitize=fuzzer,address,undefined -fuse-ld=lld -Wl,--gc-sections)
 target_link_libraries(fuzz PRIVATE fmt::fmt simdjson::simdjson spdlog::spdlog tomlplusplus::tomlplusplus
-  OpenSSL::Crypto PkgConfig::zstd ZLIB::ZLIB ${KVATLAS_ZMQ} Threads::Threads)
+  OpenSSL::Crypto PkgConfig::nats PkgConfig::zstd ZLIB::ZLIB ${KVATLAS_ZMQ} Threads::Threads)

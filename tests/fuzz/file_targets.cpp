@@ -6,7 +6,9 @@
 
 #include "blockmgr/src/disk/disk_index.hpp"
 #include "blockmgr/src/group/messages.hpp"
+#include "events/transport/src/environment.hpp"
 #include "events/transport/src/logfile/line_reader.hpp"
+#include "events/transport/src/nats_credentials.hpp"
 #include "tests/fuzz/fuzz.hpp"
 #include "tests/support/files.hpp"
 #include "tools/src/logs/frame_streams.hpp"
@@ -109,6 +111,22 @@ const Registration config(
           "policy = 'default'\nthreads = 2\nmodels = ['a', 'b']\n[[workers]]\ninstance_id = 7\ndp_rank = 1\n"
           "endpoint = 'tcp://h:5557'\nbind = false\nurl = \"http://[::1]:8000/x\"\nengine = 'sglang'\n",
           "7:1=tcp://h:5557+http://h:8000"};
+    });
+
+const Registration secrets(
+    "secrets",
+    [](std::string_view input) {
+      const ScratchFile file(input);
+      accepts<std::runtime_error>([&] {
+        const std::string secret = read_secret_file(file.path());
+        require(!secret.empty() && input.find(secret) != std::string_view::npos, "a secret is a part of its file");
+        require(!secret.ends_with('\n') && !secret.ends_with('\r'), "a secret has no line ending");
+      });
+      return accepts<std::invalid_argument>([&] { check_credentials_file(file.path()); });
+    },
+    [] {
+      return Seeds{"\uFEFF-----BEGIN NATS USER JWT-----\r\neyJ0.eyJq.c2ln\r\n------END NATS USER JWT------\r\n\r\nSU" +
+                   std::string(56, 'A') + "\r\n"};
     });
 
 const BlockKey some_block{SequenceHash{5}, LocalHash{6}};

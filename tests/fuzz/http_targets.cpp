@@ -1,4 +1,4 @@
-// What reaches the service from clients, workers and other replicas.
+// What reaches the service from clients, workers and other replicas, and what the other commands get over HTTP.
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -8,9 +8,12 @@
 #include "router/src/http/parser.hpp"
 #include "router/src/proxy/inference_request.hpp"
 #include "router/src/proxy/model_list.hpp"
+#include "router/src/proxy/response_homes.hpp"
 #include "router/src/proxy/usage_reader.hpp"
 #include "router/src/replicas/replica_report.hpp"
 #include "tests/fuzz/fuzz.hpp"
+#include "tools/src/mock/request.hpp"
+#include "tools/src/status/status.hpp"
 
 namespace kvatlas::fuzz {
 namespace {
@@ -127,6 +130,7 @@ const Registration engine_replies(
       std::vector<Token> tokens;
       accepts<std::runtime_error>([&] { tokens = proxy::read_tokenize_reply(Padded(input)); });
       check_tokens(input, "tokens", tokens);
+      proxy::ResponseHomes().remember(input, {});
       proxy::UsageReader reader;
       for (const std::string& piece : split(input)) reader.feed(piece);
       const auto cards = proxy::read_model_cards(std::string(input));
@@ -135,7 +139,7 @@ const Registration engine_replies(
     },
     [] {
       return Seeds{R"({"count":3,"max_model_len":9,"tokens":)" + long_array() + "}",
-                   join({R"(data: {"choices":[],"us)",
+                   join({R"(data: {"id":"resp_1","choices":[],"us)",
                          R"(age":{"prompt_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}})"}),
                    R"({"data":[{"id":"m","root":"/w"},{"id":"a","root":"/a","parent":"m"}]})"};
     });
@@ -150,6 +154,52 @@ const Registration replica_reports(
     },
     [] {
       return Seeds{encode(ReplicaReport{"r", 0, {{{.model = "m", .worker = "w"}, {1, 2, 3}, {.drained = true}}}})};
+    });
+
+const Registration mock_requests(
+    "mock-requests",
+    [](std::string_view input) {
+      const Padded body(input);
+      bool accepted = false;
+      for (const auto kind : {mock::Api::completion, mock::Api::chat, mock::Api::tokenize}) {
+        accepted |= accepts<api::ApiError>([&] {
+          const mock::Request request = mock::read_request(body, kind);
+          require(kind == mock::Api::tokenize || (!request.prompt.empty() && request.max_tokens > 0),
+                  "a request has work to do");
+        });
+      }
+      return accepted;
+    },
+    [] {
+      return Seeds{R"({"model": "m", "prompt": [[1, 4294967295]], "cache_salt": "s", "max_tokens": 2, "stream": true,
+                       "stream_options": {"include_usage": true}, "return_token_ids": false})",
+                   R"({"prompt": "h\u00e9llo there", "max_completion_tokens": null})",
+                   R"({"tools": [{"z": 1}], "continue_final_message": false, "add_generation_prompt": true, "messages":
+                       [{"role": "user", "content": [{"text": "hi"}, {"image_url": {}}], "tool_calls": [1.5]}]})"};
+    });
+
+const Registration status_replies(
+    "status-replies",
+    [](std::string_view input) {
+      return accepts<std::runtime_error>([&] {
+        const auto is_control = [](unsigned char letter) { return letter < ' ' && letter != '\n'; };
+        require(std::ranges::none_of(format_status(std::string(input)), is_control), "no text steers the terminal");
+      });
+    },
+    [] {
+      const json traffic = json::parse(R"({"requests": 2, "text_requests": 1, "prompt_tokens": 9, "cached_tokens": 4,
+        "compared_requests": 1, "exact_predictions": 1, "missed_tokens":
+        {"never_seen": 5, "evicted": 0, "passed_over": 0, "tokens_unavailable": 0, "out_of_sync": 0}})");
+      json status = json::parse(R"({"ready": true, "uptime_s": 1.5, "policy": "\u001b", "index_bytes": 9,
+        "brokers": [{"connected": true}], "other_replicas": 0,
+        "workers": [{"model_name": "m", "routing_group": "g", "worker_id": 7, "source": "nats", "ranks": [
+          {"dp_rank": 0, "state": "exact", "drained": false, "health": "ok", "silent": false, "in_service": true,
+           "active_requests": 0, "blocks": {"gpu": 1, "cpu": 0, "disk": 0}}]}],
+        "problems": [{"severity": "error", "code": "c", "cause": "\t", "remedy": "r", "worker_id": "w", "dp_rank": 0,
+                      "model_name": "m", "routing_group": "default"}]})");
+      status["traffic"] = status["recent_traffic"] = status["models"]["m"] = traffic;
+      status["workers"][0]["ranks"][0]["traffic"] = traffic;
+      return Seeds{status.dump()};
     });
 
 }  // namespace

@@ -74,7 +74,8 @@ std::string traffic_table(const json& status) {
   add("the last 5 minutes", status.at("recent_traffic"));
   std::string table = '\n' + cli::format_table(rows);
   if (const json& count = status.at("traffic").at("text_requests"); count != 0) {
-    table += fmt::format("{} requests had no tokens, and were routed by the history of their text.\n", text(count));
+    table += fmt::format("{} requests had no tokens, and were routed by the history of their text.\n",
+                         count.get<std::uint64_t>());
   }
   return table;
 }
