@@ -4,7 +4,6 @@
 
 #include <utility>
 
-#include "blockmgr/src/disk/disk_index.hpp"
 #include "blockmgr/src/group/messages.hpp"
 #include "events/transport/src/environment.hpp"
 #include "events/transport/src/logfile/line_reader.hpp"
@@ -129,25 +128,6 @@ const Registration secrets(
                    std::string(56, 'A') + "\r\n"};
     });
 
-const BlockKey some_block{SequenceHash{5}, LocalHash{6}};
-
-const Registration disk_index(
-    "disk-index",
-    [](std::string_view input) {
-      const ScratchFile file(input);
-      const blockmgr::DiskIndex index(file.path(), 1, 8, 6);
-      for (const SavedBlock& block : index.saved()) {
-        require(block.key == some_block && index.checksum(block.id, block.key) == 9, "only what was written is read");
-      }
-      return !index.saved().empty();
-    },
-    [] {
-      const ScratchFile file("");
-      blockmgr::DiskIndex index(file.path(), 1, 8, 0);
-      for (const BlockId place : {BlockId{0}, BlockId{3}}) index.record(place, some_block, 9, index.generation());
-      return Seeds{test::read_file(file.path())};
-    });
-
 const Registration group_messages(
     "group-messages",
     [](std::string_view input) {
@@ -155,6 +135,7 @@ const Registration group_messages(
       return accepts([&] { encode(blockmgr::decode_report(input)); }) || as_command;
     },
     [] {
+      const BlockKey some_block{SequenceHash{5}, LocalHash{6}};
       return Seeds{encode(blockmgr::Command{.id = 1, .order = {.blocks = {{BlockId{1}, BlockId{2}, some_block}}}}),
                    encode(blockmgr::Report{
                        .group = "g", .ranks = 2, .result = {{0}, "full"}, .saved = {{BlockId{1}, some_block}}})};
