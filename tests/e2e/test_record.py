@@ -58,6 +58,21 @@ def test_a_recording_that_is_stopped_at_once_still_holds_the_state(stage, fleet,
     assert scores(A + B, log) == {"w": {"0": 8}}
 
 
+def test_a_recorder_stops_with_a_whole_log_though_its_engine_never_pauses(stage, engines):
+    engine = engines(replay=False)
+    recorder, log = record(stage, "--endpoint", engine.endpoint, "--model", "m")
+    engine.await_subscriber().send(stored([1], A))
+    eventually(lambda: scores(A, log))
+    recorder.signal(signal.SIGTERM)
+
+    def has_ended():
+        engine.send(stored([2], B, 1), removed(2))
+        return recorder.child.poll() is not None
+
+    eventually(has_ended)
+    assert recorder.child.returncode == 0 and scores(A + B, log) == {"0": {"0": 4}}
+
+
 def test_a_broker_that_never_answers_is_a_failure(tmp_path):
     result = kvatlas(
         "record", "--nats", f"nats://127.0.0.1:{free_port()}", "--out", tmp_path / "kv", "--duration", "1ms"

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import signal
 import sys
 import threading
@@ -188,6 +189,29 @@ def test_ctrl_c_ends_a_leaders_wait_and_frees_its_address(tmp_path):
         kvatlas.Leader(f"ipc://{socket}", ranks=1, start_timeout=86400)
     with pytest.raises(RuntimeError, match="did not reach the leader"):
         kvatlas.Leader(f"ipc://{socket}", ranks=1, start_timeout=0.01)
+
+
+def test_a_wait_for_a_frozen_ranks_transfers_ends_at_its_timeout_or_with_ctrl_c(stage, python_env):
+    address = f"ipc://{stage.folder}/leader"
+    worker = f"Worker(KvCache(**{SHAPE}), TierOptions(host_blocks=8), leader={address!r})"
+    program = f"import signal; from kvatlas import *; worker = {worker}; signal.pause()"
+    rank = stage.start(sys.executable, "-c", program, env=python_env)
+    with kvatlas.Leader(address, ranks=1, timeout=90) as leader, kvatlas.BlockManager(leader, block_size=4) as manager:
+        rank.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, rank.child.pid, os.WSTOPPED)
+        with manager.open(range(5)) as slot:
+            assert slot.allocate(5)
+            slot.commit(5)
+        assert not manager.drain(0.25)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.25, signal.raise_signal, [signal.SIGINT]).start()
+            manager.drain(86400)
+        assert not manager.drain(0)
+
+        rank.signal(signal.SIGCONT)
+        assert manager.drain() and manager.stats(Tier.HOST).cached == 1
 
 
 def test_a_manager_tells_its_publisher_the_capacities_and_keeps_it_alive(stage):
