@@ -16,7 +16,7 @@ constexpr double eviction_price = 4;
 /// Caches that are this close in age count as equal, so that replicas do not all pick the oldest.
 constexpr double churn_jitter = 0.3;
 
-/// A newcomer gets at most this multiple of the mean load, for this long.
+/// A newcomer gets at most this multiple of the mean load, for at most this long.
 constexpr double newcomer_limit = 1.5;
 constexpr Duration warm_up = std::chrono::minutes(5);
 /// Above any other cost, yet small enough for the others to decide if every source is barred.
@@ -28,7 +28,12 @@ struct Overview {
   double mean_requests = 0;
   double mean_churn = 0;
   std::uint32_t best_tokens = 0;
+  Duration oldest_cache{};
 };
+
+Duration age_of_cache(const Account& account, Time now) {
+  return account.joined ? now - *account.joined : Duration::max();
+}
 
 Overview overview_of(const Survey& survey) {
   Overview all{.sources = static_cast<double>(survey.eligible.size())};
@@ -37,6 +42,7 @@ Overview overview_of(const Survey& survey) {
     all.mean_requests += static_cast<double>(at.load.requests);
     all.mean_churn += at.account->churn();
     all.best_tokens = std::max(all.best_tokens, survey.hit(at));
+    all.oldest_cache = std::max(all.oldest_cache, age_of_cache(*at.account, survey.now));
   }
   all.mean_requests /= all.sources;
   all.mean_churn /= all.sources;
@@ -55,7 +61,8 @@ double price_of_company(const Survey& survey, const Overview& all) {
 
 bool is_flooded_newcomer(const Survey& survey, const Overview& all, const Standing& at) {
   const Account& account = *at.account;
-  if (!account.joined || survey.now - *account.joined >= warm_up) return false;
+  // Where all caches are about as young, as after a reset of the fleet, none draws more than its share.
+  if (age_of_cache(account, survey.now) >= std::min(warm_up, all.oldest_cache / 2)) return false;
   const auto requests = static_cast<double>(at.load.requests);
   if (requests > 0 && requests + 1 > newcomer_limit * (all.mean_requests + 1 / all.sources)) return true;
   return account.request_share > newcomer_limit && survey.hit(at) < survey.prompt->length / 2;

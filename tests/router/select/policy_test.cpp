@@ -209,6 +209,11 @@ TEST_CASE("default policy: a new, empty worker is warmed and not flooded") {
   MockFleet fleet(7);
   std::uint32_t name = 0;
   for (int request = 0; request < 70; ++request) fleet.serve(blocks(++name, 300));
+  const bool others_were_emptied_lately = GENERATE(false, true);
+  if (others_were_emptied_lately) {
+    for (const auto& source : fleet.sources) source->clear();
+    for (int request = 0; request < 21; ++request) fleet.serve(blocks(++name, 1000));
+  }
 
   SECTION("under load") {
     for (int request = 0; request < 28; ++request) fleet.start(blocks(++name, 2000));
@@ -228,6 +233,20 @@ TEST_CASE("default policy: a new, empty worker is warmed and not flooded") {
     CHECK(received >= 20);
     CHECK(received <= 40);
   }
+}
+
+TEST_CASE("default policy: after every cache is reset at once, a conversation still returns to its busy worker") {
+  MockFleet fleet(4);
+  std::uint32_t name = 1;
+  for (int request = 0; request < 40; ++request) fleet.serve(blocks(++name, 100));
+  for (const auto& source : fleet.sources) {
+    source->clear();
+    fleet.select(blocks(++name, 1));
+    fleet.now += 100ms;
+  }
+  fleet.serve(blocks(1, 1000), 3);
+  fleet.start(blocks(++name, 4), 3);
+  CHECK(fleet.select(blocks(1, 1010)).candidate == 3);
 }
 
 }  // namespace
