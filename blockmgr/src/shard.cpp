@@ -134,11 +134,14 @@ CopyResult Shard::conclude(const Plan& plan, const gpu::TransferResult& result) 
   return outcome;
 }
 
-std::optional<gpu::Completion> Shard::copy(CopyOrder order, const std::function<void(CopyResult)>& done) {
+std::optional<gpu::Completion> Shard::copy(CopyOrder order, const std::function<void(CopyResult)>& done,
+                                           std::optional<Time> deadline) {
   const auto plan = std::make_shared<Plan>(Plan{std::move(order)});
   std::optional<gpu::Completion> completion;
   try {
-    completion = engine_.submit(prepare(*plan));
+    gpu::Transfer transfer = prepare(*plan);
+    transfer.deadline = deadline;
+    completion = engine_.submit(std::move(transfer));
   } catch (const std::exception& error) {
     done(total_failure(plan->order.blocks.size(), error.what()));
     return std::nullopt;

@@ -4,6 +4,7 @@
 #include <kvatlas/blockmgr/worker.hpp>
 
 #include "blockmgr/src/disk/disk_index.hpp"
+#include "events/src/time.hpp"
 
 #include <array>
 #include <atomic>
@@ -23,8 +24,10 @@ class Shard {
 
   void set_compute_stream(gpu::Stream stream) { compute_stream_ = stream; }
 
-  /// As TierStorage::copy(). Returns the transfer, unless the order failed at once.
-  std::optional<gpu::Completion> copy(CopyOrder order, const std::function<void(CopyResult)>& done);
+  /// As TierStorage::copy(), except that no write begins after `deadline`. Returns the transfer, unless the order
+  /// failed at once.
+  std::optional<gpu::Completion> copy(CopyOrder order, const std::function<void(CopyResult)>& done,
+                                      std::optional<Time> deadline = {});
 
   std::vector<SavedBlock> saved() const { return index_ ? index_->saved() : std::vector<SavedBlock>(); }
   void clear() {

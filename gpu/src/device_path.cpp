@@ -20,8 +20,19 @@ struct Started {
   EventPtr event;
 };
 
+/// Work that the GPU has been given cannot be recalled. So a job with a deadline is not queued there behind a fence,
+/// which may stall for any time, but waits for the fence on the CPU.
+bool waits_on_cpu(const Job& job) {
+  try {
+    return job.transfer().deadline && !job.transfer().after.passed();
+  } catch (const std::runtime_error&) {
+    return true;  // waiting for the fence reports the failure
+  }
+}
+
 Started start_slice(Job& job, Slice slice) {
   try {
+    if (waits_on_cpu(job)) job.transfer().after.event()->wait();
     job.check_not_cancelled();
     const auto& from = static_cast<const MemoryStorage&>(*job.transfer().from);
     const auto& to = static_cast<const MemoryStorage&>(*job.transfer().to);
@@ -65,7 +76,7 @@ bool DevicePath::serves(const Storage& from, const Storage& to) {
 void DevicePath::start(const std::shared_ptr<Job>& job) {
   const std::size_t weight = std::size_t{job->all().count} + backlog_per_job;
   std::optional<Started> started;
-  if ((*backlog_ += weight) <= max_backlog) {
+  if ((*backlog_ += weight) <= max_backlog && !waits_on_cpu(*job)) {
     started = start_slice(*job, job->all());
     job->set_last_event(started->event);
   }

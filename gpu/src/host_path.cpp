@@ -48,7 +48,8 @@ class HostMove {
   void run() {
     if (from_ && to_ && !from_->on_device() && !to_->on_device()) {
       copy_pieces(pieces_of(from_->runs(), to_->runs(), job_.range()), moves_);
-    } else if (!from_ && serves_as_slots(to_)) {
+    } else if (!from_ && serves_as_slots(to_) && !job_.transfer().deadline) {
+      // A read cannot be recalled, so only a transfer without a deadline may read straight into its destination.
       for (std::uint32_t i = 0; i < slice_.count; ++i) read(i, to_->runs().front().at(moves_[i].to));
     } else if (!to_ && serves_as_slots(from_)) {
       for (std::uint32_t i = 0; i < slice_.count; ++i) write(i, from_->runs().front().at(moves_[i].from));
@@ -56,7 +57,9 @@ class HostMove {
       const Storage* on_device = from_ && from_->on_device() ? from_ : to_ && to_->on_device() ? to_ : nullptr;
       const Run slots{
           bounce_buffer(slice_.count * slot_bytes(job_), on_device), slot_bytes(job_), {0, layout_.block_bytes()}};
-      drain(slots, fill(slots));
+      const std::vector<BlockMove> arrived = fill(slots);
+      job_.check_deadline();
+      drain(slots, arrived);
     }
   }
 
@@ -151,6 +154,7 @@ void move_on_host(Job& job, Slice slice) {
   try {
     job.check_not_cancelled();
     if (const EventPtr& fence = job.transfer().after.event()) fence->wait();
+    job.check_deadline();
     HostMove(job, slice).run();
   } catch (const std::exception& error) {
     job.fail(slice, error.what());

@@ -41,6 +41,13 @@ Job::Job(Transfer transfer, std::shared_ptr<EngineState> engine)
 void Job::check_not_cancelled() const {
   if (cancelled_) throw std::runtime_error("the transfer was cancelled");
   if (engine_->closing) throw std::runtime_error("the transfer was cancelled: its engine is shutting down");
+  check_deadline();
+}
+
+void Job::check_deadline() const {
+  if (transfer_.deadline && std::chrono::steady_clock::now() >= *transfer_.deadline) {
+    throw std::runtime_error("the transfer missed its deadline");
+  }
 }
 
 void Job::set_last_event(EventPtr event) {

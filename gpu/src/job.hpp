@@ -40,6 +40,8 @@ class Job {
   void cancel() { cancelled_ = true; }
   /// Throws std::runtime_error if no more blocks should begin to move.
   void check_not_cancelled() const;
+  /// Throws std::runtime_error once the deadline has passed. Call it after any wait, just before writing.
+  void check_deadline() const;
 
   /// Says that the whole job is over once `event` passes, so that waiters need not wait for a thread to notice.
   void set_last_event(EventPtr event);

@@ -92,6 +92,21 @@ TEST_CASE_METHOD(Fixture, "cancelling spares the block in flight and fails the r
   CHECK_THAT(load.wait().error, contains("cancelled"));
 }
 
+TEST_CASE_METHOD(Fixture, "a read that returns after the deadline writes nothing") {
+  // The second layout could take a read in place, and the first could not.
+  const Layout shape = GENERATE(Layout::per_layer(8, {2, 2, 16, 64, 2}, LayerOrder::outer_first), layout());
+  Pool target(Memory::ordinary, shape);
+  const auto deadline = std::chrono::steady_clock::now() + 500ms;
+  const Completion load =
+      engine->submit({.from = peer, .to = target.storage(), .blocks = {{2, 0}}, .deadline = deadline});
+  REQUIRE(eventually([&] { return std::chrono::steady_clock::now() > deadline; }));
+  peer->let_go();
+  CHECK(load.wait().failed == std::vector<std::uint32_t>{0});
+  CHECK_THAT(load.wait().error, contains("deadline"));
+  CHECK(peer->calls == 1);
+  CHECK(target.as_expected());
+}
+
 TEST_CASE_METHOD(Fixture, "a load does not wait behind a stalled write") {
   const Completion write = engine->submit({memory, peer, first_blocks(2)});
   CHECK(engine->submit({memory, memory, {{4, 5}}}).wait().ok());

@@ -53,6 +53,26 @@ TEST_CASE("a load waits for the kernel that reads its block") {
   CHECK(device.as_expected());
 }
 
+TEST_CASE("a load that waits behind a stalled stream until its deadline writes nothing") {
+  NEED_GPU();
+  const Memory memory = GENERATE(Memory::pinned, Memory::ordinary, Memory::disk, Memory::device);
+  TransferEngine engine;
+  Pool device(Memory::device, layout()), lower(memory, layout());
+  const auto load_within = [&](std::chrono::milliseconds time, BlockMove move) {
+    std::byte* unused = device.storage()->region(3, 0).data();
+    for (int i = 0; i < 20; ++i) probe().start_slow_copy(unused, unused, 0);
+    const Fence stalled(probe().compute_stream());
+    const auto deadline = std::chrono::steady_clock::now() + time;
+    return engine.submit({lower.storage(), device.storage(), {move}, {}, stalled, {}, deadline}).wait();
+  };
+
+  CHECK(load_within(std::chrono::minutes(1), {0, 0}).ok());
+  device.expect(lower, {{0, 0}});
+  CHECK_THAT(load_within(std::chrono::milliseconds(20), {2, 1}).error, contains("deadline"));
+  finish_compute();
+  CHECK(device.as_expected());
+}
+
 TEST_CASE("a stream can be made to wait for a load") {
   NEED_GPU();
   const Memory memory = GENERATE(Memory::pinned, Memory::disk);

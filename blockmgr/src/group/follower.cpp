@@ -20,7 +20,6 @@ Follower::Follower(Shard& shard, const TierWorkerOptions& options)
   link_.start({.message = [this](const std::string&, std::string_view message) { handle(message); },
                .tick =
                    [this] {
-                     cancel_copies(now());
                      const std::scoped_lock lock(mutex_);
                      report();
                    }});
@@ -28,7 +27,7 @@ Follower::Follower(Shard& shard, const TierWorkerOptions& options)
 
 Follower::~Follower() {
   link_.stop();
-  cancel_copies(WorkerTime::max());
+  cancel_copies();
   std::unique_lock lock(mutex_);
   copy_ended_.wait(lock, [&] { return copies_.empty(); });
 }
@@ -60,28 +59,26 @@ void Follower::start_copy(Command command) {
   if (now() > command.expiry) {
     return report(command.id, total_failure(command.order.blocks.size(), "the order arrived after its deadline"));
   }
-  const auto running = std::make_shared<Running>(Running{command.expiry});
+  const auto running = std::make_shared<Running>();
   const auto entry = copies_.emplace(command.id, running);
   lock.unlock();
-  auto transfer = shard_.copy(std::move(command.order), [this, entry](CopyResult result) {
+  const auto done = [this, entry](CopyResult result) {
     const std::scoped_lock ending(mutex_);
     const std::uint64_t id = entry->first;
     copies_.erase(entry);
     report(id, std::move(result));
     copy_ended_.notify_all();
-  });
+  };
+  auto transfer = shard_.copy(std::move(command.order), done, Time(command.expiry));
   lock.lock();
   running->transfer = std::move(transfer);
 }
 
-void Follower::cancel_copies(WorkerTime expired_by) {
-  std::vector<gpu::Completion> expired;
-  std::unique_lock lock(mutex_);
+void Follower::cancel_copies() {
+  const std::scoped_lock lock(mutex_);
   for (const auto& [id, running] : copies_) {
-    if (running->expiry <= expired_by && running->transfer) expired.push_back(*running->transfer);
+    if (running->transfer) running->transfer->cancel();
   }
-  lock.unlock();
-  for (const gpu::Completion& transfer : expired) transfer.cancel();
 }
 
 void Follower::report(std::uint64_t answers, CopyResult result, std::vector<SavedBlock> saved) {

@@ -18,7 +18,6 @@ class Follower {
 
  private:
   struct Running {
-    WorkerTime expiry;
     std::optional<gpu::Completion> transfer;
   };
   /// A new leader starts its ids afresh, so they may repeat.
@@ -26,7 +25,7 @@ class Follower {
 
   void handle(std::string_view message);
   void start_copy(Command command);
-  void cancel_copies(WorkerTime expired_by);
+  void cancel_copies();
   /// The caller holds the lock.
   void report(std::uint64_t answers = 0, CopyResult result = {}, std::vector<SavedBlock> saved = {});
   void complain(const std::string& problem);

@@ -54,6 +54,9 @@ struct Transfer {
   Fence after;
   /// When reading from disk: the checksum of each whole block, or nothing. A block that differs fails.
   std::vector<std::uint64_t> checksums;
+  /// No write to the destination begins after this time, and the blocks that are left fail. Set it if you may give up
+  /// waiting and reuse the blocks: a disk or a stream that stalls and then wakes up cannot overwrite them.
+  std::optional<std::chrono::steady_clock::time_point> deadline;
 };
 
 struct TransferResult {
