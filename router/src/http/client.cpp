@@ -193,8 +193,9 @@ class Transfer final : public Call, Link::User {
   }
 
   void on_closed(const Link& link) {
-    if (std::exchange(may_be_stale_, false)) {
-      // The server closed a kept connection just as we reused it.
+    if (std::exchange(may_be_stale_, false) && (head_.starts_with("GET ") || link.closed_before_delivery())) {
+      // The server closed a kept connection just as we reused it. A request that it may have read is not sent again,
+      // since that request may be what ended it.
       close();
       written_ = 0;
       writing_ = true;

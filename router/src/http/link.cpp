@@ -6,6 +6,7 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -186,6 +187,11 @@ void Link::on_connected() {
 
 void Link::want(unsigned interest) {
   if (state_ == State::connected) watch_.want(interest);
+}
+
+bool Link::closed_before_delivery() const {
+  int unacknowledged = 0;
+  return failure_.empty() && ioctl(watch_.fd(), TIOCOUTQ, &unacknowledged) == 0 && unacknowledged > 0;
 }
 
 std::ptrdiff_t Link::tls_result(int result) {

@@ -71,6 +71,8 @@ class Link : public std::enable_shared_from_this<Link> {
   const std::string& failure() const { return failure_; }
 
   const Url& url() const { return url_; }
+  /// After an orderly close: whether the server closed before all that was written had reached it.
+  bool closed_before_delivery() const;
 
   User* user = nullptr;
   /// Limits the time to connect, and afterwards the time in the pool.
