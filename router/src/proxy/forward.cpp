@@ -136,10 +136,25 @@ class Forward final : http::ReplyReader {
     cached_tokens_ = std::to_string(choice.decision.cached_tokens);
   }
 
+  /// The choice of worker and the expected hit tell whether someone has sent this prompt before. A client learns them
+  /// only if it is allowed in, which without the proxy's own token is for the engine to say.
+  bool may_see_choice(int engine_status) const {
+    if (engine_status == 401 || engine_status == 403 || engine_status == 407) return false;
+    const ProxyOptions& options = context_.options;
+    if (options.query_token.empty()) return true;
+    if (!options.shadow) return engine_status < 300;
+    const auto shows = [&](const std::string& key) {
+      return !key.empty() && http::bearer_matches(request().header("authorization"), key);
+    };
+    return !options.token.empty() || shows(options.query_token) || shows(options.engines.api_key);
+  }
+
   void add_own_headers(std::vector<http::Header>& headers) const {
-    headers.push_back({"x-kvatlas-worker", source_->key().worker});
-    headers.push_back({"x-kvatlas-dp-rank", rank_});
-    headers.push_back({"x-kvatlas-cached-tokens", cached_tokens_});
+    if (may_see_choice(status_)) {
+      headers.push_back({"x-kvatlas-worker", source_->key().worker});
+      headers.push_back({"x-kvatlas-dp-rank", rank_});
+      headers.push_back({"x-kvatlas-cached-tokens", cached_tokens_});
+    }
     if (http::find_header(headers, request_id_header).empty()) headers.push_back({request_id_header, request_id_});
   }
 
@@ -150,6 +165,7 @@ class Forward final : http::ReplyReader {
     const Decision& decision = choice.decision;
     std::vector<http::Header> headers;
     add_own_headers(headers);
+    if (!may_see_choice(200)) return exchange_->reply(200, http::json_type, R"({"shadow":true})", headers);
     exchange_->reply(
         200, http::json_type,
         fmt::format(R"({{"shadow":true,"worker_id":{},"dp_rank":{},"prompt_tokens":{},"cached_tokens":{},)"

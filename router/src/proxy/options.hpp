@@ -38,6 +38,8 @@ struct ProxyOptions {
 
   /// Score each request and reply with the decision, forwarding nothing.
   bool shadow = false;
+  /// Set if scores are secret: the token that lets a client see them without an engine having accepted its request.
+  std::string query_token;
 };
 
 }  // namespace kvatlas

@@ -173,6 +173,7 @@ void settle(ServeOptions& options) {
   service.dynamo.block_size = service.engine.block_size;
   service.selector.policy = parse_policy(options.policy);
   service.proxy.tokenize = !options.no_tokenize;
+  if (service.access.guard_queries) service.proxy.query_token = service.access.token;
   service.health.engines = service.proxy.engines;
   service.proxy.frozen_timeout = 6 * service.health.timeout;
   if (!options.trace_out.empty())
