@@ -3,6 +3,7 @@ include(CMakePackageConfigHelpers)
 
 install(TARGETS kvatlas DESTINATION bin COMPONENT program)
 
+install(TARGETS kvatlas_base EXPORT kvatlas ARCHIVE DESTINATION lib COMPONENT development)
 foreach(module events transport gpu blockmgr indexer)
   install(TARGETS kvatlas_${module} EXPORT kvatlas ARCHIVE DESTINATION lib COMPONENT development INCLUDES DESTINATION include)
   get_target_property(folder kvatlas_${module} SOURCE_DIR)

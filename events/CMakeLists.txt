@@ -1,1 +1,1 @@
-kvatlas_module(events simdjson::simdjson)
+kvatlas_module(events kvatlas::base simdjson::simdjson)

@@ -1,3 +1,9 @@
-kvatlas_module(router kvatlas::indexer kvatlas::transport OpenSSL::SSL PkgConfig::prometheus)
-include(embed.cmake)
-kvatlas_embed(openapi_json src/api/openapi.json)
+add_subdirectory(routing)
+add_subdirectory(proxy)
+add_subdirectory(api)
+add_subdirectory(service)
+
+# All of the router, as one name to link.
+add_library(kvatlas_router INTERFACE)
+add_library(kvatlas::router ALIAS kvatlas_router)
+target_link_libraries(kvatlas_router INTERFACE kvatlas::service)

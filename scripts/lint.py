@@ -15,39 +15,30 @@ TOOLS = Path(sys.executable).parent
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "kvatlas" / "clang-tidy"
 INCLUDE = re.compile(r'^#include [<"](.+)[>"]', re.MULTILINE)
 
-# Each module's folder, and the other modules that it may include. Longer folders come first.
-MAY_USE = {
-    "events/transport": {"events"},
-    "events": set(),
-    "gpu": set(),
-    "blockmgr": {"events", "events/transport", "gpu"},
-    "indexer": {"events"},
-    "router": {"indexer", "events", "events/transport"},
-    "python": {"events", "events/transport", "gpu", "blockmgr", "indexer", "router"},
-    "tools": {"events", "events/transport", "gpu", "blockmgr", "indexer", "router"},
-}
-
-
-def module_of(path: Path) -> str | None:
-    return next((module for module in MAY_USE if path.is_relative_to(module)), None)
+HEADER_ROOTS = [
+    Path(),
+    Path("tools/bench"),
+    *(
+        path
+        for depth in ("*", "*/*")
+        for name in ("include", "internal", "src")
+        for path in Path().glob(f"{depth}/{name}")
+    ),
+]
 
 
 @cache
 def project_includes(path: Path) -> list[Path]:
-    roots = [Path(), path.parent, *(Path(module) / "include" for module in MAY_USE)]
+    roots = [path.parent, *HEADER_ROOTS]
     return [root / name for name in INCLUDE.findall(path.read_text()) for root in roots if (root / name).is_file()]
 
 
 def boundaries_hold(path: Path) -> bool:
-    module = module_of(path)
-    if module is None:
-        return True
-    faults = []
-    for header in project_includes(path):
-        if module_of(header) not in MAY_USE[module] | {module}:
-            faults.append(f"{path}: {module} may not include {header}")
-        elif "include" in path.parts and "include" not in header.parts:
-            faults.append(f"{path}: a public header may not include the private {header}")
+    """The compiler keeps each module to what it links. This closes the two ways around that."""
+    faults = [f"{path}: {name} climbs out of its folder" for name in INCLUDE.findall(path.read_text()) if ".." in name]
+    if "include" in path.parts:
+        private = (header for header in project_includes(path) if "include" not in header.parts)
+        faults += (f"{path}: a public header may not include the private {header}" for header in private)
     for fault in faults:
         print(fault)
     return not faults

@@ -8,18 +8,19 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support})
 target_link_libraries(test_support PUBLIC kvatlas::events Catch2::Catch2)
+# Tests may look inside a module, so they also include by the path from the repository's root.
+target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR})
 set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS KVATLAS_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 # tests/MODULE/ becomes build/tests/test_MODULE.
-foreach(module events transport gpu blockmgr indexer router tools)
+foreach(module base net events transport log gpu blockmgr indexer feeds router)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${module}/*.cpp)
-  if(sources)
-    add_executable(test_${module} ${sources})
-    target_link_libraries(test_${module} PRIVATE test_support kvatlas::${module})
-    add_test(NAME ${module} COMMAND test_${module})
-    set_tests_properties(${module} PROPERTIES TIMEOUT 900)
-  endif()
+  add_executable(test_${module} ${sources})
+  target_link_libraries(test_${module} PRIVATE test_support kvatlas::${module})
+  add_test(NAME ${module} COMMAND test_${module})
+  set_tests_properties(${module} PROPERTIES TIMEOUT 900)
 endforeach()
+target_link_libraries(test_gpu PRIVATE kvatlas::probe)
 
 # The model and the fault simulation run for hundreds of seeds.
 set_source_files_properties(indexer/cache_model.cpp indexer/fault_simulation.cpp indexer/virtual_fleet.cpp

@@ -1,3 +1,3 @@
-#include "tools/src/cli/command.hpp"
+#include "tools/cli/command.hpp"
 
 int main(int argc, char** argv) { return kvatlas::cli::run_program(argc, argv, KVATLAS_VERSION); }

@@ -1,6 +1,6 @@
 #include <kvatlas/blockmgr/block.hpp>
 
-#include "blockmgr/src/cache.hpp"
+#include "cache.hpp"
 
 namespace kvatlas {
 

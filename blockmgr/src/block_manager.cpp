@@ -1,7 +1,7 @@
 #include <kvatlas/blockmgr/block_manager.hpp>
 
-#include "blockmgr/src/cache.hpp"
-#include "events/src/block_hashing.hpp"
+#include "cache.hpp"
+#include "events/block_hashing.hpp"
 
 #include <fmt/core.h>
 

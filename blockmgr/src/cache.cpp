@@ -1,4 +1,4 @@
-#include "blockmgr/src/cache.hpp"
+#include "cache.hpp"
 
 #include <fmt/core.h>
 

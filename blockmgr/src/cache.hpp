@@ -1,7 +1,7 @@
 // All that a manager shares with its slots and blocks, which keep it alive.
 #pragma once
 
-#include "blockmgr/src/offloader.hpp"
+#include "offloader.hpp"
 
 namespace kvatlas::blockmgr {
 

@@ -1,6 +1,7 @@
-#include "blockmgr/src/courier.hpp"
+#include "courier.hpp"
 
-#include "events/transport/src/log.hpp"
+#include "base/log.hpp"
+#include "base/time.hpp"
 
 namespace kvatlas::blockmgr {
 namespace {
@@ -56,7 +57,7 @@ void Courier::run() {
 }
 
 void Courier::report(const Job& job, const CopyResult& result) {
-  const auto now = std::chrono::steady_clock::now();
+  const auto now = Clock::now();
   if (now < quiet_until_) return;
   quiet_until_ = now + warning_interval;
   log::warn("{} of {} blocks were not copied from {} to {}, and count as misses: {}", result.failed.size(),

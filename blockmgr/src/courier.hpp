@@ -4,7 +4,7 @@
 // them to the storage, so that no engine thread waits for a driver or a socket. Without a storage they end at once.
 #pragma once
 
-#include "blockmgr/src/ledger.hpp"
+#include "ledger.hpp"
 
 #include <deque>
 #include <thread>

@@ -1,4 +1,4 @@
-#include "blockmgr/src/ledger.hpp"
+#include "ledger.hpp"
 
 #include <unordered_map>
 

@@ -5,7 +5,7 @@
 #include <kvatlas/blockmgr/block_manager.hpp>
 #include <kvatlas/blockmgr/tier_storage.hpp>
 
-#include "blockmgr/src/pool.hpp"
+#include "pool.hpp"
 
 #include <condition_variable>
 #include <mutex>

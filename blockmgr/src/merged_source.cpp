@@ -1,4 +1,4 @@
-#include "blockmgr/src/merged_source.hpp"
+#include "blockmgr/merged_source.hpp"
 
 #include <unordered_map>
 

@@ -1,4 +1,4 @@
-#include "blockmgr/src/cache.hpp"
+#include "cache.hpp"
 
 #include <prometheus/metric_family.h>
 #include <prometheus/text_serializer.h>

@@ -1,6 +1,6 @@
 #include <kvatlas/blockmgr/offload_slot.hpp>
 
-#include "blockmgr/src/cache.hpp"
+#include "cache.hpp"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "blockmgr/src/offloader.hpp"
+#include "offloader.hpp"
 
 namespace kvatlas::blockmgr {
 namespace {

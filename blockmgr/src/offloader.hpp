@@ -5,9 +5,9 @@
 // before its turn is dropped.
 #pragma once
 
-#include "blockmgr/src/chain.hpp"
-#include "blockmgr/src/courier.hpp"
-#include "blockmgr/src/use_filter.hpp"
+#include "chain.hpp"
+#include "courier.hpp"
+#include "use_filter.hpp"
 
 namespace kvatlas::blockmgr {
 

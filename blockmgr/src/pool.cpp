@@ -1,4 +1,4 @@
-#include "blockmgr/src/pool.hpp"
+#include "pool.hpp"
 
 #include <algorithm>
 #include <tuple>

@@ -8,7 +8,7 @@
 // - A *detached* node cannot be found, and goes with its last pin. Its children are detached too.
 #pragma once
 
-#include "blockmgr/src/node_table.hpp"
+#include "node_table.hpp"
 
 #include <map>
 #include <span>

@@ -1,4 +1,4 @@
-#include "blockmgr/src/request_blocks.hpp"
+#include "request_blocks.hpp"
 
 namespace kvatlas::blockmgr {
 

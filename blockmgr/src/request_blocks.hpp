@@ -1,7 +1,7 @@
 // The device blocks of one request: a registered prefix, pinned through its last node, then blocks of its own.
 #pragma once
 
-#include "blockmgr/src/cache.hpp"
+#include "cache.hpp"
 
 namespace kvatlas::blockmgr {
 

@@ -1,9 +1,9 @@
-#include "blockmgr/src/shard.hpp"
+#include "shard.hpp"
 
 #include <kvatlas/blockmgr/leader.hpp>
 
-#include "events/src/block_hashing.hpp"
-#include "events/transport/src/log.hpp"
+#include "base/log.hpp"
+#include "events/block_hashing.hpp"
 
 #include <algorithm>
 #include <numeric>

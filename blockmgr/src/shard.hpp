@@ -3,8 +3,8 @@
 
 #include <kvatlas/blockmgr/worker.hpp>
 
-#include "blockmgr/src/disk/disk_index.hpp"
-#include "events/src/time.hpp"
+#include "base/time.hpp"
+#include "disk/disk_index.hpp"
 
 #include <array>
 #include <atomic>

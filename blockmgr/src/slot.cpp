@@ -1,7 +1,7 @@
 #include <kvatlas/blockmgr/slot.hpp>
 
-#include "blockmgr/src/request_blocks.hpp"
-#include "events/src/block_hashing.hpp"
+#include "events/block_hashing.hpp"
+#include "request_blocks.hpp"
 
 #include <fmt/core.h>
 

@@ -1,6 +1,6 @@
 #include <kvatlas/blockmgr/worker.hpp>
 
-#include "events/transport/src/environment.hpp"
+#include "base/environment.hpp"
 
 #include <fmt/core.h>
 

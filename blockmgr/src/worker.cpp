@@ -1,6 +1,6 @@
 #include <kvatlas/blockmgr/worker.hpp>
 
-#include "blockmgr/src/group/follower.hpp"
+#include "group/follower.hpp"
 
 namespace kvatlas {
 

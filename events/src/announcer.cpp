@@ -1,4 +1,4 @@
-#include "events/src/announcer.hpp"
+#include "events/announcer.hpp"
 
 #include <algorithm>
 

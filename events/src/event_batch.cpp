@@ -1,4 +1,4 @@
-#include "events/src/event_batch.hpp"
+#include "events/event_batch.hpp"
 
 namespace kvatlas {
 

@@ -1,4 +1,4 @@
-#include "events/src/block_hashing.hpp"
+#include "events/block_hashing.hpp"
 
 #define XXH_INLINE_ALL
 #include <fmt/core.h>

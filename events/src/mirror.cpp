@@ -1,6 +1,6 @@
-#include "events/src/mirror.hpp"
+#include "events/mirror.hpp"
 
-#include "events/src/tree_dump.hpp"
+#include "events/tree_dump.hpp"
 
 namespace kvatlas {
 namespace {

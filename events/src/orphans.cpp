@@ -1,4 +1,4 @@
-#include "events/src/orphans.hpp"
+#include "events/orphans.hpp"
 
 namespace kvatlas {
 

@@ -1,4 +1,4 @@
-#include "events/src/resolver.hpp"
+#include "events/resolver.hpp"
 
 #include <algorithm>
 #include <cmath>

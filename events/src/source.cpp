@@ -5,7 +5,7 @@
 
 #include <stdexcept>
 
-#include "events/src/block_hashing.hpp"
+#include "events/block_hashing.hpp"
 
 namespace kvatlas {
 namespace {

@@ -1,9 +1,9 @@
-#include "events/src/wire.hpp"
+#include "events/wire.hpp"
 
 #include <fmt/core.h>
 
-#include "events/src/block_hashing.hpp"
-#include "events/src/wire_bytes.hpp"
+#include "events/block_hashing.hpp"
+#include "wire_bytes.hpp"
 
 namespace kvatlas::wire {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <string>
 
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
 
 namespace kvatlas::wire {
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "events/src/wire.hpp"
-#include "events/src/wire_bytes.hpp"
+#include "events/wire.hpp"
+#include "wire_bytes.hpp"
 
 namespace kvatlas::wire {
 namespace {

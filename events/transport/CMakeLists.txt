@@ -1,1 +1,1 @@
-kvatlas_module(transport kvatlas::events PkgConfig::nats ${KVATLAS_ZMQ} PkgConfig::zstd ZLIB::ZLIB OpenSSL::Crypto spdlog::spdlog)
+kvatlas_module(transport kvatlas::events PkgConfig::nats ${KVATLAS_ZMQ} OpenSSL::Crypto)

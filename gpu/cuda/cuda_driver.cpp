@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "gpu/cuda/staging.hpp"
-#include "gpu/cuda/tile_copy.hpp"
+#include "staging.hpp"
+#include "tile_copy.hpp"
 
 namespace kvatlas::gpu {
 namespace cuda {

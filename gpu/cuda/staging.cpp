@@ -1,10 +1,10 @@
-#include "gpu/cuda/staging.hpp"
+#include "staging.hpp"
 
 #include <algorithm>
 #include <map>
 
-#include "gpu/cuda/tile_copy.hpp"
-#include "gpu/src/alignment.hpp"
+#include "alignment.hpp"
+#include "tile_copy.hpp"
 
 namespace kvatlas::gpu::cuda {
 namespace {

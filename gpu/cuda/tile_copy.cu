@@ -1,4 +1,4 @@
-#include "gpu/cuda/tile_copy.hpp"
+#include "tile_copy.hpp"
 
 namespace kvatlas::gpu::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "gpu/src/checksum.hpp"
+#include "checksum.hpp"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

@@ -1,9 +1,9 @@
-#include "gpu/src/device_path.hpp"
+#include "device_path.hpp"
 
 #include <algorithm>
 #include <utility>
 
-#include "gpu/src/back_ends.hpp"
+#include "gpu/back_ends.hpp"
 
 namespace kvatlas::gpu {
 namespace {
@@ -80,7 +80,7 @@ void DevicePath::start(const std::shared_ptr<Job>& job) {
     started = start_slice(*job, job->all());
     job->set_last_event(started->event);
   }
-  watcher_.push([job, started = std::move(started), weight, backlog = backlog_] {
+  run_on(watcher_, [job, started = std::move(started), weight, backlog = backlog_] {
     started ? wait_for_slice(*job, *started) : move_in_slices(*job);
     *backlog -= weight;
     job->finish(job->all().count);

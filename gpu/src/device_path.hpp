@@ -1,8 +1,7 @@
 // Transfers that the GPU carries out alone: between its memory and pinned memory, and within its memory.
 #pragma once
 
-#include "gpu/src/job.hpp"
-#include "gpu/src/work_queue.hpp"
+#include "job.hpp"
 
 namespace kvatlas::gpu {
 
@@ -16,7 +15,7 @@ class DevicePath {
 
  private:
   /// Waits for each job in turn, and completes it.
-  WorkQueue watcher_{1};
+  Executor watcher_{"kvatlas-gpu", 1, max_waiting_tasks};
   /// A measure of the work that CUDA has been given, or is yet to be.
   std::shared_ptr<std::atomic<std::size_t>> backlog_ = std::make_shared<std::atomic<std::size_t>>(0);
 };

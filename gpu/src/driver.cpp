@@ -1,4 +1,4 @@
-#include "gpu/src/driver.hpp"
+#include "gpu/driver.hpp"
 
 #include <stdexcept>
 

@@ -9,8 +9,8 @@
 #include <mutex>
 #include <system_error>
 
-#include "gpu/src/alignment.hpp"
-#include "gpu/src/back_ends.hpp"
+#include "alignment.hpp"
+#include "gpu/back_ends.hpp"
 
 namespace kvatlas::gpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "gpu/src/host_memory.hpp"
+#include "gpu/host_memory.hpp"
 
 #include <fmt/core.h>
 #include <sys/mman.h>
@@ -9,8 +9,8 @@
 #include <system_error>
 #include <thread>
 
-#include "gpu/src/alignment.hpp"
-#include "gpu/src/driver.hpp"
+#include "alignment.hpp"
+#include "gpu/driver.hpp"
 
 namespace kvatlas::gpu {
 namespace {

@@ -1,14 +1,14 @@
-#include "gpu/src/host_path.hpp"
+#include "host_path.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cstring>
 
-#include "gpu/src/alignment.hpp"
-#include "gpu/src/back_ends.hpp"
-#include "gpu/src/checksum.hpp"
-#include "gpu/src/host_memory.hpp"
+#include "alignment.hpp"
+#include "checksum.hpp"
+#include "gpu/back_ends.hpp"
+#include "gpu/host_memory.hpp"
 
 namespace kvatlas::gpu {
 namespace {

@@ -1,7 +1,7 @@
 // Transfers that need a host thread: every pair of storages that the GPU cannot serve alone.
 #pragma once
 
-#include "gpu/src/job.hpp"
+#include "job.hpp"
 
 namespace kvatlas::gpu {
 

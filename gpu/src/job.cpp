@@ -1,4 +1,4 @@
-#include "gpu/src/job.hpp"
+#include "job.hpp"
 
 #include <algorithm>
 #include <stdexcept>
@@ -13,10 +13,10 @@ constexpr std::chrono::milliseconds max_spin{20};
 /// False also if CUDA has failed: the job's own thread reports that.
 bool passes_within(const EventPtr& event, std::chrono::milliseconds limit) {
   if (!event) return false;
-  const auto deadline = std::chrono::steady_clock::now() + limit;
+  const auto deadline = Clock::now() + limit;
   try {
     while (!event->passed()) {
-      if (std::chrono::steady_clock::now() >= deadline) return false;
+      if (Clock::now() >= deadline) return false;
       std::this_thread::yield();
     }
     return true;
@@ -45,7 +45,7 @@ void Job::check_not_cancelled() const {
 }
 
 void Job::check_deadline() const {
-  if (transfer_.deadline && std::chrono::steady_clock::now() >= *transfer_.deadline) {
+  if (transfer_.deadline && Clock::now() >= *transfer_.deadline) {
     throw std::runtime_error("the transfer missed its deadline");
   }
 }
@@ -102,7 +102,7 @@ TransferResult Completion::wait() const {
 
 std::optional<TransferResult> Completion::wait_for(std::chrono::milliseconds timeout) const {
   timeout = std::clamp<std::chrono::milliseconds>(timeout, {}, std::chrono::years(10));
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  const auto deadline = Clock::now() + timeout;
   if (passes_within(job_->last_event(), std::min(timeout, max_spin))) return TransferResult{};
   std::unique_lock lock(job_->mutex_);
   if (!job_->complete_ && timeout.count())

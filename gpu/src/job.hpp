@@ -8,7 +8,9 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "gpu/src/driver.hpp"
+#include "base/executor.hpp"
+#include "base/time.hpp"
+#include "gpu/driver.hpp"
 
 namespace kvatlas::gpu {
 
@@ -17,6 +19,14 @@ struct EngineState {
   std::atomic<bool> closing = false;
   std::atomic<std::uint32_t> unfinished_jobs = 0;
 };
+
+/// Far more than TransferOptions::max_transfers leads to.
+inline constexpr std::size_t max_waiting_tasks = std::size_t{1} << 24;
+
+/// Every task must run, or its job would never complete. One that the executor refuses runs on the caller's thread.
+inline void run_on(Executor& executor, std::function<void()> task) {
+  if (!executor.post(std::move(task))) task();  // NOLINT(bugprone-use-after-move): a refused task is left as it was
+}
 
 /// Consecutive positions in Transfer::blocks.
 struct Slice {

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <tuple>
 
-#include "gpu/src/alignment.hpp"
+#include "alignment.hpp"
 
 namespace kvatlas::gpu {
 namespace {

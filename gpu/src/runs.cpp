@@ -1,4 +1,4 @@
-#include "gpu/src/runs.hpp"
+#include "gpu/runs.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -3,9 +3,9 @@
 #include <bit>
 #include <stdexcept>
 
-#include "gpu/src/alignment.hpp"
-#include "gpu/src/back_ends.hpp"
-#include "gpu/src/host_memory.hpp"
+#include "alignment.hpp"
+#include "gpu/back_ends.hpp"
+#include "gpu/host_memory.hpp"
 
 namespace kvatlas::gpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "gpu/src/device_path.hpp"
-#include "gpu/src/host_path.hpp"
+#include "device_path.hpp"
+#include "host_path.hpp"
 
 namespace kvatlas::gpu {
 namespace {
@@ -63,7 +63,9 @@ void check(const Transfer& transfer) {
 class TransferEngine::Impl {
  public:
   explicit Impl(const TransferOptions& options)
-      : options_(options), host_loads_(options.threads), disk_writes_((options.threads + 1) / 2) {}
+      : options_(options),
+        host_loads_("kvatlas-load", options.threads, max_waiting_tasks),
+        disk_writes_("kvatlas-write", (options.threads + 1) / 2, max_waiting_tasks) {}
 
   std::shared_ptr<Job> start(Transfer transfer) {
     auto job = std::make_shared<Job>(std::move(transfer), state_);
@@ -77,10 +79,10 @@ class TransferEngine::Impl {
     } else if (DevicePath::serves(from, to)) {
       (to.memory() == Memory::device ? to_device_ : from_device_).start(job);
     } else {
-      WorkQueue& queue = to.memory() == Memory::disk ? disk_writes_ : host_loads_;
+      Executor& queue = to.memory() == Memory::disk ? disk_writes_ : host_loads_;
       const std::uint32_t step = blocks_per_task(*job, options_.threads);
       for (std::uint32_t first = 0; first < blocks; first += step) {
-        queue.push([job, slice = Slice{first, std::min(step, blocks - first)}] { move_on_host(*job, slice); });
+        run_on(queue, [job, slice = Slice{first, std::min(step, blocks - first)}] { move_on_host(*job, slice); });
       }
     }
     return job;
@@ -98,8 +100,8 @@ class TransferEngine::Impl {
   const TransferOptions options_;
   const std::shared_ptr<EngineState> state_ = std::make_shared<EngineState>();
   // A request waits for a load and for no write, so writes have threads of their own.
-  WorkQueue host_loads_;
-  WorkQueue disk_writes_;
+  Executor host_loads_;
+  Executor disk_writes_;
   DevicePath to_device_;
   DevicePath from_device_;
 };

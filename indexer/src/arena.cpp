@@ -1,4 +1,4 @@
-#include "indexer/src/arena.hpp"
+#include "arena.hpp"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "indexer/src/catalog.hpp"
+#include "indexer/catalog.hpp"
 
 #include <fmt/core.h>
 

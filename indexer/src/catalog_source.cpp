@@ -1,6 +1,6 @@
 #include <utility>
 
-#include "indexer/src/catalog.hpp"
+#include "indexer/catalog.hpp"
 
 namespace kvatlas {
 

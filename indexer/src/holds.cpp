@@ -1,4 +1,4 @@
-#include "indexer/src/holds.hpp"
+#include "holds.hpp"
 
 #include <algorithm>
 

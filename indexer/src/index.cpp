@@ -5,8 +5,8 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "events/src/block_hashing.hpp"
-#include "indexer/src/ledger.hpp"
+#include "events/block_hashing.hpp"
+#include "ledger.hpp"
 
 namespace kvatlas {
 

@@ -1,6 +1,6 @@
 // Stores and removals. Each walks its names with the table's cache lines prefetched ahead, gathers neighbouring blocks
 // into one stretch, and changes the tree once for each stretch.
-#include "indexer/src/ledger.hpp"
+#include "ledger.hpp"
 
 #include <algorithm>
 

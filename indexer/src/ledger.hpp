@@ -1,10 +1,10 @@
 // One source's blocks: its names, and its holds on the tree. Only the tree's writer uses it.
 #pragma once
 
-#include "events/src/flat_map.hpp"
-#include "events/src/resolver.hpp"
-#include "indexer/src/name_table.hpp"
-#include "indexer/src/run_tree.hpp"
+#include "events/flat_map.hpp"
+#include "events/resolver.hpp"
+#include "name_table.hpp"
+#include "run_tree.hpp"
 
 namespace kvatlas {
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <map>
 
-#include "events/src/tree_dump.hpp"
-#include "indexer/src/ledger.hpp"
+#include "events/tree_dump.hpp"
+#include "ledger.hpp"
 
 namespace kvatlas {
 namespace {

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <shared_mutex>
 
-#include "indexer/src/prefetch.hpp"
-#include "indexer/src/run_tree.hpp"
+#include "prefetch.hpp"
+#include "run_tree.hpp"
 
 namespace kvatlas {
 namespace {

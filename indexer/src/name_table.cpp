@@ -1,4 +1,4 @@
-#include "indexer/src/name_table.hpp"
+#include "name_table.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -10,9 +10,9 @@
 #include <bit>
 #include <vector>
 
-#include "events/src/mix.hpp"
-#include "indexer/src/arena.hpp"
-#include "indexer/src/prefetch.hpp"
+#include "arena.hpp"
+#include "events/mix.hpp"
+#include "prefetch.hpp"
 
 #if defined(__SSE2__)
 #include <emmintrin.h>

@@ -1,8 +1,8 @@
-#include "indexer/src/recovery.hpp"
+#include "indexer/recovery.hpp"
 
 #include <fmt/core.h>
 
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
 
 namespace kvatlas {
 namespace {

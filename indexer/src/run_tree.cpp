@@ -1,11 +1,11 @@
 // The writer's side of the tree.
-#include "indexer/src/run_tree.hpp"
+#include "run_tree.hpp"
 
 #include <algorithm>
 #include <mutex>
 
-#include "events/src/flat_map.hpp"
-#include "indexer/src/prefetch.hpp"
+#include "events/flat_map.hpp"
+#include "prefetch.hpp"
 
 namespace kvatlas {
 namespace {

@@ -13,10 +13,10 @@
 
 #include <kvatlas/indexer/index.hpp>
 
-#include "events/src/mix.hpp"
-#include "indexer/src/arena.hpp"
-#include "indexer/src/holds.hpp"
-#include "indexer/src/read_mostly_lock.hpp"
+#include "arena.hpp"
+#include "events/mix.hpp"
+#include "holds.hpp"
+#include "read_mostly_lock.hpp"
 
 namespace kvatlas {
 

@@ -1,11 +1,11 @@
-#include "indexer/src/sync.hpp"
+#include "indexer/sync.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <utility>
 
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
 
 namespace kvatlas {
 namespace {

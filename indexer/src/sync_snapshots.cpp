@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "indexer/src/sync.hpp"
+#include "indexer/sync.hpp"
 
 namespace kvatlas {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <mutex>
 
-#include "blockmgr/src/merged_source.hpp"
-#include "python/src/tiers.hpp"
+#include "blockmgr/merged_source.hpp"
+#include "tiers.hpp"
 
 namespace kvatlas::python {
 namespace {

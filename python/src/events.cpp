@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 #include <kvatlas/transport/publisher.hpp>
 
-#include "python/src/nats.hpp"
+#include "nats.hpp"
 
 namespace kvatlas::python {
 namespace {

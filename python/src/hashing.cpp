@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "python/src/bindings.hpp"
+#include "bindings.hpp"
 
 namespace kvatlas::python {
 namespace {

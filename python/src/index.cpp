@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "indexer/src/catalog.hpp"
-#include "python/src/nats.hpp"
-#include "router/src/feeds/nats_feed.hpp"
+#include "feeds/nats_feed.hpp"
+#include "indexer/catalog.hpp"
+#include "nats.hpp"
 
 namespace kvatlas::python {
 namespace {

@@ -3,7 +3,7 @@
 #include <mutex>
 #include <variant>
 
-#include "python/src/tiers.hpp"
+#include "tiers.hpp"
 
 namespace kvatlas::python {
 namespace {

@@ -1,4 +1,4 @@
-#include "python/src/bindings.hpp"
+#include "bindings.hpp"
 
 NB_MODULE(_core, module) {
   using namespace kvatlas::python;

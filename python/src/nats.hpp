@@ -3,7 +3,7 @@
 #include <nanobind/stl/variant.h>
 #include <kvatlas/transport/nats_options.hpp>
 
-#include "python/src/bindings.hpp"
+#include "bindings.hpp"
 
 namespace kvatlas::python {
 

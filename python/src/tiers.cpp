@@ -1,4 +1,4 @@
-#include "python/src/tiers.hpp"
+#include "tiers.hpp"
 
 #include <fmt/core.h>
 #include <kvatlas/blockmgr/leader.hpp>
@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "gpu/src/driver.hpp"
+#include "gpu/driver.hpp"
 
 namespace kvatlas::python {
 namespace {

@@ -4,7 +4,7 @@
 #include <kvatlas/blockmgr/block_manager.hpp>
 #include <kvatlas/blockmgr/worker.hpp>
 
-#include "python/src/bindings.hpp"
+#include "bindings.hpp"
 
 namespace kvatlas::python {
 

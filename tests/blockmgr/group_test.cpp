@@ -1,9 +1,9 @@
 // A leader here, and a worker in a process of its own for each rank. Their device memory is a file that both map.
 #include <kvatlas/blockmgr/leader.hpp>
 
+#include "base/decode_error.hpp"
+#include "base/environment.hpp"
 #include "blockmgr/src/group/messages.hpp"
-#include "events/src/decode_error.hpp"
-#include "events/transport/src/environment.hpp"
 #include "tests/blockmgr/child_process.hpp"
 #include "tests/blockmgr/engine.hpp"
 #include "tests/support/catch.hpp"

@@ -1,4 +1,4 @@
-#include "blockmgr/src/merged_source.hpp"
+#include "blockmgr/merged_source.hpp"
 #include "tests/blockmgr/fixtures.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/nats_server.hpp"

@@ -142,7 +142,7 @@ def test_the_manual_lists_every_metric_problem_and_flag(stage):
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     metrics = re.findall(r"# TYPE kvatlas_(\w+)", service.get("/metrics").body.decode())
     codes = re.findall(
-        r'(?:problems, |split_problem\()"(\w+)"', (ROOT / "router/src/monitor/diagnosis.cpp").read_text()
+        r'(?:problems, |split_problem\()"(\w+)"', (ROOT / "router/service/src/monitor/diagnosis.cpp").read_text()
     )
     flags = re.findall(r"^  (--[\w-]+)", kvatlas("serve", "--help").stdout, re.MULTILINE)
     assert min(map(len, (metrics, codes, flags))) > 15

@@ -1,4 +1,4 @@
-#include "events/src/engine/engine_stream.hpp"
+#include "events/engine/engine_stream.hpp"
 
 #include <kvatlas/events/hashing.hpp>
 
@@ -9,7 +9,7 @@
 #include <msgpack/sbuffer.hpp>
 #include <random>
 
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/files.hpp"
 

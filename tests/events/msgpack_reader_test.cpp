@@ -1,10 +1,10 @@
-#include "events/src/engine/msgpack_reader.hpp"
+#include "events/engine/msgpack_reader.hpp"
 
 #include <msgpack/pack.hpp>
 #include <msgpack/sbuffer.hpp>
 #include <random>
 
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
 #include "tests/support/catch.hpp"
 
 namespace kvatlas {

@@ -1,9 +1,9 @@
-#include "events/src/wire.hpp"
+#include "events/wire.hpp"
 
 #include <fmt/core.h>
 
-#include "events/src/announcer.hpp"
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
+#include "events/announcer.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/files.hpp"
 

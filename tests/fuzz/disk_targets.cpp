@@ -4,7 +4,7 @@
 #include <array>
 
 #include "blockmgr/src/disk/disk_index.hpp"
-#include "events/src/block_hashing.hpp"
+#include "events/block_hashing.hpp"
 #include "tests/fuzz/fuzz.hpp"
 #include "tests/support/files.hpp"
 

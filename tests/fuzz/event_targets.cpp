@@ -2,12 +2,12 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "events/src/announcer.hpp"
-#include "events/src/block_hashing.hpp"
-#include "events/src/dynamo/dynamo_stream.hpp"
-#include "events/src/engine/engine_stream.hpp"
+#include "events/announcer.hpp"
+#include "events/block_hashing.hpp"
+#include "events/dynamo/dynamo_stream.hpp"
+#include "events/engine/engine_stream.hpp"
 #include "events/src/wire_bytes.hpp"
-#include "indexer/src/sync.hpp"
+#include "indexer/sync.hpp"
 #include "tests/fuzz/fuzz.hpp"
 
 namespace kvatlas::fuzz {

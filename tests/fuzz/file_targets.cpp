@@ -4,17 +4,17 @@
 
 #include <utility>
 
+#include "base/environment.hpp"
+#include "base/line_reader.hpp"
 #include "blockmgr/src/group/messages.hpp"
-#include "events/transport/src/environment.hpp"
-#include "events/transport/src/logfile/line_reader.hpp"
+#include "events/log/src/frame_streams.hpp"
+#include "events/log/src/log_input.hpp"
+#include "events/log/src/timeline.hpp"
 #include "events/transport/src/nats_credentials.hpp"
+#include "router/service/src/workers/worker_lists.hpp"
 #include "tests/fuzz/fuzz.hpp"
 #include "tests/support/files.hpp"
-#include "tools/src/logs/frame_streams.hpp"
-#include "tools/src/logs/log_input.hpp"
-#include "tools/src/logs/timeline.hpp"
-#include "tools/src/serve/worker_lists.hpp"
-#include "tools/src/workload/trace.hpp"
+#include "tools/workload/trace.hpp"
 
 namespace kvatlas::fuzz {
 namespace {
@@ -101,8 +101,7 @@ const Registration config(
       const WorkerSpec defaults{.key = {.model = "m"}};
       const std::string text(input);
       const bool as_flag = accepts<std::invalid_argument>([&] { workers_from_flags({text}, defaults); });
-      return accepts<std::invalid_argument>(
-                 [&] { workers_from_config(cli::parse_config(text, "f"), "f", defaults); }) ||
+      return accepts<std::invalid_argument>([&] { workers_from_config(parse_config(text, "f"), "f", defaults); }) ||
              as_flag;
     },
     [] {

@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <iostream>
 
-#include "events/transport/src/environment.hpp"
+#include "base/environment.hpp"
 #include "tests/support/files.hpp"
 
 namespace kvatlas::fuzz {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
 
 namespace kvatlas::fuzz {
 

@@ -2,18 +2,18 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "router/src/api/json_body.hpp"
-#include "router/src/api/query.hpp"
-#include "router/src/http/address.hpp"
-#include "router/src/http/parser.hpp"
-#include "router/src/proxy/inference_request.hpp"
-#include "router/src/proxy/model_list.hpp"
-#include "router/src/proxy/response_homes.hpp"
-#include "router/src/proxy/usage_reader.hpp"
-#include "router/src/replicas/replica_report.hpp"
+#include "base/address.hpp"
+#include "indexer/query/json_body.hpp"
+#include "indexer/query/query.hpp"
+#include "net/src/parser.hpp"
+#include "proxy/model_list.hpp"
+#include "proxy/usage_reader.hpp"
+#include "router/proxy/src/inference_request.hpp"
+#include "router/proxy/src/response_homes.hpp"
+#include "router/service/src/replicas/replica_report.hpp"
 #include "tests/fuzz/fuzz.hpp"
 #include "tools/src/mock/request.hpp"
-#include "tools/src/status/status.hpp"
+#include "tools/status/status.hpp"
 
 namespace kvatlas::fuzz {
 namespace {
@@ -47,7 +47,7 @@ const Registration messages(
       const auto whole = read_message(kind, input, input.size());
       const auto in_pieces = read_message(kind, input, 7);
       require(!whole || !in_pieces || whole == in_pieces, "a body does not depend on how it arrives");
-      return accepts<std::invalid_argument>([&] { http::Url::parse(input); }) || whole.has_value();
+      return accepts<std::invalid_argument>([&] { Url::parse(input); }) || whole.has_value();
     },
     [] {
       return Seeds{"POST /query?a=%20 HTTP/1.1\r\nHost: h\r\nContent-Length: 2\r\nConnection: close\r\n\r\n{}",
@@ -85,11 +85,11 @@ const Registration api_bodies(
         accepted |= answer(catalog, text, reply, {}) == 200;
         require(json::accept(reply), "a reply is JSON");
       }
-      accepts<api::ApiError>([&] {
+      accepts<RequestError>([&] {
         const api::JsonBody body(text);
-        accepts<api::ApiError>([&] { check_tokens(input, "token_ids", body.tokens()); });
-        accepts<api::ApiError>([&] { body.worker_id("instance_id"), body.number("dp_rank"), body.truth("bind"); });
-        accepts<api::ApiError>([&] { body.texts("adapters"), body.texts_by_key("ranks"), body.object("request"); });
+        accepts<RequestError>([&] { check_tokens(input, "token_ids", body.tokens()); });
+        accepts<RequestError>([&] { body.worker_id("instance_id"), body.number("dp_rank"), body.truth("bind"); });
+        accepts<RequestError>([&] { body.texts("adapters"), body.texts_by_key("ranks"), body.object("request"); });
       });
       return accepted;
     },
@@ -105,7 +105,7 @@ const Registration inference_requests(
       const Padded body(input);
       const bool is_form = !proxy::form_model(input).empty();
       proxy::InferenceRequest request;
-      if (!accepts<api::ApiError>([&] { request = proxy::read_inference_request(body); })) return is_form;
+      if (!accepts<RequestError>([&] { request = proxy::read_inference_request(body); })) return is_form;
       check_tokens(input, "prompt", request.tokens);
       if (!json::accept(input) || input.find('\0') != std::string_view::npos) return true;
       require(!request.tokenizable() || json::accept(request.tokenize_body()), "the body for /tokenize is JSON");
@@ -162,7 +162,7 @@ const Registration mock_requests(
       const Padded body(input);
       bool accepted = false;
       for (const auto kind : {mock::Api::completion, mock::Api::chat, mock::Api::tokenize}) {
-        accepted |= accepts<api::ApiError>([&] {
+        accepted |= accepts<RequestError>([&] {
           const mock::Request request = mock::read_request(body, kind);
           require(kind == mock::Api::tokenize || (!request.prompt.empty() && request.max_tokens > 0),
                   "a request has work to do");

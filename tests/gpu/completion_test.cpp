@@ -3,7 +3,8 @@
 #include <future>
 #include <thread>
 
-#include "gpu/src/back_ends.hpp"
+#include "base/time.hpp"
+#include "gpu/back_ends.hpp"
 #include "tests/gpu/pool.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/wait.hpp"
@@ -96,10 +97,10 @@ TEST_CASE_METHOD(Fixture, "a read that returns after the deadline writes nothing
   // The second layout could take a read in place, and the first could not.
   const Layout shape = GENERATE(Layout::per_layer(8, {2, 2, 16, 64, 2}, LayerOrder::outer_first), layout());
   Pool target(Memory::ordinary, shape);
-  const auto deadline = std::chrono::steady_clock::now() + 500ms;
+  const auto deadline = Clock::now() + 500ms;
   const Completion load =
       engine->submit({.from = peer, .to = target.storage(), .blocks = {{2, 0}}, .deadline = deadline});
-  REQUIRE(eventually([&] { return std::chrono::steady_clock::now() > deadline; }));
+  REQUIRE(eventually([&] { return Clock::now() > deadline; }));
   peer->let_go();
   CHECK(load.wait().failed == std::vector<std::uint32_t>{0});
   CHECK_THAT(load.wait().error, contains("deadline"));

@@ -1,4 +1,5 @@
 // What only a GPU can show.
+#include "base/time.hpp"
 #include "tests/gpu/pool.hpp"
 #include "tests/support/catch.hpp"
 
@@ -62,7 +63,7 @@ TEST_CASE("a load that waits behind a stalled stream until its deadline writes n
     std::byte* unused = device.storage()->region(3, 0).data();
     for (int i = 0; i < 20; ++i) probe().start_slow_copy(unused, unused, 0);
     const Fence stalled(probe().compute_stream());
-    const auto deadline = std::chrono::steady_clock::now() + time;
+    const auto deadline = Clock::now() + time;
     return engine.submit({lower.storage(), device.storage(), {move}, {}, stalled, {}, deadline}).wait();
   };
 

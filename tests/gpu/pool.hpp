@@ -3,7 +3,7 @@
 
 #include <kvatlas/gpu/transfer.hpp>
 
-#include "gpu/src/probe.hpp"
+#include "probe/probe.hpp"
 #include "tests/support/files.hpp"
 
 namespace kvatlas::gpu::test {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "events/src/mix.hpp"
+#include "events/mix.hpp"
 
 namespace kvatlas::test {
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "events/src/mirror.hpp"
+#include "events/mirror.hpp"
 #include "tests/indexer/cache_model.hpp"
 #include "tests/indexer/chains.hpp"
 #include "tests/indexer/random_events.hpp"

@@ -1,8 +1,8 @@
 // The real announcer, sync and index code on a simulated clock and network.
 #pragma once
 
-#include "events/src/announcer.hpp"
-#include "indexer/src/sync.hpp"
+#include "events/announcer.hpp"
+#include "indexer/sync.hpp"
 
 namespace kvatlas::test {
 

@@ -1,6 +1,6 @@
-#include "router/src/replicas/replica_report.hpp"
+#include "router/service/src/replicas/replica_report.hpp"
 
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
 #include "tests/support/catch.hpp"
 
 namespace kvatlas {

@@ -1,4 +1,4 @@
-#include "events/transport/src/zmq/engine_reader.hpp"
+#include "transport/zmq/engine_reader.hpp"
 
 #include <zmq.h>
 

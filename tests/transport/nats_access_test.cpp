@@ -4,11 +4,11 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "events/transport/src/nats_connection.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/files.hpp"
 #include "tests/support/nats_server.hpp"
 #include "tests/support/wait.hpp"
+#include "transport/nats_connection.hpp"
 
 namespace kvatlas::test {
 namespace {

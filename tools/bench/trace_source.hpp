@@ -3,7 +3,7 @@
 
 #include <charconv>
 
-#include "tools/src/workload/generate.hpp"
+#include "tools/workload/generate.hpp"
 
 namespace kvatlas::bench {
 

@@ -2,8 +2,8 @@
 
 #include <cstdlib>
 
-#include "tools/src/cli/command.hpp"
-#include "tools/src/transfer_bench/transfer_bench.hpp"
+#include "tools/cli/command.hpp"
+#include "tools/transfer_bench/transfer_bench.hpp"
 
 namespace kvatlas {
 namespace {

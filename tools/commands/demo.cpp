@@ -1,8 +1,8 @@
-#include "tools/src/demo/demo.hpp"
+#include "tools/demo/demo.hpp"
 
 #include <kvatlas/events/hashing.hpp>
 
-#include "tools/src/cli/command.hpp"
+#include "tools/cli/command.hpp"
 
 namespace kvatlas {
 namespace {

@@ -1,7 +1,7 @@
 #include <kvatlas/events/hashing.hpp>
 
-#include "tools/src/cli/nats_flags.hpp"
-#include "tools/src/mock/options.hpp"
+#include "tools/cli/nats_flags.hpp"
+#include "tools/mock/options.hpp"
 
 namespace kvatlas {
 namespace {

@@ -1,11 +1,11 @@
-#include "tools/src/logs/record.hpp"
+#include "log/record.hpp"
 
 #include <kvatlas/events/hashing.hpp>
 #include <kvatlas/events/source.hpp>
 
 #include <stdexcept>
 
-#include "tools/src/cli/nats_flags.hpp"
+#include "tools/cli/nats_flags.hpp"
 
 namespace kvatlas {
 namespace {

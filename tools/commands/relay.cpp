@@ -1,8 +1,8 @@
-#include "tools/src/relay/relay.hpp"
+#include "relay/relay.hpp"
 
-#include "tools/src/cli/nats_flags.hpp"
-#include "tools/src/cli/stop_signal.hpp"
-#include "tools/src/relay/checkpoint_file.hpp"
+#include "base/stop_signal.hpp"
+#include "relay/checkpoint_file.hpp"
+#include "tools/cli/nats_flags.hpp"
 
 namespace kvatlas {
 namespace {
@@ -28,9 +28,9 @@ int run_relay(Flags& flags) {
         default_checkpoint_path(options.publisher.nats.name_space, options.publisher.source, options.address.endpoint);
   }
 
-  cli::catch_stop_signals();
+  catch_stop_signals();
   Relay relay(options);
-  while (!cli::stop_requested()) relay.run();
+  while (!stop_requested()) relay.run();
   relay.save();
   return 0;
 }

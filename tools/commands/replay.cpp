@@ -1,11 +1,11 @@
-#include "tools/src/logs/replay.hpp"
+#include "log/replay.hpp"
 
 #include <kvatlas/events/hashing.hpp>
 
 #include <algorithm>
 #include <stdexcept>
 
-#include "tools/src/cli/nats_flags.hpp"
+#include "tools/cli/nats_flags.hpp"
 
 namespace kvatlas {
 namespace {

@@ -6,9 +6,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "tools/src/cli/command.hpp"
-#include "tools/src/sim/report.hpp"
-#include "tools/src/workload/generate.hpp"
+#include "tools/cli/command.hpp"
+#include "tools/sim/report.hpp"
+#include "tools/workload/generate.hpp"
 
 namespace kvatlas {
 namespace {

@@ -1,9 +1,9 @@
-#include "tools/src/status/status.hpp"
+#include "tools/status/status.hpp"
 
 #include <fmt/core.h>
 
-#include "router/src/http/client.hpp"
-#include "tools/src/cli/command.hpp"
+#include "net/client.hpp"
+#include "tools/cli/command.hpp"
 
 namespace kvatlas {
 namespace {
@@ -18,8 +18,7 @@ int show_status(const StatusOptions& options) {
   const std::string authorization = "Bearer " + options.token;
   http::ClientRequest request{.target = "/status"};
   if (!options.token.empty()) request.headers.push_back({"Authorization", authorization});
-  const http::Reply reply =
-      http::BlockingClient().fetch(http::Url::parse(options.url), request, std::chrono::seconds(15));
+  const http::Reply reply = http::BlockingClient().fetch(Url::parse(options.url), request, std::chrono::seconds(15));
   if (reply.status == 401) throw std::runtime_error("the service wants its token: set KVATLAS_TOKEN or --token-file");
   if (reply.status != 200) {
     throw std::runtime_error(fmt::format("{} answered {}; is it `kvatlas serve`?", options.url, reply.status));

@@ -1,7 +1,7 @@
-#include "blockmgr/src/disk/disk_index.hpp"
+#include "disk_index.hpp"
 
-#include "events/src/block_hashing.hpp"
-#include "events/transport/src/log.hpp"
+#include "base/log.hpp"
+#include "events/block_hashing.hpp"
 
 #include <algorithm>
 #include <array>

@@ -8,7 +8,7 @@
 
 #include <kvatlas/blockmgr/tier_storage.hpp>
 
-#include "blockmgr/src/disk/private_file.hpp"
+#include "private_file.hpp"
 
 #include <mutex>
 

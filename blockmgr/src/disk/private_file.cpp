@@ -1,4 +1,4 @@
-#include "blockmgr/src/disk/private_file.hpp"
+#include "private_file.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>

@@ -1,12 +1,12 @@
-#include "blockmgr/src/group/follower.hpp"
+#include "follower.hpp"
 
-#include "events/src/decode_error.hpp"
-#include "events/transport/src/log.hpp"
+#include "base/decode_error.hpp"
+#include "base/log.hpp"
 
 namespace kvatlas::blockmgr {
 namespace {
 
-WorkerTime now() { return std::chrono::steady_clock::now().time_since_epoch(); }
+WorkerTime now() { return Clock::now().time_since_epoch(); }
 
 }  // namespace
 

@@ -1,9 +1,9 @@
 // Carries out a leader's commands on one rank's shard.
 #pragma once
 
-#include "blockmgr/src/group/link.hpp"
-#include "blockmgr/src/group/messages.hpp"
-#include "blockmgr/src/shard.hpp"
+#include "link.hpp"
+#include "messages.hpp"
+#include "shard.hpp"
 
 #include <condition_variable>
 #include <map>

@@ -1,11 +1,11 @@
 #include <kvatlas/blockmgr/leader.hpp>
 
-#include "blockmgr/src/group/link.hpp"
-#include "blockmgr/src/group/messages.hpp"
-#include "blockmgr/src/shard.hpp"
-#include "events/src/decode_error.hpp"
-#include "events/src/time.hpp"
-#include "events/transport/src/log.hpp"
+#include "base/decode_error.hpp"
+#include "base/log.hpp"
+#include "base/time.hpp"
+#include "link.hpp"
+#include "messages.hpp"
+#include "shard.hpp"
 
 #include <algorithm>
 #include <condition_variable>
@@ -30,7 +30,7 @@ class TierLeader::Impl {
   explicit Impl(const TierLeaderOptions& options)
       : options_(options), ranks_(options.ranks), link_(blockmgr::Link::Role::leader, options.address) {
     link_.start({.message = [this](const std::string& peer, std::string_view message) { receive(peer, message); },
-                 .tick = [this] { expire(std::chrono::steady_clock::now()); }});
+                 .tick = [this] { expire(Clock::now()); }});
   }
 
   ~Impl() {
@@ -41,10 +41,10 @@ class TierLeader::Impl {
   void wait_for_workers() {
     std::unique_lock lock(mutex_);
     const auto absent = [&] { return std::ranges::find(ranks_, "", &Rank::peer); };
-    const Time deadline = std::chrono::steady_clock::now() + options_.start_timeout;
-    while (!joined_.wait_until(lock, std::min(deadline, std::chrono::steady_clock::now() + wait_slice),
+    const Time deadline = Clock::now() + options_.start_timeout;
+    while (!joined_.wait_until(lock, std::min(deadline, Clock::now() + wait_slice),
                                [&] { return absent() == ranks_.end(); })) {
-      if (std::chrono::steady_clock::now() < deadline) {
+      if (Clock::now() < deadline) {
         lock.unlock();
         if (options_.while_waiting) options_.while_waiting();
         lock.lock();
@@ -62,7 +62,7 @@ class TierLeader::Impl {
   }
 
   void send(Command command, std::function<void(Outcome)> done) {
-    const Time now = std::chrono::steady_clock::now();
+    const Time now = Clock::now();
     const std::scoped_lock lock(mutex_);
     command.id = ++last_id_;
     Pending& pending = pending_[command.id] = {now + options_.timeout, command.order.blocks.size(), std::move(done)};
@@ -144,7 +144,7 @@ class TierLeader::Impl {
       joined_.notify_all();
     }
     rank.clock = report.now;
-    rank.heard = std::chrono::steady_clock::now();
+    rank.heard = Clock::now();
     if (report.now > rank.overdue_expiry && (report.oldest_copy == 0 || report.oldest_copy > rank.overdue)) {
       rank.overdue = 0;
     }

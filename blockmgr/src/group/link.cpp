@@ -1,8 +1,9 @@
-#include "blockmgr/src/group/link.hpp"
+#include "link.hpp"
 
-#include "blockmgr/src/group/messages.hpp"
-#include "events/transport/src/log.hpp"
-#include "events/transport/src/zmq/zmq_socket.hpp"
+#include "base/log.hpp"
+#include "base/time.hpp"
+#include "messages.hpp"
+#include "transport/zmq/zmq_socket.hpp"
 
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -81,7 +82,7 @@ class Link::Impl {
 
  private:
   void turn(const Handlers& handlers) {
-    const auto now = std::chrono::steady_clock::now();
+    const auto now = Clock::now();
     if (now >= next_tick_) {
       next_tick_ = now + status_interval;
       handlers.tick();

@@ -1,6 +1,6 @@
-#include "blockmgr/src/group/messages.hpp"
+#include "messages.hpp"
 
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
 
 #define MSGPACK_NO_BOOST
 #include <fmt/core.h>

@@ -1,4 +1,4 @@
-#include "events/src/dynamo/dynamo_stream.hpp"
+#include "events/dynamo/dynamo_stream.hpp"
 
 #include <fmt/core.h>
 

@@ -1,11 +1,11 @@
-#include "events/src/dynamo/msgpack_to_json.hpp"
+#include "msgpack_to_json.hpp"
 
 #include <fmt/core.h>
 
 #include <iterator>
 
-#include "events/src/decode_error.hpp"
-#include "events/src/engine/msgpack_reader.hpp"
+#include "base/decode_error.hpp"
+#include "events/engine/msgpack_reader.hpp"
 
 namespace kvatlas {
 namespace {

@@ -1,4 +1,4 @@
-#include "events/src/dynamo/router_event.hpp"
+#include "events/dynamo/router_event.hpp"
 
 #include <fmt/core.h>
 #include <simdjson.h>
@@ -8,9 +8,9 @@
 #include <limits>
 #include <utility>
 
-#include "events/src/decode_error.hpp"
-#include "events/src/dynamo/msgpack_to_json.hpp"
-#include "events/src/engine/msgpack_reader.hpp"
+#include "base/decode_error.hpp"
+#include "events/engine/msgpack_reader.hpp"
+#include "msgpack_to_json.hpp"
 
 namespace kvatlas {
 namespace {

@@ -1,12 +1,12 @@
-#include "events/src/engine/checkpoint.hpp"
+#include "events/engine/checkpoint.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cstring>
 
-#include "events/src/block_hashing.hpp"
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
+#include "events/block_hashing.hpp"
 
 namespace kvatlas {
 namespace {

@@ -1,10 +1,10 @@
-#include "events/src/engine/engine_event.hpp"
+#include "engine_event.hpp"
 
 #include <array>
 
-#include "events/src/block_hashing.hpp"
-#include "events/src/decode_error.hpp"
-#include "events/src/engine/normaliser.hpp"
+#include "base/decode_error.hpp"
+#include "events/block_hashing.hpp"
+#include "events/engine/normaliser.hpp"
 
 namespace kvatlas {
 

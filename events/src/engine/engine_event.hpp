@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "events/src/engine/msgpack_reader.hpp"
+#include "events/engine/msgpack_reader.hpp"
 
 namespace kvatlas {
 

@@ -1,4 +1,4 @@
-#include "events/src/engine/engine_options.hpp"
+#include "events/engine/engine_options.hpp"
 
 #include <fmt/core.h>
 

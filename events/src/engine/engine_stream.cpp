@@ -1,16 +1,16 @@
 // Engines give no epoch, so a run is known by its batches. Every replay starts at the last batch that was applied, the
 // anchor: if that comes back with other bytes, the engine has restarted, however far its new run has counted.
-#include "events/src/engine/engine_stream.hpp"
+#include "events/engine/engine_stream.hpp"
 
 #include <fmt/core.h>
 
 #include <map>
 #include <utility>
 
-#include "events/src/block_hashing.hpp"
-#include "events/src/decode_error.hpp"
-#include "events/src/engine/checkpoint.hpp"
-#include "events/src/engine/replay_schedule.hpp"
+#include "base/decode_error.hpp"
+#include "events/block_hashing.hpp"
+#include "events/engine/checkpoint.hpp"
+#include "replay_schedule.hpp"
 
 namespace kvatlas {
 namespace {

@@ -1,4 +1,4 @@
-#include "events/src/engine/event_scope.hpp"
+#include "event_scope.hpp"
 
 #include <algorithm>
 

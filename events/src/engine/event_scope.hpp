@@ -1,8 +1,8 @@
 // Which of an engine's events concern the cache that serves prefixes.
 #pragma once
 
-#include "events/src/engine/engine_event.hpp"
-#include "events/src/engine/normaliser_state.hpp"
+#include "engine_event.hpp"
+#include "events/engine/normaliser_state.hpp"
 
 namespace kvatlas {
 

@@ -1,8 +1,8 @@
-#include "events/src/engine/extra_keys.hpp"
+#include "extra_keys.hpp"
 
 #include <charconv>
 
-#include "events/src/block_hashing.hpp"
+#include "events/block_hashing.hpp"
 
 namespace kvatlas {
 namespace {

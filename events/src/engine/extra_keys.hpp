@@ -2,7 +2,7 @@
 // adapter's name on every block, then images, then the salt on the first block of a prompt, then embedding digests.
 #pragma once
 
-#include "events/src/engine/engine_event.hpp"
+#include "engine_event.hpp"
 
 namespace kvatlas {
 

@@ -1,10 +1,10 @@
-#include "events/src/engine/msgpack_reader.hpp"
+#include "events/engine/msgpack_reader.hpp"
 
 #include <algorithm>
 #include <array>
 #include <limits>
 
-#include "events/src/decode_error.hpp"
+#include "base/decode_error.hpp"
 
 namespace kvatlas {
 namespace {

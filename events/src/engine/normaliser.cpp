@@ -1,14 +1,14 @@
-#include "events/src/engine/normaliser.hpp"
+#include "events/engine/normaliser.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "events/src/block_hashing.hpp"
-#include "events/src/decode_error.hpp"
-#include "events/src/engine/event_scope.hpp"
-#include "events/src/engine/extra_keys.hpp"
-#include "events/src/engine/recent_blocks.hpp"
+#include "base/decode_error.hpp"
+#include "event_scope.hpp"
+#include "events/block_hashing.hpp"
+#include "extra_keys.hpp"
+#include "recent_blocks.hpp"
 
 namespace kvatlas {
 namespace {

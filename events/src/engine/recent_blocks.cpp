@@ -1,4 +1,4 @@
-#include "events/src/engine/recent_blocks.hpp"
+#include "recent_blocks.hpp"
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // When to ask an engine's replay socket, and when to stop waiting for it.
 #pragma once
 
-#include "events/src/time.hpp"
+#include "base/time.hpp"
 
 namespace kvatlas {
 

@@ -1,4 +1,4 @@
-#include "events/transport/src/nats_connection.hpp"
+#include "transport/nats_connection.hpp"
 
 #include <nats/nats.h>
 
@@ -10,8 +10,9 @@
 #include <thread>
 #include <utility>
 
-#include "events/transport/src/log.hpp"
-#include "events/transport/src/nats_link.hpp"
+#include "base/log.hpp"
+#include "base/time.hpp"
+#include "nats_link.hpp"
 
 namespace kvatlas {
 namespace {
@@ -112,7 +113,7 @@ class NatsConnection::Impl {
   }
 
   std::vector<std::string> serve(NatsLink& link, const std::string& shown_url) {
-    const auto started = std::chrono::steady_clock::now();
+    const auto started = Clock::now();
     log::info("{}: connected to NATS at {}", name_, shown_url);
     std::vector<std::string> others;
     std::size_t subscribed = 0;
@@ -140,7 +141,7 @@ class NatsConnection::Impl {
       }
       const bool flushed = must_flush && link.alive() && link.flush();
       std::string refusal;
-      if (const auto now = std::chrono::steady_clock::now(); now >= next_check) {
+      if (const auto now = Clock::now(); now >= next_check) {
         next_check = now + link_check_interval;
         refusal = link.refusal();
         others = link.other_servers();
@@ -164,7 +165,7 @@ class NatsConnection::Impl {
     }
     connected_ = false;
     // After a link that lasted, the next server is tried at once.
-    away_ = std::chrono::steady_clock::now() - started < 1s;
+    away_ = Clock::now() - started < 1s;
     drop_queue();
     if (!stopping_) {
       last_error_ = fmt::format("lost the connection to NATS at {}", shown_url);

@@ -1,4 +1,4 @@
-#include "events/transport/src/nats_credentials.hpp"
+#include "nats_credentials.hpp"
 
 #include <fmt/core.h>
 
@@ -7,7 +7,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "events/transport/src/environment.hpp"
+#include "base/environment.hpp"
 
 namespace kvatlas {
 namespace {

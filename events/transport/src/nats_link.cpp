@@ -1,4 +1,4 @@
-#include "events/transport/src/nats_link.hpp"
+#include "nats_link.hpp"
 
 #include <nats/nats.h>
 #include <unistd.h>
@@ -7,8 +7,8 @@
 #include <charconv>
 #include <cstring>
 
-#include "events/transport/src/log.hpp"
-#include "events/transport/src/nats_credentials.hpp"
+#include "base/log.hpp"
+#include "nats_credentials.hpp"
 
 namespace kvatlas {
 namespace {

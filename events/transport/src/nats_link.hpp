@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "events/transport/src/nats_connection.hpp"
+#include "transport/nats_connection.hpp"
 
 struct __natsConnection;
 struct __natsSubscription;

@@ -1,6 +1,6 @@
 #include <kvatlas/transport/nats_options.hpp>
 
-#include "events/transport/src/environment.hpp"
+#include "base/environment.hpp"
 
 namespace kvatlas {
 

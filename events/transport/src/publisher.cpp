@@ -8,16 +8,15 @@
 #include <random>
 #include <thread>
 
-#include "events/src/announcer.hpp"
-#include "events/transport/src/environment.hpp"
-#include "events/transport/src/log.hpp"
-#include "events/transport/src/nats_connection.hpp"
+#include "base/environment.hpp"
+#include "base/log.hpp"
+#include "events/announcer.hpp"
+#include "transport/nats_connection.hpp"
 
 namespace kvatlas {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 // After a batch the thread waits this long for more, without needing to be woken. Waking it costs the engine a
 // system call, so a busy engine pays for none.

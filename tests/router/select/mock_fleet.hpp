@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "router/src/select/selector.hpp"
+#include "routing/select/selector.hpp"
 #include "tests/support/catch.hpp"
 
 namespace kvatlas::test {

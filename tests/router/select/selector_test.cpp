@@ -3,7 +3,7 @@
 #include <set>
 #include <thread>
 
-#include "router/src/select/traffic_trace.hpp"
+#include "routing/select/traffic_trace.hpp"
 #include "tests/router/select/mock_fleet.hpp"
 #include "tests/support/files.hpp"
 

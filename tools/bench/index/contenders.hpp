@@ -5,9 +5,9 @@
 
 #include <bit>
 
-#include "events/src/event_batch.hpp"
-#include "events/src/flat_map.hpp"
-#include "tools/bench/index/recording.hpp"
+#include "events/event_batch.hpp"
+#include "events/flat_map.hpp"
+#include "recording.hpp"
 
 namespace kvatlas::bench {
 

@@ -1,10 +1,10 @@
 // The index's benchmarks. tools/bench/index_peers.py runs them beside the peers.
 #include <fmt/core.h>
 
-#include "tools/bench/index/contenders.hpp"
-#include "tools/bench/index/passes.hpp"
-#include "tools/bench/index/scaling.hpp"
-#include "tools/bench/trace_source.hpp"
+#include "contenders.hpp"
+#include "passes.hpp"
+#include "scaling.hpp"
+#include "trace_source.hpp"
 
 namespace kvatlas::bench {
 namespace {

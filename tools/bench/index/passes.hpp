@@ -4,8 +4,8 @@
 #include <atomic>
 #include <thread>
 
-#include "tools/bench/index/recording.hpp"
-#include "tools/bench/measure.hpp"
+#include "measure.hpp"
+#include "recording.hpp"
 
 namespace kvatlas::bench {
 

@@ -1,4 +1,4 @@
-#include "tools/bench/index/recording.hpp"
+#include "recording.hpp"
 
 #include <algorithm>
 #include <filesystem>

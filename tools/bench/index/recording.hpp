@@ -6,7 +6,7 @@
 //     for each stored block
 #pragma once
 
-#include "tools/src/opstream/op_stream.hpp"
+#include "tools/opstream/op_stream.hpp"
 
 namespace kvatlas::bench {
 

@@ -1,11 +1,11 @@
-#include "tools/bench/index/scaling.hpp"
+#include "scaling.hpp"
 
 #include <fmt/core.h>
 
 #include <numeric>
 
-#include "tools/bench/index/contenders.hpp"
-#include "tools/bench/index/passes.hpp"
+#include "contenders.hpp"
+#include "passes.hpp"
 
 namespace kvatlas::bench {
 namespace {

@@ -1,7 +1,7 @@
 // How the index's costs grow. Each function prints one JSON object.
 #pragma once
 
-#include "tools/src/workload/trace.hpp"
+#include "tools/workload/trace.hpp"
 
 namespace kvatlas::bench {
 

@@ -6,11 +6,11 @@
 
 #include <msgpack.hpp>
 
-#include "events/src/engine/engine_stream.hpp"
-#include "indexer/src/catalog.hpp"
-#include "tools/bench/measure.hpp"
-#include "tools/src/opstream/op_stream.hpp"
-#include "tools/src/workload/generate.hpp"
+#include "events/engine/engine_stream.hpp"
+#include "indexer/catalog.hpp"
+#include "measure.hpp"
+#include "tools/opstream/op_stream.hpp"
+#include "tools/workload/generate.hpp"
 
 namespace kvatlas::bench {
 namespace {

@@ -4,13 +4,13 @@
 
 #include <list>
 
-#include "events/src/block_hashing.hpp"
-#include "router/src/http/client.hpp"
-#include "router/src/http/socket.hpp"
-#include "router/src/proxy/usage_reader.hpp"
-#include "tools/bench/measure.hpp"
-#include "tools/src/cli/command.hpp"
-#include "tools/src/workload/generate.hpp"
+#include "events/block_hashing.hpp"
+#include "measure.hpp"
+#include "net/client.hpp"
+#include "net/socket.hpp"
+#include "proxy/usage_reader.hpp"
+#include "tools/cli/command.hpp"
+#include "tools/workload/generate.hpp"
 
 namespace kvatlas::bench {
 namespace {
@@ -60,7 +60,7 @@ Trace choose_requests(const Options& options) {
 struct Run {
   http::EventLoop loop;
   http::Client client{loop, {.connect_timeout = std::chrono::seconds(60)}};
-  http::Url url;
+  Url url;
   Trace requests;
   std::size_t next = 0;
   std::size_t busy_users = 0;
@@ -150,7 +150,7 @@ class User final : http::ReplyReader {
 int stream(const Options& options) {
   http::raise_file_limit();
   Run run;
-  run.url = http::Url::parse(options.url);
+  run.url = Url::parse(options.url);
   run.requests = choose_requests(options);
   std::list<User> users;
   while (users.size() < std::min(options.concurrency, options.requests)) users.emplace_back(run);
@@ -158,7 +158,7 @@ int stream(const Options& options) {
   fmt::print(R"({{"requests":{},"failed":{},"failure":{},"digest":"{:016x}","prompt_tokens":{},"cached_tokens":{},)"
              R"("output_tokens":{},"reads":{},"most_streams":{},"first_token_ms":{:.3f}}})"
              "\n",
-             run.requests.size(), run.failed, http::json_string(run.failure), run.digest, run.prompt_tokens,
+             run.requests.size(), run.failed, json_string(run.failure), run.digest, run.prompt_tokens,
              run.cached_tokens, run.output_tokens, run.reads, run.most_streams,
              run.first_token_s.empty() ? 0 : percentile(run.first_token_s, 50) * 1000);
   return 0;

@@ -1,8 +1,8 @@
 // What publishing costs the thread that calls the block manager: the same requests, with and without a publisher.
 #include <kvatlas/blockmgr/block_manager.hpp>
 
-#include "tools/bench/measure.hpp"
-#include "tools/src/workload/generate.hpp"
+#include "measure.hpp"
+#include "tools/workload/generate.hpp"
 
 #include <fmt/core.h>
 

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <deque>
 
-#include "router/src/select/selector.hpp"
-#include "tools/bench/measure.hpp"
-#include "tools/src/workload/trace.hpp"
+#include "measure.hpp"
+#include "routing/select/selector.hpp"
+#include "tools/workload/trace.hpp"
 
 namespace kvatlas::bench {
 namespace {

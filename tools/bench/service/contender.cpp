@@ -1,4 +1,4 @@
-#include "tools/bench/service/contender.hpp"
+#include "contender.hpp"
 
 #include <endian.h>
 #include <fmt/core.h>
@@ -8,7 +8,7 @@
 #include <future>
 #include <zmq.hpp>
 
-#include "router/src/http/client.hpp"
+#include "net/client.hpp"
 
 namespace kvatlas::bench {
 namespace {
@@ -30,7 +30,7 @@ bool is_right(const http::Reply& reply, const Query& query) {
 
 class Contender::Impl {
  public:
-  Impl(const std::string& url, pid_t process, std::uint32_t block_size) : url_(http::Url::parse(url)) {
+  Impl(const std::string& url, pid_t process, std::uint32_t block_size) : url_(Url::parse(url)) {
     if (clock_getcpuclockid(process, &clock_) != 0) throw std::runtime_error(url + " has no process");
     for (std::uint32_t worker = 0; worker < worker_count; ++worker) {
       // Unlike an engine's PUB socket, this one shows its subscriber arrive, and never drops a message.
@@ -104,14 +104,14 @@ class Contender::Impl {
       socket.send(zmq::buffer(&sequence, sizeof sequence), zmq::send_flags::sndmore);
       socket.send(zmq::buffer(message.payload));
     }
-    const auto deadline = std::chrono::steady_clock::now() + 120s;
+    const auto deadline = Clock::now() + 120s;
     do {
-      if (std::chrono::steady_clock::now() > deadline) throw std::runtime_error(url_.origin + " lost events");
+      if (Clock::now() > deadline) throw std::runtime_error(url_.origin + " lost events");
       cpu_seconds_once_idle();
     } while (!is_right(post(0, "/query", round.marker.body), round.marker));
   }
 
-  const http::Url url_;
+  const Url url_;
   clockid_t clock_{};
   std::array<http::BlockingClient, connections> clients_;
   zmq::context_t context_;

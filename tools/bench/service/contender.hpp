@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "tools/bench/service/round.hpp"
+#include "round.hpp"
 
 namespace kvatlas::bench {
 

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <list>
 
-#include "tools/bench/measure.hpp"
-#include "tools/bench/service/contender.hpp"
-#include "tools/bench/trace_source.hpp"
+#include "contender.hpp"
+#include "measure.hpp"
+#include "trace_source.hpp"
 
 namespace kvatlas::bench {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/bench/service/round.hpp"
+#include "round.hpp"
 
 #include <fmt/format.h>
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "events/src/flat_map.hpp"
-#include "tools/src/opstream/op_stream.hpp"
+#include "events/flat_map.hpp"
+#include "tools/opstream/op_stream.hpp"
 
 namespace kvatlas::bench {
 

@@ -9,9 +9,9 @@
 #include <random>
 #include <thread>
 
-#include "events/transport/src/nats_connection.hpp"
-#include "router/src/feeds/nats_feed.hpp"
-#include "tools/bench/measure.hpp"
+#include "feeds/nats_feed.hpp"
+#include "measure.hpp"
+#include "transport/nats_connection.hpp"
 
 namespace kvatlas::bench {
 namespace {
@@ -128,7 +128,7 @@ void churn(const std::string& url, int minutes) {
   constexpr std::size_t requests_a_minute = 12'000;
   std::vector<std::int64_t> resident_mb;
   std::vector<std::size_t> index_mb;
-  auto due = std::chrono::steady_clock::now();
+  auto due = Clock::now();
   for (std::size_t request = 1; std::ssize(resident_mb) < minutes; ++request) {
     std::this_thread::sleep_until(due += 60'000'000us / requests_a_minute);
     fleet[request % fleet_size]->serve();

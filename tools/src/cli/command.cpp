@@ -1,4 +1,4 @@
-#include "tools/src/cli/command.hpp"
+#include "tools/cli/command.hpp"
 
 #include <fmt/format.h>
 
@@ -8,7 +8,7 @@
 #include <cmath>
 #include <stdexcept>
 
-#include "events/transport/src/environment.hpp"
+#include "base/environment.hpp"
 
 namespace kvatlas::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/src/cli/nats_flags.hpp"
+#include "tools/cli/nats_flags.hpp"
 
 namespace kvatlas::cli {
 

@@ -5,9 +5,9 @@
 #include <cstdio>
 #include <map>
 
-#include "events/transport/src/environment.hpp"
-#include "tools/src/cli/command.hpp"
-#include "tools/src/cli/config_file.hpp"
+#include "base/environment.hpp"
+#include "service/config_file.hpp"
+#include "tools/cli/command.hpp"
 
 namespace kvatlas::cli {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/src/demo/child.hpp"
+#include "tools/demo/child.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -14,6 +14,8 @@
 #include <random>
 #include <system_error>
 #include <thread>
+
+#include "base/time.hpp"
 
 namespace kvatlas::demo {
 namespace {
@@ -63,9 +65,9 @@ Child::Child(std::string name, std::vector<std::string> words) : name_(std::move
 
 Child::~Child() {
   if (!ended()) kill(pid_, SIGTERM);
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+  const auto deadline = Clock::now() + std::chrono::seconds(5);
   while (!ended()) {
-    if (std::chrono::steady_clock::now() > deadline) kill(pid_, SIGKILL);
+    if (Clock::now() > deadline) kill(pid_, SIGKILL);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
   close(output_);

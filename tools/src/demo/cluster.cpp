@@ -1,4 +1,4 @@
-#include "tools/src/demo/cluster.hpp"
+#include "tools/demo/cluster.hpp"
 
 #include <fmt/core.h>
 #include <simdjson.h>
@@ -8,7 +8,7 @@
 #include <sstream>
 #include <thread>
 
-#include "tools/src/cli/stop_signal.hpp"
+#include "base/stop_signal.hpp"
 
 namespace kvatlas::demo {
 namespace {
@@ -34,7 +34,7 @@ Cluster::Cluster(const ClusterOptions& options, PolicyKind policy, const std::st
   const std::string self = std::filesystem::read_symlink("/proc/self/exe");
   const std::vector<int> ports = free_ports(options.workers + 3);
   const std::string nats = "nats://" + address(ports[0]);
-  const auto answers = [this](const http::Url& url, std::string_view target) {
+  const auto answers = [this](const Url& url, std::string_view target) {
     try {
       return client_.fetch(url, {.target = target}).status == 200;
     } catch (const std::runtime_error&) {
@@ -45,13 +45,13 @@ Cluster::Cluster(const ClusterOptions& options, PolicyKind policy, const std::st
   children_.emplace_front(
       "nats-server", std::vector<std::string>{find_nats_server(), "-a", "127.0.0.1", "-p", std::to_string(ports[0]),
                                               "-m", std::to_string(ports[1])});
-  await("the broker", [&] { return answers(http::Url::parse("http://" + address(ports[1])), "/healthz"); });
+  await("the broker", [&] { return answers(Url::parse("http://" + address(ports[1])), "/healthz"); });
 
   std::vector<std::string> serve = {self,     "serve", "--listen", address(ports[2]),
                                     "--nats", nats,    "--policy", std::string(to_string(policy))};
   if (!trace_out.empty()) serve.insert(serve.end(), {"--trace-out", trace_out});
   children_.emplace_front("kvatlas serve", serve);
-  router_ = http::Url::parse("http://" + address(ports[2]));
+  router_ = Url::parse("http://" + address(ports[2]));
   await("the router", [&] { return answers(router_, "/health"); });
 
   for (std::uint32_t worker = 0; worker < options.workers; ++worker) {
@@ -62,9 +62,9 @@ Cluster::Cluster(const ClusterOptions& options, PolicyKind policy, const std::st
                                  std::string(model_name), "--nats", nats, "--no-delay", "--block-size",
                                  std::to_string(options.block_size), "--cache-tokens",
                                  std::to_string(options.cache_tokens)});
-    engines_.push_back(http::Url::parse("http://" + listen));
+    engines_.push_back(Url::parse("http://" + listen));
   }
-  for (const http::Url& engine : engines_) await("the engines", [&] { return answers(engine, "/health"); });
+  for (const Url& engine : engines_) await("the engines", [&] { return answers(engine, "/health"); });
   simdjson::dom::parser parser;
   await("the router to find the engines", [&] {
     std::size_t ready = 0;
@@ -103,11 +103,11 @@ void Cluster::check_running() {
 
 void Cluster::await(std::string_view what, const std::function<bool()>& condition) {
   constexpr auto patience = std::chrono::seconds(60);
-  const Time start = std::chrono::steady_clock::now();
+  const Time start = Clock::now();
   while (!condition()) {
-    if (cli::stop_requested()) throw Interrupted();
+    if (stop_requested()) throw Interrupted();
     check_running();
-    const Duration waited = std::chrono::steady_clock::now() - start;
+    const Duration waited = Clock::now() - start;
     if (waited > patience) throw std::runtime_error(fmt::format("waited {} s for {}", patience.count(), what));
     std::this_thread::sleep_for(std::min<Duration>(waited / 4, std::chrono::milliseconds(50)));
   }

@@ -1,4 +1,4 @@
-#include "tools/src/demo/demo.hpp"
+#include "tools/demo/demo.hpp"
 
 #include <fmt/format.h>
 
@@ -6,11 +6,11 @@
 #include <cmath>
 #include <fstream>
 
-#include "events/transport/src/log.hpp"
-#include "tools/src/cli/stop_signal.hpp"
-#include "tools/src/cli/table.hpp"
-#include "tools/src/demo/traffic.hpp"
-#include "tools/src/workload/generate.hpp"
+#include "base/log.hpp"
+#include "base/stop_signal.hpp"
+#include "base/table.hpp"
+#include "tools/workload/generate.hpp"
+#include "traffic.hpp"
 
 namespace kvatlas::demo {
 namespace {
@@ -88,9 +88,9 @@ void print_text(const DemoOptions& options, const Results& results) {
   fmt::print("{} requests, {} in flight, on {} workers with caches of {} tokens\n\n{}\n",
              results.prefix_aware.traffic.requests, options.in_flight, options.cluster.workers,
              options.cluster.cache_tokens,
-             cli::format_table({{"Routing", "Hit rate", "Hits predicted", "Requests a worker", "Took"},
-                                row_of("round robin", results.round_robin),
-                                row_of("prefix-aware", results.prefix_aware)}));
+             format_table({{"Routing", "Hit rate", "Hits predicted", "Requests a worker", "Took"},
+                           row_of("round robin", results.round_robin),
+                           row_of("prefix-aware", results.prefix_aware)}));
   if (const double baseline = results.round_robin.traffic.hit_rate(); baseline > 0) {
     fmt::print("Prefix-aware routing hit {:.1f} times as much, by the engines' own count.\n",
                results.prefix_aware.traffic.hit_rate() / baseline);
@@ -107,7 +107,7 @@ void run_demo(const DemoOptions& options) {
   if (!options.trace_out.empty() && !std::ofstream(options.trace_out)) {
     throw std::system_error(errno, std::generic_category(), "cannot write the trace " + options.trace_out);
   }
-  cli::catch_stop_signals();
+  catch_stop_signals();
   (options.json ? print_json : print_text)(options, measure(options, trace));
 }
 

@@ -1,4 +1,4 @@
-#include "tools/src/demo/traffic.hpp"
+#include "traffic.hpp"
 
 #include <fmt/core.h>
 #include <simdjson.h>
@@ -7,8 +7,8 @@
 #include <charconv>
 #include <future>
 
-#include "events/transport/src/log.hpp"
-#include "tools/src/cli/stop_signal.hpp"
+#include "base/log.hpp"
+#include "base/stop_signal.hpp"
 
 namespace kvatlas::demo {
 namespace {
@@ -17,9 +17,9 @@ namespace {
 class Sender {
  public:
   /// `field` holds the tokens, after the JSON text of the other fields.
-  http::Reply post(const http::Url& url, std::string_view target, std::string_view fields, std::string_view field,
+  http::Reply post(const Url& url, std::string_view target, std::string_view fields, std::string_view field,
                    const TraceRequest& request) {
-    if (cli::stop_requested()) throw Interrupted();
+    if (stop_requested()) throw Interrupted();
     fill_tokens(request, tokens_);
     constexpr std::size_t most_bytes_per_token = 11;
     const std::string head = fmt::format(R"({{{}, "{}": [)", fields, field);
@@ -37,14 +37,14 @@ class Sender {
     return reply;
   }
 
-  http::Reply complete(const http::Url& url, const TraceRequest& request) {
+  http::Reply complete(const Url& url, const TraceRequest& request) {
     const std::uint32_t output = std::max(request.output_length, 1U);
     return post(url, "/v1/completions", fmt::format(R"("model": "{}", "max_tokens": {})", model_name, output), "prompt",
                 request);
   }
 
   /// The tokens that the index shows at one worker.
-  std::uint64_t query(const http::Url& url, const TraceRequest& request, std::size_t worker) {
+  std::uint64_t query(const Url& url, const TraceRequest& request, std::size_t worker) {
     const http::Reply reply =
         post(url, "/query", fmt::format(R"("model_name": "{}")", model_name), "token_ids", request);
     const auto matched = parser_.parse(reply.body)["instances"][std::to_string(worker)]["longest_matched"];
@@ -80,7 +80,7 @@ std::uint64_t number_in(const http::Reply& reply, std::string_view header) {
 }  // namespace
 
 Tally send_trace(Cluster& cluster, const Trace& trace, std::uint32_t in_flight) {
-  const Time start = std::chrono::steady_clock::now();
+  const Time start = Clock::now();
   Tally tally{.worker_requests = std::vector<std::uint64_t>(cluster.engines().size())};
   std::mutex tally_mutex;
   std::atomic<std::size_t> next = 0;
@@ -111,7 +111,7 @@ Tally send_trace(Cluster& cluster, const Trace& trace, std::uint32_t in_flight) 
   }
   cluster.check_running();
   for (std::future<void>& sender : senders) sender.get();
-  tally.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  tally.seconds = std::chrono::duration<double>(Clock::now() - start).count();
   return tally;
 }
 

@@ -1,8 +1,8 @@
 // Sends a trace's requests through a cluster, and counts what the engines report.
 #pragma once
 
-#include "tools/src/demo/cluster.hpp"
-#include "tools/src/workload/trace.hpp"
+#include "tools/demo/cluster.hpp"
+#include "tools/workload/trace.hpp"
 
 namespace kvatlas::demo {
 

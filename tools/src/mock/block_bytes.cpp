@@ -1,4 +1,4 @@
-#include "tools/src/mock/block_bytes.hpp"
+#include "block_bytes.hpp"
 
 #include <fmt/core.h>
 #include <kvatlas/blockmgr/worker.hpp>

@@ -3,7 +3,7 @@
 
 #include <kvatlas/blockmgr/tier_storage.hpp>
 
-#include "tools/src/mock/options.hpp"
+#include "tools/mock/options.hpp"
 
 namespace kvatlas::gpu {
 class Storage;

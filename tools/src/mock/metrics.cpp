@@ -1,4 +1,4 @@
-#include "tools/src/mock/metrics.hpp"
+#include "metrics.hpp"
 
 #include <prometheus/metric_family.h>
 #include <prometheus/text_serializer.h>

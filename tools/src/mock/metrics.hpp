@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "tools/src/mock/rank.hpp"
+#include "rank.hpp"
 
 namespace kvatlas::mock {
 

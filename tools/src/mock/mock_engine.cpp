@@ -5,16 +5,15 @@
 #include <charconv>
 #include <ctime>
 
-#include "events/transport/src/log.hpp"
-#include "router/src/api/api_error.hpp"
-#include "tools/src/cli/stop_signal.hpp"
-#include "tools/src/mock/metrics.hpp"
+#include "base/log.hpp"
+#include "base/request_error.hpp"
+#include "base/stop_signal.hpp"
+#include "metrics.hpp"
 
 namespace kvatlas::mock {
 namespace {
 
 using namespace std::chrono_literals;
-using api::ApiError;
 using ExchangePtr = std::shared_ptr<http::Exchange>;
 
 constexpr Duration drain_timeout = 5s;
@@ -45,7 +44,7 @@ class Engine {
   void handle(const ExchangePtr& exchange) {
     try {
       route(exchange);
-    } catch (const ApiError& error) {
+    } catch (const RequestError& error) {
       exchange->reply(error.status(), http::json_type, http::error_body("/v1/", error.status(), error.what()));
     }
   }
@@ -54,11 +53,11 @@ class Engine {
   void route(const ExchangePtr& exchange) {
     const http::Request& request = exchange->request();
     if (!options_.api_key.empty() && !http::bearer_matches(request.header("authorization"), options_.api_key)) {
-      throw ApiError(401, "the API key is missing or wrong");
+      throw RequestError(401, "the API key is missing or wrong");
     }
     const auto is = [&](std::string_view method, std::string_view path) {
       if (request.path == path && request.method != method)
-        throw ApiError(405, fmt::format("{} takes {}", path, method));
+        throw RequestError(405, fmt::format("{} takes {}", path, method));
       return request.path == path;
     };
     if (is("POST", "/v1/completions")) return complete(exchange, Api::completion);
@@ -70,7 +69,7 @@ class Engine {
       return exchange->reply(200, "text/plain; version=0.0.4", format_metrics(ranks_, options_.model));
     }
     if (is("POST", "/flush")) return exchange->reply(200, http::json_type, flush());
-    if (!is("POST", "/reset_prefix_cache")) throw ApiError(404, fmt::format("there is no route {}", request.path));
+    if (!is("POST", "/reset_prefix_cache")) throw RequestError(404, fmt::format("there is no route {}", request.path));
     for (Rank& rank : ranks_) rank.blocks().reset();
     exchange->reply(200, {}, {});
   }
@@ -81,7 +80,7 @@ class Engine {
     Request request = read_request(body, kind);
     if (request.model.empty()) request.model = options_.model;
     if (request.model != options_.model && std::ranges::count(options_.adapters, request.model) == 0) {
-      throw ApiError(404, fmt::format("The model `{}` does not exist.", request.model));
+      throw RequestError(404, fmt::format("The model `{}` does not exist.", request.model));
     }
     return request;
   }
@@ -91,7 +90,7 @@ class Engine {
     if (header.empty()) return ranks_[next_rank_++ % ranks_.size()];
     std::size_t rank = ranks_.size();
     if (std::from_chars(header.begin(), header.end(), rank).ptr != header.end() || rank >= ranks_.size()) {
-      throw ApiError(400, fmt::format("X-data-parallel-rank must be from 0 to {}", ranks_.size() - 1));
+      throw RequestError(400, fmt::format("X-data-parallel-rank must be from 0 to {}", ranks_.size() - 1));
     }
     return ranks_[rank];
   }
@@ -99,9 +98,9 @@ class Engine {
   void complete(const ExchangePtr& exchange, Api kind) {
     Request request = read(exchange->request().body, kind);
     if (request.prompt.size() > max_model_len()) {
-      throw ApiError(400, fmt::format("This model's maximum context length is {} tokens (--cache-tokens), but the "
-                                      "prompt has {}.",
-                                      max_model_len(), request.prompt.size()));
+      throw RequestError(400, fmt::format("This model's maximum context length is {} tokens (--cache-tokens), but the "
+                                          "prompt has {}.",
+                                          max_model_len(), request.prompt.size()));
     }
     const HashSeed seed = hash_seed(request.model == options_.model ? "" : request.model, request.cache_salt);
     const bool flush_events = exchange->request().header("x-kvatlas-flush") == "1";
@@ -123,11 +122,10 @@ class Engine {
     const auto card = [&](const std::string& id, std::string_view parent) {
       return fmt::format(R"({{"id":{0},"object":"model","created":{1},"owned_by":"kvatlas","root":{0},"parent":{2},)"
                          R"("max_model_len":{3}}})",
-                         http::json_string(id), started_, parent, max_model_len());
+                         json_string(id), started_, parent, max_model_len());
     };
     std::string cards = card(options_.model, "null");
-    for (const std::string& adapter : options_.adapters)
-      cards += "," + card(adapter, http::json_string(options_.model));
+    for (const std::string& adapter : options_.adapters) cards += "," + card(adapter, json_string(options_.model));
     return fmt::format(R"({{"object":"list","data":[{}]}})", cards);
   }
 
@@ -135,7 +133,7 @@ class Engine {
     std::uint64_t blocks = 0;
     std::uint64_t stored = 0;
     for (Rank& rank : ranks_) {
-      if (!rank.flush()) throw ApiError(503, "the broker did not take the events in time");
+      if (!rank.flush()) throw RequestError(503, "the broker did not take the events in time");
       for (const Tier tier : {Tier::device, Tier::host, Tier::disk}) {
         const TierStats stats = rank.blocks().stats(tier);
         blocks += stats.cached;
@@ -155,9 +153,9 @@ class Engine {
 
 int run(const Options& options) {
   check_sizes(options);
-  http::HostPort address = http::HostPort::parse(options.listen);
-  if (!options.url.empty()) http::Url::parse(options.url);
-  cli::catch_stop_signals();
+  HostPort address = HostPort::parse(options.listen);
+  if (!options.url.empty()) Url::parse(options.url);
+  catch_stop_signals();
 
   // The port is bound before the worker announces itself, and requests that come in between wait.
   http::LoopPool loops(1);
@@ -177,7 +175,7 @@ int run(const Options& options) {
   });
   log::info("mock engine {} serves model {} on http://{}", options.worker, options.model, address.text());
 
-  cli::wait_for_stop();
+  wait_for_stop();
   server->drain(drain_timeout);
   server.reset();
   loops.run_on(0, [&] { engine.reset(); });

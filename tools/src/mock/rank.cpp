@@ -1,11 +1,11 @@
-#include "tools/src/mock/rank.hpp"
+#include "rank.hpp"
 
 #include <algorithm>
 #include <cstdlib>
 #include <random>
 
-#include "events/src/block_hashing.hpp"
-#include "events/transport/src/log.hpp"
+#include "base/log.hpp"
+#include "events/block_hashing.hpp"
 
 namespace kvatlas::mock {
 namespace {
@@ -88,7 +88,7 @@ void Rank::submit(const std::shared_ptr<http::Exchange>& exchange, Request reque
 
 void Rank::wake() {
   if (stepping_) return;
-  step_end_ = Time::clock::now();
+  step_end_ = Clock::now();
   begin_step();
 }
 
@@ -139,7 +139,7 @@ void Rank::begin_step() {
   const std::size_t prefilled = prefill_tokens_per_step - budget;
   stepping_ = prefilled > 0 || decoding > 0;
   if (!stepping_) return;
-  const Time now = Time::clock::now();
+  const Time now = Clock::now();
   if (!options_.no_delay) {
     const std::chrono::duration<double> prefill_time(static_cast<double>(prefilled) / options_.prefill_rate);
     // Timers fire up to a millisecond late. The next step makes up for that much.

@@ -9,8 +9,8 @@
 
 #include <list>
 
-#include "tools/src/mock/block_bytes.hpp"
-#include "tools/src/mock/reply.hpp"
+#include "block_bytes.hpp"
+#include "reply.hpp"
 
 namespace kvatlas::mock {
 

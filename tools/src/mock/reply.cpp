@@ -1,4 +1,4 @@
-#include "tools/src/mock/reply.hpp"
+#include "reply.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -11,7 +11,7 @@ Reply::Reply(std::shared_ptr<http::Exchange> exchange, const Request& request, A
     : exchange_(std::move(exchange)), request_(request), is_chat_(kind == Api::chat) {
   const char* object = !is_chat_ ? "text_completion" : request.stream ? "chat.completion.chunk" : "chat.completion";
   opening_ = fmt::format(R"("id":"{}-{:032x}","object":"{}","created":{},"model":{})", is_chat_ ? "chatcmpl" : "cmpl",
-                         serial, object, std::time(nullptr), http::json_string(request.model));
+                         serial, object, std::time(nullptr), json_string(request.model));
   if (!request.stream) return;
   exchange_->begin(200, "text/event-stream; charset=utf-8");
   exchange_->write({});

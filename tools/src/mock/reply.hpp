@@ -1,9 +1,9 @@
 // Writes one completion as vLLM does, whole or as server-sent events.
 #pragma once
 
-#include "router/src/http/server.hpp"
-#include "tools/src/mock/request.hpp"
-#include "tools/src/mock/vocabulary.hpp"
+#include "net/server.hpp"
+#include "request.hpp"
+#include "vocabulary.hpp"
 
 namespace kvatlas::mock {
 

@@ -1,4 +1,4 @@
-#include "tools/src/mock/request.hpp"
+#include "request.hpp"
 
 #include <fmt/core.h>
 #include <simdjson.h>
@@ -6,14 +6,13 @@
 #include <limits>
 #include <optional>
 
-#include "router/src/api/api_error.hpp"
-#include "tools/src/mock/vocabulary.hpp"
+#include "base/request_error.hpp"
+#include "vocabulary.hpp"
 
 namespace kvatlas::mock {
 namespace {
 
 namespace dom = simdjson::dom;
-using api::ApiError;
 
 constexpr std::uint64_t max_output_tokens = 10'000'000;
 
@@ -23,7 +22,8 @@ std::optional<T> field(dom::object object, std::string_view name, std::string_vi
   dom::element element;
   if (object[name].get(element) != simdjson::SUCCESS || element.is_null()) return std::nullopt;
   T value{};
-  if (object[name].get(value) != simdjson::SUCCESS) throw ApiError(400, fmt::format("{} must be {}", name, expected));
+  if (object[name].get(value) != simdjson::SUCCESS)
+    throw RequestError(400, fmt::format("{} must be {}", name, expected));
   return value;
 }
 
@@ -39,14 +39,14 @@ void append_prompt(dom::element prompt, std::vector<Token>& tokens) {
   if (prompt.is_array() && prompt.get_array().size() == 1 && !prompt.at(0).is_number()) prompt = prompt.at(0);
   if (prompt.is_string()) return append_tokens(prompt.get_string(), tokens);
   dom::array ids;
-  if (prompt.get(ids) != simdjson::SUCCESS) throw ApiError(400, "prompt must be a string or an array of token ids");
+  if (prompt.get(ids) != simdjson::SUCCESS) throw RequestError(400, "prompt must be a string or an array of token ids");
   tokens.reserve(ids.size());
   for (const dom::element element : ids) {
     std::uint64_t id = 0;
     if (element.get(id) != simdjson::SUCCESS || id > std::numeric_limits<Token>::max()) {
-      throw ApiError(400, element.is_string() || element.is_array()
-                              ? "the mock engine takes one prompt in a request"
-                              : fmt::format("prompt[{}] must be an integer from 0 to 4294967295", tokens.size()));
+      throw RequestError(400, element.is_string() || element.is_array()
+                                  ? "the mock engine takes one prompt in a request"
+                                  : fmt::format("prompt[{}] must be an integer from 0 to 4294967295", tokens.size()));
     }
     tokens.push_back(static_cast<Token>(id));
   }
@@ -63,7 +63,7 @@ void append_content(dom::element content, std::vector<Token>& tokens) {
 }
 
 void append_chat(dom::object root, dom::array messages, std::vector<Token>& tokens) {
-  if (messages.size() == 0) throw ApiError(400, "messages must not be empty");
+  if (messages.size() == 0) throw RequestError(400, "messages must not be empty");
   if (const auto tools = field<dom::element>(root, "tools", "")) {
     begin_turn("tools", tokens);
     append_content(*tools, tokens);
@@ -72,7 +72,7 @@ void append_chat(dom::object root, dom::array messages, std::vector<Token>& toke
   for (const dom::element element : messages) {
     dom::object message;
     if (element.get(message) != simdjson::SUCCESS || text(message, "role").empty()) {
-      throw ApiError(400, "each message must be an object with a role");
+      throw RequestError(400, "each message must be an object with a role");
     }
     begin_turn(text(message, "role"), tokens);
     for (const char* name : {"content", "tool_calls"}) {
@@ -93,7 +93,7 @@ Request read_request(std::string_view body, Api kind) {
   thread_local dom::parser parser;
   dom::object root;
   if (const auto error = parser.parse(body.data(), body.size(), false).get(root)) {
-    throw ApiError(400, fmt::format("the body is not a JSON object: {}", simdjson::error_message(error)));
+    throw RequestError(400, fmt::format("the body is not a JSON object: {}", simdjson::error_message(error)));
   }
   Request request{std::string(text(root, "model")), std::string(text(root, "cache_salt"))};
   const auto messages = kind == Api::completion ? std::nullopt : field<dom::array>(root, "messages", "an array");
@@ -103,15 +103,15 @@ Request read_request(std::string_view body, Api kind) {
   } else if (prompt) {
     append_prompt(*prompt, request.prompt);
   } else {
-    throw ApiError(400, kind == Api::chat ? "messages is missing" : "prompt is missing");
+    throw RequestError(400, kind == Api::chat ? "messages is missing" : "prompt is missing");
   }
   if (kind == Api::tokenize) return request;
 
-  if (request.prompt.empty()) throw ApiError(400, "prompt must not be empty");
+  if (request.prompt.empty()) throw RequestError(400, "prompt must not be empty");
   const std::string range = fmt::format("an integer from 1 to {}", max_output_tokens);
   for (const char* name : {"max_tokens", "max_completion_tokens"}) {
     const std::uint64_t count = field<std::uint64_t>(root, name, range).value_or(request.max_tokens);
-    if (count < 1 || count > max_output_tokens) throw ApiError(400, fmt::format("{} must be {}", name, range));
+    if (count < 1 || count > max_output_tokens) throw RequestError(400, fmt::format("{} must be {}", name, range));
     request.max_tokens = static_cast<std::uint32_t>(count);
   }
   request.stream = truth(root, "stream");

@@ -21,7 +21,7 @@ struct Request {
   bool return_token_ids = false;
 };
 
-/// `body` must be followed by 64 readable bytes. Throws api::ApiError.
+/// `body` must be followed by 64 readable bytes. Throws RequestError.
 Request read_request(std::string_view body, Api kind);
 
 }  // namespace kvatlas::mock

@@ -1,4 +1,4 @@
-#include "tools/src/mock/vocabulary.hpp"
+#include "vocabulary.hpp"
 
 #include <cstring>
 

@@ -1,4 +1,4 @@
-#include "tools/src/opstream/op_stream.hpp"
+#include "tools/opstream/op_stream.hpp"
 
 #include <kvatlas/events/hashing.hpp>
 
@@ -6,7 +6,7 @@
 #include <list>
 #include <random>
 
-#include "events/src/flat_map.hpp"
+#include "events/flat_map.hpp"
 
 namespace kvatlas {
 namespace {

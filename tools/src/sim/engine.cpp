@@ -1,9 +1,9 @@
-#include "tools/src/sim/engine.hpp"
+#include "engine.hpp"
 
 #include <algorithm>
 #include <utility>
 
-#include "events/src/block_hashing.hpp"
+#include "events/block_hashing.hpp"
 
 namespace kvatlas::sim {
 namespace {

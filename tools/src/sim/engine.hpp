@@ -9,8 +9,8 @@
 #include <deque>
 #include <map>
 
-#include "events/src/event_batch.hpp"
-#include "tools/src/sim/simulation.hpp"
+#include "events/event_batch.hpp"
+#include "tools/sim/simulation.hpp"
 
 namespace kvatlas::sim {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "tools/src/sim/plot.hpp"
-#include "tools/src/sim/report.hpp"
+#include "plot.hpp"
+#include "tools/sim/report.hpp"
 
 namespace kvatlas::sim {
 namespace {

@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include "tools/src/sim/report.hpp"
+#include "tools/sim/report.hpp"
 
 namespace kvatlas::sim {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/src/sim/plot.hpp"
+#include "plot.hpp"
 
 #include <fmt/core.h>
 

@@ -1,12 +1,12 @@
-#include "tools/src/sim/simulation.hpp"
+#include "tools/sim/simulation.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <set>
 
-#include "router/src/select/selector.hpp"
-#include "tools/src/sim/engine.hpp"
+#include "engine.hpp"
+#include "routing/select/selector.hpp"
 
 namespace kvatlas::sim {
 namespace {

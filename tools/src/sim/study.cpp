@@ -1,4 +1,4 @@
-#include "tools/src/sim/study.hpp"
+#include "tools/sim/study.hpp"
 
 #include <algorithm>
 #include <atomic>
@@ -7,7 +7,7 @@
 #include <set>
 #include <thread>
 
-#include "events/transport/src/log.hpp"
+#include "base/log.hpp"
 
 namespace kvatlas::sim {
 namespace {

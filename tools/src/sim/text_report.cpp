@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
-#include "tools/src/cli/table.hpp"
-#include "tools/src/sim/report.hpp"
+#include "base/table.hpp"
+#include "tools/sim/report.hpp"
 
 namespace kvatlas::sim {
 namespace {
@@ -16,7 +16,7 @@ std::string grouped(std::uint64_t number) {
 }
 
 std::string aligned(const Table& table) {
-  const std::string text = "\n" + table.caption + "\n" + cli::format_table(table.rows);
+  const std::string text = "\n" + table.caption + "\n" + format_table(table.rows);
   return table.conclusion.empty() ? text : text + table.conclusion + "\n";
 }
 
@@ -83,7 +83,7 @@ Table sweep_table(const Study& study) {
 }
 
 std::string text_report(const Study& study) {
-  return fmt::format("{}: {}\n{}{}{}", cli::printable(study.title), setting_of(study), aligned(policy_table(study)),
+  return fmt::format("{}: {}\n{}{}{}", printable(study.title), setting_of(study), aligned(policy_table(study)),
                      aligned(miss_table(study)), study.sweep.empty() ? "" : aligned(sweep_table(study)));
 }
 

@@ -1,10 +1,10 @@
-#include "tools/src/status/status.hpp"
+#include "tools/status/status.hpp"
 
 #include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
 
-#include "tools/src/cli/table.hpp"
+#include "base/table.hpp"
 
 namespace kvatlas {
 namespace {
@@ -33,7 +33,7 @@ std::string headline(const json& status) {
     line += fmt::format(", broker {}, other replicas {}", brokers.front().at("connected") ? "connected" : "unreachable",
                         text(status.at("other_replicas")));
   }
-  return cli::printable(line) + '\n';
+  return printable(line) + '\n';
 }
 
 std::string service_of(const json& rank) {
@@ -57,7 +57,7 @@ std::string worker_table(const json& workers) {
                       text(traffic.at("requests")), percent(traffic.at("cached_tokens"), traffic.at("prompt_tokens"))});
     }
   }
-  return '\n' + cli::format_table(rows);
+  return '\n' + format_table(rows);
 }
 
 std::string traffic_table(const json& status) {
@@ -72,7 +72,7 @@ std::string traffic_table(const json& status) {
   };
   for (const auto& model : status.at("models").items()) add("model " + model.key(), model.value());
   add("the last 5 minutes", status.at("recent_traffic"));
-  std::string table = '\n' + cli::format_table(rows);
+  std::string table = '\n' + format_table(rows);
   if (const json& count = status.at("traffic").at("text_requests"); count != 0) {
     table += fmt::format("{} requests had no tokens, and were routed by the history of their text.\n",
                          count.get<std::uint64_t>());
@@ -88,11 +88,11 @@ std::string problem_list(const json& problems) {
       place = fmt::format("worker {} rank {} of {}: ", text(problem.at("worker_id")), text(problem.at("dp_rank")),
                           model_of(problem));
     }
-    list += cli::printable(fmt::format("{} [{}] {}{}", text(problem.at("severity")), text(problem.at("code")), place,
-                                       text(problem.at("cause")))) +
+    list += printable(fmt::format("{} [{}] {}{}", text(problem.at("severity")), text(problem.at("code")), place,
+                                  text(problem.at("cause")))) +
             '\n';
     if (const std::string remedy = text(problem.at("remedy")); !remedy.empty())
-      list += "  " + cli::printable(remedy) + ".\n";
+      list += "  " + printable(remedy) + ".\n";
   }
   return list;
 }

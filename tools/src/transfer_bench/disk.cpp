@@ -6,8 +6,8 @@
 #include <map>
 #include <system_error>
 
-#include "gpu/src/back_ends.hpp"
-#include "tools/src/transfer_bench/rig.hpp"
+#include "gpu/back_ends.hpp"
+#include "rig.hpp"
 
 namespace kvatlas::transfer_bench {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "tools/src/cli/table.hpp"
-#include "tools/src/transfer_bench/transfer_bench.hpp"
+#include "base/table.hpp"
+#include "tools/transfer_bench/transfer_bench.hpp"
 
 namespace kvatlas::transfer_bench {
 namespace {
@@ -23,7 +23,7 @@ std::string table(const Report& report, Cell cell) {
                     fmt::format("{:.1f}", row.ceiling_bytes_per_s / giga)});
     for (const Method& method : row.methods) rows.back().push_back(cell(row, method));
   }
-  return cli::format_table(rows);
+  return format_table(rows);
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
-#include "tools/src/transfer_bench/rig.hpp"
+#include "rig.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <numeric>
+
+#include "base/time.hpp"
 
 namespace kvatlas::transfer_bench {
 
@@ -44,9 +46,9 @@ gpu::TransferResult Rig::transfer(gpu::Transfer transfer) {
 }
 
 double seconds_of(const std::function<void()>& action) {
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   action();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
 double median(std::vector<double> values) {

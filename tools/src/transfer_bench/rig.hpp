@@ -2,8 +2,8 @@
 
 #include <random>
 
-#include "gpu/src/probe.hpp"
-#include "tools/src/transfer_bench/transfer_bench.hpp"
+#include "probe/probe.hpp"
+#include "tools/transfer_bench/transfer_bench.hpp"
 
 namespace kvatlas::transfer_bench {
 

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <future>
 
-#include "tools/src/transfer_bench/rig.hpp"
+#include "rig.hpp"
 
 namespace kvatlas::transfer_bench {
 namespace {

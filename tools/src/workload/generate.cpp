@@ -1,4 +1,4 @@
-#include "tools/src/workload/generate.hpp"
+#include "tools/workload/generate.hpp"
 
 #include <fmt/format.h>
 

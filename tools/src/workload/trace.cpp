@@ -1,4 +1,4 @@
-#include "tools/src/workload/trace.hpp"
+#include "tools/workload/trace.hpp"
 
 #include <fmt/core.h>
 #include <simdjson.h>
@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "events/src/block_hashing.hpp"
-#include "events/src/decode_error.hpp"
-#include "events/transport/src/log.hpp"
-#include "events/transport/src/logfile/line_reader.hpp"
+#include "base/decode_error.hpp"
+#include "base/line_reader.hpp"
+#include "base/log.hpp"
+#include "events/block_hashing.hpp"
 
 namespace kvatlas {
 namespace {

@@ -1,6 +1,6 @@
-#include "events/transport/src/zmq/engine_follower.hpp"
+#include "transport/zmq/engine_follower.hpp"
 
-#include "events/transport/src/log.hpp"
+#include "base/log.hpp"
 
 namespace kvatlas {
 namespace {
@@ -31,7 +31,7 @@ std::string EngineFollower::checkpoint(const std::function<void(EventSink&)>& du
 void EngineFollower::await_checkpoint(Time deadline) { lanes_.front().stream->await_checkpoint(deadline); }
 
 bool EngineFollower::restore(std::string_view checkpoint, CheckpointOrigin origin) {
-  const Time now = std::chrono::steady_clock::now();
+  const Time now = Clock::now();
   const bool used = lanes_.front().stream->restore(checkpoint, origin, now, lanes_.front().events);
   report(now);
   return used;
@@ -99,7 +99,7 @@ void EngineFollower::request_replay(std::uint64_t first_sequence) {
 }
 
 bool EngineFollower::read_replay() {
-  const Time now = std::chrono::steady_clock::now();
+  const Time now = Clock::now();
   Lane& lane = lanes_.front();
   const bool more = replay_->read([&](const ZmqMessage& message) {
     if (message.fault.empty()) {

@@ -1,11 +1,11 @@
-#include "events/transport/src/zmq/engine_reader.hpp"
+#include "transport/zmq/engine_reader.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <utility>
 
-#include "events/transport/src/zmq/topic_routes.hpp"
+#include "topic_routes.hpp"
 
 namespace kvatlas {
 namespace {
@@ -72,7 +72,7 @@ void EngineReader::listen(const std::string& endpoint, Discover discover) {
 }
 
 bool EngineReader::read(Port& port) {
-  const Time now = std::chrono::steady_clock::now();
+  const Time now = Clock::now();
   const bool more = port.socket.read([&](const ZmqMessage& message) {
     const auto& followers = port.routes.followers();
     // A message with the wrong frames has no topic to go by.
@@ -128,9 +128,9 @@ void EngineReader::watch(Port& port) {
 }
 
 void EngineReader::run() {
-  const auto left = std::chrono::ceil<std::chrono::milliseconds>(next_watch_ - std::chrono::steady_clock::now());
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(next_watch_ - Clock::now());
   turns_.run(std::max(left, std::chrono::milliseconds(0)));
-  const Time now = std::chrono::steady_clock::now();
+  const Time now = Clock::now();
   if (now < next_watch_) return;
   next_watch_ = now + watch_interval;
   for (Port& port : ports_) watch(port);

@@ -1,4 +1,4 @@
-#include "events/transport/src/zmq/socket_turns.hpp"
+#include "transport/zmq/socket_turns.hpp"
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>

@@ -1,4 +1,4 @@
-#include "events/transport/src/zmq/topic_routes.hpp"
+#include "topic_routes.hpp"
 
 #include <fmt/core.h>
 

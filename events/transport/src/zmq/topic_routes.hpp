@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "events/src/engine/topic.hpp"
-#include "events/transport/src/zmq/engine_follower.hpp"
+#include "events/engine/topic.hpp"
+#include "transport/zmq/engine_follower.hpp"
 
 namespace kvatlas {
 

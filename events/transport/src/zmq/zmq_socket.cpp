@@ -1,4 +1,4 @@
-#include "events/transport/src/zmq/zmq_socket.hpp"
+#include "transport/zmq/zmq_socket.hpp"
 
 #include <fmt/core.h>
 #include <sys/stat.h>
@@ -11,13 +11,11 @@
 #include <set>
 #include <thread>
 
-#include "events/src/engine/engine_stream.hpp"
-#include "events/src/engine/msgpack_reader.hpp"
+#include "events/engine/engine_stream.hpp"
+#include "events/engine/msgpack_reader.hpp"
 
 namespace kvatlas {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 /// One read() takes this much at most, so that a flooding engine leaves time for the others.
 constexpr std::size_t max_turn_bytes = std::size_t{256} << 10;

@@ -1,0 +1,1 @@
+kvatlas_module(base fmt::fmt Threads::Threads spdlog::spdlog PkgConfig::zstd ZLIB::ZLIB)

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kvatlas {
+
+struct HostPort {
+  /// A name or an address, without brackets.
+  std::string host;
+  std::uint16_t port = 0;
+
+  /// Reads "host:port" or "[::1]:port". Throws std::invalid_argument.
+  static HostPort parse(std::string_view text);
+  std::string text() const;
+};
+
+struct Url {
+  bool tls = false;
+  HostPort address;
+  /// What comes before each request's target: empty, or like "/base".
+  std::string path;
+  /// Like "http://host:80". Requests with one origin share connections.
+  std::string origin;
+
+  /// Reads "http[s]://host[:port][/path]". Throws std::invalid_argument.
+  static Url parse(std::string_view text);
+};
+
+}  // namespace kvatlas

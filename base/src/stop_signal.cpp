@@ -1,0 +1,67 @@
+#include "base/stop_signal.hpp"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <system_error>
+
+#include "base/time.hpp"
+
+namespace kvatlas {
+namespace {
+
+std::atomic<bool> requested{false};
+std::atomic<bool> signalled{false};
+// Never read, so it stays readable for every waiter.
+std::atomic<int> wake_up{-1};
+
+void on_signal(int /*number*/) {
+  if (signalled.exchange(true)) _exit(1);
+  const int saved = errno;
+  request_stop();
+  errno = saved;
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  if (wake_up < 0) wake_up = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (wake_up < 0) throw std::system_error(errno, std::generic_category(), "cannot prepare for signals");
+  struct sigaction action{};
+  action.sa_handler = on_signal;
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+  sigaction(SIGINT, &action, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+}
+
+void request_stop() {
+  requested = true;
+  eventfd_write(wake_up, 1);
+}
+
+bool stop_requested() { return requested; }
+
+void wait_for_stop() {
+  while (!wait_for_stop(std::chrono::hours(1))) {
+  }
+}
+
+bool wait_for_stop(std::chrono::milliseconds timeout) {
+  using std::chrono::milliseconds;
+  const auto deadline = Clock::now() + timeout;
+  while (!requested) {
+    const auto left = std::chrono::ceil<milliseconds>(deadline - Clock::now());
+    if (left.count() <= 0) return false;
+    pollfd waiter{wake_up, POLLIN, 0};
+    poll(&waiter, 1, static_cast<int>(std::min<milliseconds>(left, std::chrono::hours(1)).count()));
+  }
+  return true;
+}
+
+}  // namespace kvatlas

@@ -1,0 +1,73 @@
+// A publisher's state machine: it mirrors one cache, numbers its batches, and answers snapshot requests.
+// It does no I/O, reads no clock and is not thread-safe.
+#pragma once
+
+#include <functional>
+#include <list>
+
+#include "base/time.hpp"
+#include "events/mirror.hpp"
+#include "events/wire.hpp"
+
+namespace kvatlas {
+
+class Announcer {
+ public:
+  static constexpr Duration heartbeat_interval = std::chrono::seconds(1);
+
+  /// Takes a message for the source's subject. It may drop it: the number is used up, and indexers see the gap.
+  using Send = std::function<void(std::string)>;
+
+  Announcer(SourceKey source, SourceInfo info, wire::Epoch epoch, bool count_copies, Send send);
+
+  /// Every message stays within this, or within 256 KiB if that is less.
+  void set_max_message_bytes(std::size_t bytes);
+
+  void apply(const EventBatch& events);
+  /// Sends a heartbeat at once if more than the load changed.
+  void set_info(const SourceInfo& info);
+  void set_load(std::uint32_t running_requests, std::uint32_t waiting_requests);
+
+  /// Sends a heartbeat if one is due, and lets old snapshots go. Returns when the next one is due.
+  Time tick(Time now);
+  void heartbeat();
+  void goodbye();
+
+  /// The reply to a snapshot request; nothing if it was meant for another epoch. Throws DecodeError.
+  std::optional<std::string> answer(std::string_view request, Time now);
+
+  const Mirror& mirror() const { return mirror_; }
+  std::uint64_t snapshots_served() const { return snapshots_served_; }
+
+ private:
+  // Frozen at one sequence number, so that replicas can pull it at their own pace while the cache moves on.
+  struct Snapshot {
+    std::uint64_t id;
+    wire::Message head;
+    std::vector<std::string> chunks;
+    Time last_used;
+    /// Attempts that have not taken the last chunk.
+    std::vector<std::uint64_t> readers;
+  };
+
+  wire::Message message(wire::Kind kind) const;
+  std::size_t room_for_events(const wire::Message& head) const;
+  Snapshot* snapshot_for(const wire::SnapshotRequest& request, Time now);
+
+  SourceKey source_;
+  SourceInfo info_;
+  wire::Epoch epoch_;
+  Send send_;
+  std::size_t max_message_bytes_ = 0;
+
+  EventBatch changes_;
+  Mirror mirror_;
+  std::uint64_t sequence_ = 0;
+  std::optional<Time> next_heartbeat_;
+
+  std::list<Snapshot> snapshots_;  // newest last
+  std::uint64_t snapshots_made_ = 0;
+  std::uint64_t snapshots_served_ = 0;
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,1 @@
+kvatlas_module(relay kvatlas::transport)

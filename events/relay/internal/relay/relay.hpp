@@ -1,0 +1,56 @@
+// Makes a stock engine a full NATS source: it reads the engine's ZMQ events and feeds them to a Publisher.
+#pragma once
+
+#include <kvatlas/transport/publisher.hpp>
+
+#include <filesystem>
+
+#include "transport/zmq/engine_reader.hpp"
+
+namespace kvatlas {
+
+struct RelayOptions {
+  PublisherOptions publisher;
+  EngineAddress address;
+  EngineOptions engine;
+  /// Whether the rank that the batches name replaces the publisher's.
+  bool learn_rank = true;
+  /// Empty for none.
+  std::filesystem::path checkpoint;
+};
+
+class Relay {
+ public:
+  /// Throws std::invalid_argument for bad options, and std::runtime_error if the endpoint cannot be bound.
+  explicit Relay(RelayOptions options);
+
+  /// Does the work that is due, after waiting up to 100 ms for some.
+  void run();
+  /// Writes the checkpoint if anything has changed. A failure is logged.
+  void save();
+
+ private:
+  void restore();
+  void update(std::size_t index, const EngineStream& stream, const EventBatch& events, const EngineLink& link);
+  std::string problem(const EngineStream& stream, const EngineLink& link) const;
+  void log_changes(const EngineStream& stream, const SourceInfo& info);
+
+  RelayOptions options_;
+  std::optional<Publisher> publisher_;
+  EngineReader reader_;
+  EngineFollower* follower_ = nullptr;
+
+  const Time started_ = Clock::now();
+  bool has_events_ = false;
+  bool has_other_ranks_ = false;
+  std::optional<StreamState> logged_state_;
+  std::uint64_t logged_restarts_ = 0;
+  SkipCounts logged_skips_;
+
+  std::uint64_t batches_ = 0;
+  std::uint64_t saved_batches_ = 0;
+  Time next_save_;
+  std::string save_error_;
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,81 @@
+// Follows one worker's batches: it runs their streams and the replay socket, and reports to a listener.
+// It lives on the thread of its EngineReader.
+#pragma once
+
+#include <vector>
+
+#include "events/engine/engine_stream.hpp"
+#include "events/engine/rank_numbering.hpp"
+#include "transport/zmq/engine_address.hpp"
+#include "transport/zmq/socket_turns.hpp"
+#include "transport/zmq/zmq_socket.hpp"
+
+namespace kvatlas {
+
+struct EngineLink {
+  bool connected = false;
+  /// Why not, with the remedy.
+  std::string error;
+  /// A topic that shows a mistake in the worker's id or model, with the remedy.
+  std::string topic_problem;
+  /// Messages for no known worker that came while this one had had none.
+  std::uint64_t unknown_topics = 0;
+  std::optional<Time> last_heard;
+};
+
+class EngineFollower {
+ public:
+  /// An engine has one stream for each rank, each on its own port. So more than one is rare here.
+  static constexpr std::size_t max_streams = 64;
+
+  /// Hears of each stream after its input, and several times a second besides. Stream 0 is there from the start, and
+  /// owns the replay socket. A listener must not call the follower or the reader.
+  using Listener = std::function<void(std::size_t index, const EngineStream& stream, const EventBatch& events,
+                                      const EngineLink& link)>;
+
+  EngineFollower(SourceKey key, EngineAddress address, const EngineOptions& engine, SocketTurns& turns,
+                 Listener listener);
+  ~EngineFollower();
+
+  const SourceKey& key() const { return key_; }
+  const EngineAddress& address() const { return address_; }
+
+  /// These act on stream 0 as EngineStream's do.
+  std::string checkpoint(const std::function<void(EventSink&)>& dump) const;
+  void await_checkpoint(Time deadline);
+  bool restore(std::string_view checkpoint, CheckpointOrigin origin);
+
+  // For the reader.
+  void receive(const ZmqMessage& message, Time now);
+  void link_lost();
+  /// Forgets everything, because the batches so far were another worker's.
+  void start_over();
+  /// Asks for replays and calls the listener.
+  void report(Time now);
+
+  EngineLink link;
+  /// The connection that its last message came on.
+  std::optional<int> peer;
+
+ private:
+  struct Lane {
+    std::unique_ptr<EngineStream> stream;
+    EventBatch events;
+  };
+
+  Lane& lane_of(std::optional<std::uint32_t> rank);
+  void request_replay(std::uint64_t first_sequence);
+  bool read_replay();
+  void close_replay();
+
+  const SourceKey key_;
+  const EngineAddress address_;
+  const EngineOptions engine_;
+  SocketTurns& turns_;
+  const Listener listener_;
+  std::vector<Lane> lanes_;
+  std::unique_ptr<ZmqReplayClient> replay_;
+  RankNumbering numbering_;
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,48 @@
+// Reads any number of engines' ZMQ streams on the caller's thread, each in turn. Only wake() is thread-safe.
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "transport/zmq/engine_follower.hpp"
+
+namespace kvatlas {
+
+class EngineReader {
+ public:
+  /// Hears of a topic "kv@WORKER@MODEL" that is nobody's. If it calls add(), the message goes to the new follower.
+  using Discover = std::function<void(std::string_view worker, std::string_view model)>;
+
+  EngineReader();
+  ~EngineReader();
+
+  /// The listener is first called from run(). Throws as ZmqSubscriber does.
+  EngineFollower& add(const SourceKey& key, const EngineAddress& address, const EngineOptions& engine,
+                      EngineFollower::Listener listener);
+  void remove(EngineFollower& follower);
+
+  /// Binds the endpoint for good. Throws as ZmqSubscriber does.
+  void listen(const std::string& endpoint, Discover discover);
+
+  /// Does the work that is due, after waiting up to 100 ms for some.
+  void run();
+  void wake() const { turns_.wake(); }
+
+ private:
+  struct Port;
+  struct Entry {
+    std::unique_ptr<EngineFollower> follower;
+    Port* port;
+  };
+
+  Port& open(const std::string& endpoint, bool bind);
+  bool read(Port& port);
+  void watch(Port& port);
+
+  SocketTurns turns_;
+  std::list<Port> ports_;
+  std::map<const EngineFollower*, Entry> followers_;
+  Time next_watch_;
+};
+
+}  // namespace kvatlas

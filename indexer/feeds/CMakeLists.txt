@@ -1,0 +1,1 @@
+kvatlas_module(feeds kvatlas::indexer kvatlas::transport)

@@ -1,0 +1,157 @@
+#include "feeds/nats_feed.hpp"
+
+#include <condition_variable>
+#include <thread>
+
+#include "base/log.hpp"
+#include "events/announcer.hpp"
+#include "fair_inbox.hpp"
+#include "indexer/sync.hpp"
+#include "transport/nats_connection.hpp"
+
+namespace kvatlas {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t max_waiting_bytes_for_a_source = 32 << 20;
+constexpr std::size_t max_waiting_bytes = 256 << 20;
+constexpr auto tick_interval = 20ms;
+// A paused broker keeps its sockets open. Only the echo of a message to ourselves shows that it works.
+constexpr auto probe_interval = 250ms;
+constexpr auto probe_overdue_after = 1500ms;
+// Long enough for a heartbeat from every publisher.
+constexpr auto roll_call = Announcer::heartbeat_interval + 250ms;
+
+std::uint64_t random_word() {
+  std::random_device device;
+  return std::uint64_t{device()} << 32 | device();
+}
+
+}  // namespace
+
+class NatsFeed::Impl {
+ public:
+  Impl(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options, SyncObserver* observer)
+      : inbox_subject_(fmt::format("kvatlas.{}.inbox.{:016x}", wire::subject_token(nats.name_space), random_word())),
+        sync_(
+            catalog, options, random_word(),
+            [this, name_space = nats.name_space](wire::Epoch epoch, std::string request) {
+              nats_.publish(wire::snapshot_subject(name_space, epoch), std::move(request), inbox_subject_);
+            },
+            observer),
+        nats_(nats, "indexer") {
+    const auto receive = [this](const NatsMessage& message) { this->receive(message); };
+    if (options.models.empty()) nats_.subscribe(wire::events_pattern(nats.name_space, ""), receive);
+    for (const std::string& model : options.models)
+      nats_.subscribe(wire::events_pattern(nats.name_space, model), receive);
+    nats_.subscribe(inbox_subject_, receive);
+    thread_ = std::thread([this] { run(); });
+  }
+
+  ~Impl() {
+    {
+      const std::lock_guard guard(mutex_);
+      stopping_ = true;
+    }
+    arrived_.notify_one();
+    thread_.join();
+  }
+
+ private:
+  friend class NatsFeed;
+
+  void receive(const NatsMessage& message) {
+    {
+      const std::lock_guard guard(mutex_);
+      const bool is_echo = message.data.empty() && message.subject == inbox_subject_;
+      // Anything from a publisher shows that the broker works, too.
+      broker_heard_ = Clock::now();
+      if (is_echo) return;
+      inbox_.push(message.subject, message.data);  // what is dropped shows as a gap
+    }
+    arrived_.notify_one();
+  }
+
+  void run() {
+    Time next_tick = Clock::now();
+    std::unique_lock lock(mutex_);
+    // On stopping, what has arrived is still applied, so that a recorder loses nothing.
+    for (Time give_up = Time::max(); !stopping_ || (!inbox_.empty() && Clock::now() < give_up);) {
+      if (stopping_) give_up = std::min(give_up, Clock::now() + 1s);
+      arrived_.wait_until(lock, next_tick, [this] { return stopping_ || !inbox_.empty(); });
+      const std::optional<std::string> message = inbox_.pop();
+      const std::optional<Time> broker_heard = broker_heard_;
+      lock.unlock();
+      const Time now = Clock::now();
+      try {
+        const std::lock_guard guard(sync_mutex_);
+        if (now >= next_tick || (message && !status_.connected)) {
+          next_tick = now + tick_interval;
+          tick(now, broker_heard);
+        }
+        if (message) sync_.receive(*message, now);
+      } catch (const std::exception& error) {
+        log::error("a publisher's message could not be applied: {}", error.what());
+      }
+      lock.lock();
+    }
+  }
+
+  void tick(Time now, std::optional<Time> broker_heard) {
+    Status status{.connected = nats_.connected(), .last_error = nats_.last_error()};
+    if (status.connected && now >= next_probe_) {
+      next_probe_ = now + probe_interval;
+      nats_.publish(inbox_subject_, {});
+    }
+    if (status.connected && (!broker_heard || now - *broker_heard > probe_overdue_after)) {
+      status.connected = false;
+      if (status.last_error.empty()) status.last_error = "the NATS server does not answer";
+    }
+    sync_.tick(now, status.connected);
+    status.totals = sync_.totals();
+    if (!status.connected) roll_call_ends_ = now + roll_call;
+    const std::lock_guard guard(mutex_);
+    status.first_sync_done = status_.first_sync_done || (now >= roll_call_ends_ && status.totals.recovering == 0);
+    status_ = std::move(status);
+  }
+
+  const std::string inbox_subject_;
+
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  FairInbox inbox_{max_waiting_bytes_for_a_source, max_waiting_bytes};
+  std::optional<Time> broker_heard_;
+  Status status_;  // only this class's thread writes it
+  bool stopping_ = false;
+
+  std::mutex sync_mutex_;  // taken before mutex_
+  Sync sync_;
+  Time next_probe_;
+  Time roll_call_ends_ = Clock::now() + roll_call;
+
+  NatsConnection nats_;  // after all that its handlers use
+  std::thread thread_;
+};
+
+NatsFeed::NatsFeed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options, SyncObserver* observer)
+    : impl_(std::make_unique<Impl>(catalog, nats, options, observer)) {}
+
+NatsFeed::~NatsFeed() = default;
+
+void NatsFeed::remove(const SourceKey& key) {
+  const std::lock_guard guard(impl_->sync_mutex_);
+  impl_->sync_.remove(key);
+}
+
+void NatsFeed::readmit(const SourceKey& key) {
+  const std::lock_guard guard(impl_->sync_mutex_);
+  impl_->sync_.readmit(key);
+}
+
+NatsFeed::Status NatsFeed::status() const {
+  const std::lock_guard guard(impl_->mutex_);
+  return impl_->status_;
+}
+
+}  // namespace kvatlas

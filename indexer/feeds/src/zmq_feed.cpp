@@ -1,0 +1,200 @@
+#include "feeds/zmq_feed.hpp"
+
+#include <future>
+#include <thread>
+#include <utility>
+
+#include "base/log.hpp"
+#include "transport/zmq/engine_reader.hpp"
+#include "zmq_sources.hpp"
+
+namespace kvatlas {
+namespace {
+
+constexpr auto checkpoint_wait = std::chrono::seconds(5);
+constexpr auto forget_heard_after = std::chrono::minutes(1);
+
+}  // namespace
+
+class ZmqFeed::Impl {
+ public:
+  struct Entry {
+    std::unique_ptr<ZmqSources> sources;
+    EngineFollower* follower = nullptr;
+    /// It was discovered by its topic.
+    bool heard = false;
+    Time last_connected = Clock::now();
+  };
+
+  explicit Impl(Catalog& catalog) : catalog_(catalog), thread_([this] { run(); }) {}
+
+  ~Impl() {
+    call([this] { stopping_ = true; });
+    thread_.join();
+  }
+
+  /// Runs `work` on the feed's thread, which alone touches the reader and the entries.
+  template <typename Work>
+  std::invoke_result_t<Work> call(Work work) {
+    // The task stays here, so that an exception in it is freed by the thread that handles it.
+    std::packaged_task<std::invoke_result_t<Work>()> task(std::move(work));
+    const auto done = std::make_shared<std::promise<void>>();
+    const auto finished = done->get_future();
+    {
+      const std::lock_guard lock(mutex_);
+      tasks_.emplace_back([&task, done] {
+        task();
+        done->set_value();
+      });
+    }
+    reader.wake();
+    finished.wait();
+    return task.get_future().get();
+  }
+
+  Entry& add(const ZmqWorker& worker, bool await_checkpoint) {
+    validate(worker.key);
+    validate(SourceInfo{.block_size = worker.engine.block_size, .url = worker.url});
+    const auto old = entries.find(worker.key);
+    if (old != entries.end()) {
+      ZmqSources& sources = *old->second.sources;
+      if (sources.worker.address == worker.address && sources.worker.engine == worker.engine &&
+          !sources.first().closed()) {
+        sources.worker.url = worker.url;
+        old->second.heard = false;
+        old->second.follower->report(Clock::now());
+        return old->second;
+      }
+    }
+    // The old one goes last, so that a refusal changes nothing and a bound socket stays open.
+    Entry entry{std::make_unique<ZmqSources>(catalog_, worker)};
+    entry.follower = &reader.add(worker.key, worker.address, worker.engine,
+                                 std::bind_front(&ZmqSources::update, entry.sources.get()));
+    try {
+      entry.sources->open();
+    } catch (...) {
+      reader.remove(*entry.follower);
+      throw;
+    }
+    if (old != entries.end()) erase(old);
+    if (await_checkpoint) entry.follower->await_checkpoint(Clock::now() + checkpoint_wait);
+    entry.follower->report(Clock::now());
+    return entries[worker.key] = std::move(entry);
+  }
+
+  bool remove(const SourceKey& key) {
+    auto found = entries.find(key);
+    SourceKey first_rank = key;
+    first_rank.dp_rank = 0;
+    for (auto other = entries.lower_bound(first_rank); found == entries.end() && other != entries.end(); ++other) {
+      if (other->first.worker != key.worker) break;
+      if (other->second.sources->has_source(key)) found = other;
+    }
+    if (found == entries.end()) return false;
+    erase(found);
+    return true;
+  }
+
+  void discover(const ZmqWorker& worker) {
+    if (entries.contains(worker.key)) return;
+    try {
+      add(worker, false).heard = true;
+    } catch (const std::exception& error) {
+      if (std::exchange(last_refusal_, error.what()) != error.what()) {
+        log::warn("an engine on {} is left out: {}", worker.address.endpoint, error.what());
+      }
+    }
+  }
+
+  // The reader calls into the entries, so it goes first.
+  std::map<SourceKey, Entry> entries;
+  EngineReader reader;
+
+ private:
+  std::map<SourceKey, Entry>::iterator erase(std::map<SourceKey, Entry>::iterator entry) {
+    reader.remove(*entry->second.follower);
+    return entries.erase(entry);
+  }
+
+  void forget_departed(Time now) {
+    for (auto at = entries.begin(); at != entries.end();) {
+      Entry& entry = at->second;
+      if (entry.follower->link.connected) entry.last_connected = now;
+      at = entry.heard && now - entry.last_connected > forget_heard_after ? erase(at) : std::next(at);
+    }
+  }
+
+  void run() {
+    for (Time next_sweep; !stopping_;) {
+      try {
+        reader.run();
+      } catch (const std::exception& error) {
+        log::error("reading engine events: {}", error.what());
+      }
+      if (const Time now = Clock::now(); now >= next_sweep) {
+        forget_departed(now);
+        next_sweep = now + std::chrono::seconds(1);
+      }
+      std::unique_lock lock(mutex_);
+      const auto tasks = std::exchange(tasks_, {});
+      lock.unlock();
+      for (const auto& task : tasks) task();
+    }
+  }
+
+  Catalog& catalog_;
+  std::string last_refusal_;
+  bool stopping_ = false;
+  std::mutex mutex_;
+  std::vector<std::function<void()>> tasks_;
+  std::thread thread_;
+};
+
+ZmqFeed::ZmqFeed(Catalog& catalog) : impl_(std::make_unique<Impl>(catalog)) {}
+ZmqFeed::~ZmqFeed() = default;
+
+void ZmqFeed::add(const ZmqWorker& worker, bool await_checkpoint) {
+  impl_->call([&] { impl_->add(worker, await_checkpoint); });
+}
+
+bool ZmqFeed::remove(const SourceKey& key) {
+  return impl_->call([&] { return impl_->remove(key); });
+}
+
+void ZmqFeed::listen(const std::string& endpoint, const EngineOptions& engine) {
+  validate(SourceInfo{.block_size = engine.block_size});
+  const auto discover = [impl = impl_.get(), endpoint, engine](std::string_view worker, std::string_view model) {
+    const std::string topic = fmt::format("kv@{}@{}", worker, model);
+    impl->discover({{.model = std::string(model), .worker = std::string(worker)}, {endpoint, true, topic}, engine});
+  };
+  impl_->call([&] { impl_->reader.listen(endpoint, discover); });
+}
+
+std::vector<ZmqWorker> ZmqFeed::workers() const {
+  std::vector<ZmqWorker> workers;
+  impl_->call([&] {
+    for (const auto& [key, entry] : impl_->entries) workers.push_back(entry.sources->worker);
+  });
+  return workers;
+}
+
+std::string ZmqFeed::checkpoint(const SourceKey& key) const {
+  std::string bytes;
+  impl_->call([&] {
+    const auto found = impl_->entries.find(key);
+    if (found == impl_->entries.end()) return;
+    const CatalogSource& source = found->second.sources->first();
+    if (source.closed() || source.vitals().state == SyncState::trimmed) return;
+    bytes = found->second.follower->checkpoint([&](EventSink& sink) { source.dump(sink); });
+  });
+  return bytes;
+}
+
+bool ZmqFeed::restore(const SourceKey& key, std::string_view checkpoint) {
+  return impl_->call([&] {
+    const auto found = impl_->entries.find(key);
+    return found != impl_->entries.end() && found->second.follower->restore(checkpoint, CheckpointOrigin::sibling);
+  });
+}
+
+}  // namespace kvatlas

@@ -1,0 +1,80 @@
+#include "zmq_sources.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/log.hpp"
+#include "stream_status.hpp"
+
+namespace kvatlas {
+
+ZmqSources::~ZmqSources() {
+  for (const Slot& slot : slots_) {
+    if (slot.source) catalog_.close(*slot.source);
+  }
+}
+
+bool ZmqSources::has_source(const SourceKey& key) const {
+  return std::any_of(slots_.begin(), slots_.end(), [&](const Slot& slot) {
+    return slot.source && !slot.source->closed() && slot.source->key() == key;
+  });
+}
+
+void ZmqSources::open_as(std::size_t index, const SourceKey& key) {
+  Slot& slot = slots_[index];
+  const auto old = std::exchange(slot.source, catalog_.open(key, FeedKind::zmq, worker.engine.counts_copies()));
+  slot.info = {.block_size = worker.engine.block_size, .url = worker.url, .in_engine = false};
+  slot.source->set_info(slot.info);
+  if (old) catalog_.close(*old);
+}
+
+void ZmqSources::follow_rank(std::size_t index, std::uint32_t rank) {
+  slots_[index].rank = rank;
+  SourceKey key = worker.key;
+  key.dp_rank = rank;
+  if (catalog_.find(key)) return;
+  try {
+    open_as(index, key);
+  } catch (const CatalogFull& full) {
+    log::warn("worker {}, rank {}: {}", key.worker, rank, full.what());
+  }
+}
+
+void ZmqSources::update(std::size_t index, const EngineStream& stream, const EventBatch& events,
+                        const EngineLink& link) {
+  if (index >= slots_.size()) slots_.resize(index + 1);
+  Slot& slot = slots_[index];
+  if (stream.rank() && stream.rank() != slot.rank) follow_rank(index, *stream.rank());
+  if (!slot.source) return;
+
+  SourceInfo info = slot.info;
+  stream.describe(info);
+  info.url = worker.url;
+  info.problem = link.topic_problem.empty() ? stream.problem() : link.topic_problem;
+  if (info != slot.info) {
+    slot.source->set_info(info);
+    slot.info = std::move(info);
+  }
+  if (!events.empty()) slot.source->apply(events);
+
+  const auto write_status = [&](FeedStatus& status) {
+    copy_totals(stream.totals(), stream.skipped(), status);
+    if (link.unknown_topics > 0) status.skipped["unknown_topic"] = link.unknown_topics;
+    status.state = sync_state_of(stream.state());
+    status.connected = link.connected;
+    if (!link.connected) status.last_error = link.error;
+    status.last_heard = link.last_heard;
+    if (!events.empty()) status.last_event = Clock::now();
+  };
+  slot.source->update_status(std::ref(write_status));
+
+  // Undecodable batches may come at any rate, so they are left to the status.
+  const StreamTotals& totals = stream.totals();
+  if (const std::uint64_t losses = totals.restarts + totals.failed_recoveries; losses != slot.logged_losses) {
+    slot.logged_losses = losses;
+    if (!totals.last_error.empty())
+      log::info("worker {}, rank {}: {}", worker.key.worker, slot.source->key().dp_rank, totals.last_error);
+  }
+}
+
+}  // namespace kvatlas

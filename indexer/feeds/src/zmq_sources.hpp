@@ -1,0 +1,43 @@
+// The catalog's sources for one worker that is read over ZMQ. It lives on the feed's thread.
+#pragma once
+
+#include "feeds/zmq_feed.hpp"
+#include "transport/zmq/engine_follower.hpp"
+
+namespace kvatlas {
+
+class ZmqSources {
+ public:
+  ZmqSources(Catalog& catalog, ZmqWorker described) : worker(std::move(described)), catalog_(catalog) {}
+  ~ZmqSources();
+  ZmqSources(const ZmqSources&) = delete;
+  ZmqSources& operator=(const ZmqSources&) = delete;
+
+  /// Opens the first source, under the worker's own key. Throws as Catalog::open() does.
+  void open() { open_as(0, worker.key); }
+
+  /// An EngineFollower::Listener.
+  void update(std::size_t index, const EngineStream& stream, const EventBatch& events, const EngineLink& link);
+
+  bool has_source(const SourceKey& key) const;
+  const CatalogSource& first() const { return *slots_.front().source; }
+
+  ZmqWorker worker;
+
+ private:
+  struct Slot {
+    std::shared_ptr<CatalogSource> source;
+    SourceInfo info;
+    /// The rank that the batches name, once it has been dealt with.
+    std::optional<std::uint32_t> rank;
+    std::uint64_t logged_losses = 0;
+  };
+
+  void open_as(std::size_t index, const SourceKey& key);
+  void follow_rank(std::size_t index, std::uint32_t rank);
+
+  Catalog& catalog_;
+  std::vector<Slot> slots_{1};
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,33 @@
+// Requests for a model that no worker has. A client that spells the name differently from the engines otherwise sees
+// only errors or zeros, and the operator sees nothing.
+#pragma once
+
+#include <mutex>
+
+#include "indexer/catalog.hpp"
+
+namespace kvatlas {
+
+/// Says that nobody serves the model in that group, and what is served.
+std::string describe_unknown_model(const Catalog& catalog, std::string_view model, std::string_view routing_group);
+
+/// Thread-safe.
+class UnknownModels {
+ public:
+  struct Asked {
+    std::string model;
+    std::string routing_group;
+    std::uint64_t requests = 0;
+    Time last;
+  };
+
+  void note(std::string_view model, std::string_view routing_group, Time now);
+  /// The 16 names most recently asked for.
+  std::vector<Asked> recent() const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<Asked> asked_;
+};
+
+}  // namespace kvatlas

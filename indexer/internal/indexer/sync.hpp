@@ -1,0 +1,128 @@
+// The state machine that keeps a catalog equal to the publishers' caches.
+// It does no I/O, reads no clock and is not thread-safe.
+//
+// A stream is one epoch of one publisher. A source follows at most one stream, and is exact only while the proof in
+// that stream's latest message equals its own digest. Otherwise the stream is asked for a snapshot.
+//
+// Epochs have no order, so a late message from a dead one looks like the first from a new one. A stream is therefore
+// adopted when it answers a request. A stream that was replaced and answers again is a second live publisher.
+#pragma once
+
+#include <deque>
+#include <random>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "indexer/recovery.hpp"
+
+namespace kvatlas {
+
+class Sync {
+ public:
+  /// Sends a request to one epoch's snapshot subject. Its reply must come to receive().
+  using Ask = std::function<void(wire::Epoch, std::string)>;
+
+  Sync(Catalog& catalog, SyncOptions options, std::uint64_t seed, Ask ask, SyncObserver* observer = nullptr);
+
+  /// Takes any message from a publisher.
+  void receive(std::string_view bytes, Time now);
+  /// Call this many times a second. Silence counts against a source only while the broker answers.
+  void tick(Time now, bool broker_answers);
+
+  /// Closes the source. Its present streams are ignored from now on, until readmit().
+  void remove(const SourceKey& key);
+  void readmit(const SourceKey& key);
+
+  SyncTotals totals() const;
+
+ private:
+  struct Stream;
+
+  // The streams that claim one key.
+  struct Claim {
+    std::shared_ptr<CatalogSource> source;
+    Stream* followed = nullptr;
+    std::vector<Stream*> streams;
+  };
+
+  struct Stream {
+    wire::Epoch epoch;
+    SourceKey key;
+    Claim* claim = nullptr;
+    /// The highest number seen.
+    std::uint64_t sequence = 0;
+    // On the clock that stands still while the broker is away.
+    Duration first_heard{};
+    Duration last_heard{};
+
+    bool must_answer = false;  // it was given up before, so messages alone do not show that it lives
+    bool replaced = false;     // another stream answered, and was adopted in its place
+    bool rival = false;        // it answered after that
+    bool removed = false;
+
+    // Of the followed stream.
+    bool verified = false;
+    bool mid_batch = false;    // the rest of a split batch, with its proof, is still to come
+    bool lost_events = false;  // so the source may hold stale blocks
+    bool history_complete = true;
+
+    std::optional<Recovery> recovery;
+    bool queued = false;
+    /// Whether a request is worth sending: the stream was heard since the last one that went unanswered.
+    bool heard_since_asked = true;
+    int attempts = 0;
+    bool failing = false;
+    Time not_before;
+  };
+
+  enum class Fate : std::uint8_t { ended, fell_silent };
+
+  // sync.cpp: messages, and what becomes of streams.
+  Stream* stream_of(const wire::Message& message);
+  void on_batch(Stream& stream, const wire::Message& batch, Time now);
+  void on_heartbeat(Stream& stream, const wire::Message& heartbeat, Time now);
+  void note_gap(Stream& stream);
+  void verify(Stream& stream, const std::optional<wire::Proof>& proof);
+  bool adopt(Stream& stream, const SourceInfo& info);
+  void describe(Stream& stream, const SourceInfo& info);
+  void close_source(Claim& claim, bool said_goodbye);
+  void drop(Stream& stream, Fate fate, bool said_goodbye = false);
+  void refuse(std::string reason);
+  bool silent(const Stream& stream) const { return clock_ - stream.last_heard >= options_.silent_after; }
+  void report(const Claim& claim, const std::function<void(FeedStatus&)>& change = {}) const;
+
+  // sync_snapshots.cpp: asking for snapshots and swapping them in.
+  bool wants_snapshot(const Stream& stream) const;
+  void consider(Stream& stream, Time now);
+  void start_recoveries(Time now);
+  void on_chunk(Stream& stream, const wire::Message& chunk, Time now);
+  void take_step(Stream& stream, Recovery::Step step, Time now);
+  void swap_in(Stream& stream, const wire::Message& last_chunk, Time now);
+  void end_recovery(Stream& stream);
+  void back_off(Stream& stream, Time now);
+
+  Catalog& catalog_;
+  const SyncOptions options_;
+  std::mt19937_64 random_;
+  Ask ask_;
+  SyncObserver* observer_;
+
+  std::unordered_map<wire::Epoch, Stream> streams_;
+  std::map<SourceKey, Claim> claims_;
+  std::unordered_map<wire::Epoch, Fate> fates_;
+  std::deque<wire::Epoch> fates_by_age_;
+  std::deque<wire::Epoch> queue_;
+  std::unordered_set<wire::Epoch> recovering_;
+
+  Duration clock_{};
+  Duration next_sweep_{};
+  std::optional<Time> last_tick_;
+  bool broker_answers_ = true;
+  bool catalog_has_room_ = false;
+  SyncTotals totals_;
+
+  wire::Message message_;
+  EventBatch events_;
+};
+
+}  // namespace kvatlas

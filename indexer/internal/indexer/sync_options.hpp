@@ -1,0 +1,50 @@
+// What users of the sync state machine set and see.
+#pragma once
+
+#include "indexer/catalog.hpp"
+
+namespace kvatlas {
+
+struct SyncOptions {
+  /// The models to follow; all of them if empty.
+  std::vector<std::string> models;
+  /// A source that is not heard for this long gets no traffic, and after the second time it is closed.
+  /// Time in which the broker does not answer is not counted.
+  Duration silent_after = std::chrono::seconds(5);
+  Duration forget_after = std::chrono::seconds(60);
+  std::size_t max_concurrent_recoveries = 8;
+  /// The limits of one recovery: the snapshot, and the live batches that wait for it.
+  std::size_t max_snapshot_bytes = std::size_t{1} << 30;
+  std::size_t max_held_bytes = std::size_t{32} << 20;
+};
+
+/// What belongs to no one open source. All but `recovering` count messages.
+struct SyncTotals {
+  std::uint64_t undecodable = 0;
+  /// From a source that a limit of the catalog keeps out.
+  std::uint64_t refused = 0;
+  /// From an epoch that has ended or was removed.
+  std::uint64_t late = 0;
+  /// Publishers whose snapshot is under way or waits for its turn, now.
+  std::size_t recovering = 0;
+  /// The cause of the latest undecodable or refused one.
+  std::string last_error;
+};
+
+/// Hears each change just after the sync state machine has made it, one call at a time. The source does not change
+/// during a call. An observer may read the catalog, but must not call the feed.
+class SyncObserver {
+ public:
+  virtual ~SyncObserver() = default;
+  /// The source was opened, or its info changed in more than the load.
+  virtual void described(const CatalogSource& source) = 0;
+  virtual void applied(const CatalogSource& source, const EventBatch& events) = 0;
+  /// Events were lost. A snapshot follows if the publisher answers.
+  virtual void gap(const CatalogSource& source) = 0;
+  /// The source's whole state was replaced; dump() gives the new one.
+  virtual void replaced(const CatalogSource& source) = 0;
+  /// `said_goodbye` is false if it fell silent or was removed.
+  virtual void closed(const CatalogSource& source, bool said_goodbye) = 0;
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,1 @@
+kvatlas_module(net kvatlas::base OpenSSL::SSL)

@@ -1,0 +1,70 @@
+#include "net/message.hpp"
+
+#include <fmt/core.h>
+#include <openssl/crypto.h>
+
+#include <algorithm>
+#include <charconv>
+
+namespace kvatlas::http {
+namespace {
+
+bool is_control(char c) { return (static_cast<unsigned char>(c) < 0x20 && c != '\t') || c == 0x7f; }
+
+std::string_view openai_error_type(int status) {
+  if (status == 401) return "authentication_error";
+  if (status == 403) return "permission_error";
+  if (status == 404) return "not_found_error";
+  return status < 500 ? "invalid_request_error" : "server_error";
+}
+
+}  // namespace
+
+std::string_view find_header(Headers headers, std::string_view name) {
+  for (const Header& header : headers) {
+    if (equal_ignoring_case(header.name, name)) return header.value;
+  }
+  return {};
+}
+
+void append_header(std::string& head, std::string_view name, std::string_view value) {
+  head.append(name).append(": ");
+  if (std::none_of(value.begin(), value.end(), is_control)) {
+    head += value;
+  } else {
+    for (const char c : value) head += is_control(c) ? fmt::format("%{:02X}", int{c}) : std::string(1, c);
+  }
+  head += "\r\n";
+}
+
+std::string percent_decode(std::string_view text) {
+  std::string decoded;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    unsigned char byte = 0;
+    const char* digits = text.data() + i + 1;
+    if (text[i] == '%' && i + 2 < text.size() && std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2) {
+      decoded += static_cast<char>(byte);
+      i += 2;
+    } else {
+      decoded += text[i];
+    }
+  }
+  return decoded;
+}
+
+std::string error_body(std::string_view path, int status, std::string_view message) {
+  if (!path.starts_with("/v1/")) return fmt::format(R"({{"error":{}}})", json_string(message));
+  return fmt::format(R"({{"error":{{"message":{},"type":"{}","param":null,"code":{}}}}})", json_string(message),
+                     openai_error_type(status), status);
+}
+
+bool bearer_matches(std::string_view authorization, std::string_view token) {
+  constexpr std::string_view scheme = "Bearer ";
+  if (!equal_ignoring_case(authorization.substr(0, scheme.size()), scheme)) return false;
+  std::string_view given = authorization.substr(scheme.size());
+  given.remove_prefix(std::min(given.find_first_not_of(' '), given.size()));
+  const bool same_size = given.size() == token.size();
+  return (CRYPTO_memcmp(given.data(), same_size ? token.data() : given.data(), given.size()) == 0) && same_size;
+}
+
+}  // namespace kvatlas::http

@@ -1,0 +1,122 @@
+#include "api/route_table.hpp"
+
+#include <fmt/core.h>
+
+#include "base/log.hpp"
+#include "base/request_error.hpp"
+#include "routing/select/selector.hpp"
+
+namespace kvatlas::api {
+namespace {
+
+Answer error_answer(int status, const char* text) { return {status, http::error_body("/", status, text)}; }
+
+/// Call it while an exception is being handled.
+Answer answer_to_exception() {
+  try {
+    throw;
+  } catch (const RequestError& error) {
+    return error_answer(error.status(), error.what());
+  } catch (const std::invalid_argument& error) {
+    return error_answer(400, error.what());
+  } catch (const CatalogFull& error) {
+    return error_answer(409, error.what());
+  } catch (const DuplicateReservation& error) {
+    return error_answer(409, error.what());
+  } catch (const TooManyReservations& error) {
+    return error_answer(503, error.what());
+  } catch (const std::exception& error) {
+    log::error("a request failed: {}", error.what());
+    return error_answer(500, error.what());
+  }
+}
+
+Answer attempt(const std::function<Answer()>& work) {
+  try {
+    return work();
+  } catch (const std::exception&) {
+    return answer_to_exception();
+  }
+}
+
+/// Any web page can make its visitor's browser post to a service on loopback.
+bool comes_from_another_site(const http::Request& request) {
+  const std::string_view site = request.header("Sec-Fetch-Site");
+  return site == "cross-site" || site == "same-site";
+}
+
+}  // namespace
+
+void Call::answer(const Answer& answer, http::Headers headers) const {
+  (*meter)(answer.status, Clock::now() - start);
+  exchange->reply(answer.status, answer.type, answer.body, headers);
+}
+
+void Call::answer_with(const std::function<Answer()>& work) const { answer(attempt(work)); }
+
+void Call::answer_from(http::EventLoop& other, std::function<Answer()> work) const {
+  // The call only ever moves, so that the exchange is released on its own loop.
+  other.post([call = *this, home = &exchange->loop(), work = std::move(work)]() mutable {
+    home->post([call = std::move(call), answer = attempt(work)] { call.answer(answer); });
+  });
+}
+
+std::optional<std::string_view> RouteTable::Route::match(std::string_view path) const {
+  if (!tail) return path == head ? std::optional(std::string_view()) : std::nullopt;
+  if (path.size() <= head.size() + tail->size() || !path.starts_with(head) || !path.ends_with(*tail))
+    return std::nullopt;
+  const std::string_view id = path.substr(head.size(), path.size() - head.size() - tail->size());
+  return id.find('/') == std::string_view::npos ? std::optional(id) : std::nullopt;
+}
+
+void RouteTable::add(std::string_view method, std::string_view path, Access access, Handler handler) {
+  constexpr std::string_view placeholder = "{id}";
+  const std::size_t at = path.find(placeholder);
+  const auto tail = at == std::string_view::npos ? std::nullopt : std::optional(path.substr(at + placeholder.size()));
+  routes_.push_back({method, path.substr(0, at), tail, access, std::move(handler), make_meter_(std::string(path))});
+}
+
+const RouteTable::Route* RouteTable::find(const http::Request& request) const {
+  for (const Route& route : routes_) {
+    if (route.method == request.method && route.match(request.path)) return &route;
+  }
+  return nullptr;
+}
+
+void RouteTable::screen(http::Exchange& exchange) const {
+  const http::Request& request = exchange.request();
+  const Route* route = find(request);
+  if (route == nullptr || route->access == Access::open) return;
+  if (route->access == Access::query && !access_.guard_queries) return;
+  const auto refuse = [&](int status, std::string_view text, http::Headers headers) {
+    route->meter(status, {});
+    exchange.reply_error(status, text, headers);
+  };
+  if (!access_.token.empty() && !http::bearer_matches(request.header("Authorization"), access_.token)) {
+    refuse(401, "this route needs a valid token in the header Authorization: Bearer TOKEN",
+           {{"WWW-Authenticate", "Bearer"}});
+  } else if (request.method != "GET" && comes_from_another_site(request)) {
+    refuse(403, "a page of another site may not change this service", {});
+  }
+}
+
+bool RouteTable::handle(const std::shared_ptr<http::Exchange>& exchange) const {
+  const http::Request& request = exchange->request();
+  if (const Route* route = find(request)) {
+    const Call call{exchange, http::percent_decode(*route->match(request.path)), &route->meter, Clock::now()};
+    try {
+      route->handler(call);
+    } catch (const std::exception&) {
+      call.answer(answer_to_exception());
+    }
+    return true;
+  }
+  std::string allowed;
+  for (const Route& route : routes_) {
+    if (route.match(request.path)) allowed.append(allowed.empty() ? "" : ", ").append(route.method);
+  }
+  if (!allowed.empty()) exchange->reply_error(405, fmt::format("this route takes {}", allowed), {{"Allow", allowed}});
+  return !allowed.empty();
+}
+
+}  // namespace kvatlas::api

@@ -1,0 +1,1 @@
+kvatlas_module(proxy kvatlas::routing kvatlas::net)

@@ -1,0 +1,44 @@
+#include "header_rules.hpp"
+
+#include <algorithm>
+
+namespace kvatlas::proxy {
+namespace {
+
+constexpr std::string_view connection_headers[] = {
+    "connection", "keep-alive", "content-length",      "transfer-encoding",  "te",
+    "trailer",    "upgrade",    "proxy-authorization", "proxy-authenticate", "proxy-connection"};
+
+bool is_listed(std::string_view list, std::string_view name) {
+  while (!list.empty()) {
+    const std::string_view item = list.substr(0, list.find_first_of(", \t"));
+    if (equal_ignoring_case(item, name)) return true;
+    list.remove_prefix(std::min(item.size() + 1, list.size()));
+  }
+  return false;
+}
+
+std::vector<http::Header> without(http::Headers headers, std::initializer_list<std::string_view> names) {
+  const std::string_view listed = http::find_header(headers, "connection");
+  std::vector<http::Header> kept;
+  kept.reserve(headers.size() + 4);
+  for (const http::Header& header : headers) {
+    const auto matches = [&](std::string_view name) { return equal_ignoring_case(header.name, name); };
+    const bool dropped = std::ranges::any_of(connection_headers, matches) || std::ranges::any_of(names, matches);
+    if (!dropped && !is_listed(listed, header.name)) kept.push_back(header);
+  }
+  return kept;
+}
+
+}  // namespace
+
+std::vector<http::Header> headers_for_worker(http::Headers headers, const ProxyOptions& options) {
+  return without(headers, {"host", "expect", "authorization", request_id_header, rank_header, options.group_header,
+                           options.salt_header, options.token.empty() ? "" : "x-api-key"});
+}
+
+std::vector<http::Header> headers_for_client(http::Headers headers) {
+  return without(headers, {"x-kvatlas-worker", "x-kvatlas-dp-rank", "x-kvatlas-cached-tokens"});
+}
+
+}  // namespace kvatlas::proxy

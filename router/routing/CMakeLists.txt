@@ -1,0 +1,1 @@
+kvatlas_module(routing kvatlas::indexer OpenSSL::Crypto)

@@ -1,0 +1,51 @@
+// What selection knows of a request, and of the sources that could serve it. Making these takes no shared lock.
+#pragma once
+
+#include "indexer/catalog.hpp"
+
+namespace kvatlas {
+
+/// A prompt as a chain of block hashes.
+struct Prompt {
+  std::vector<LocalHash> hashes;
+  /// The tokens that each hash stands for.
+  std::uint32_t block_size = 0;
+  /// The whole length. It is an estimate if there are no tokens.
+  std::uint32_t length = 0;
+  /// The tokens could not be had, so the hashes are of text and only the history can match them.
+  bool text_only = false;
+
+  /// Not owned: they must stay valid for as long as the prompt is used. Empty unless it was made from tokens.
+  std::span<const Token> tokens;
+  HashSeed seed = HashSeed::plain;
+};
+
+Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed seed);
+
+/// From a client's local hashes. A `length` of 0 means just the whole blocks.
+Prompt hash_prompt(const Pool& pool, std::vector<LocalHash> hashes, std::uint32_t length = 0);
+
+/// `text` is any rendering of the request in which a later turn starts with the bytes of an earlier one.
+/// A request that nothing is known of is a default Prompt, which is routed by load alone.
+Prompt text_prompt(std::string_view text, HashSeed seed);
+
+struct Candidate {
+  SourceId id{};
+  /// Valid while the pool is held.
+  const SourceKey* key = nullptr;
+  /// Set `silent` too if the source's event feed is known to be cut. It is then routed from history.
+  SourceVitals vitals;
+  /// The index's match in tokens: device <= host <= disk.
+  std::uint32_t device_tokens = 0;
+  std::uint32_t host_tokens = 0;
+  std::uint32_t disk_tokens = 0;
+  /// Clear it for a source that must not get this request: unhealthy, drained, without the adapter, already tried.
+  bool eligible = true;
+  /// If its cache is empty, the blocks that it has stored so far; else 0. So each clear or restart gives a new value.
+  std::uint64_t emptied_after_blocks = 0;
+};
+
+/// One eligible candidate for each of pool.sources(), in that order, with its match.
+std::vector<Candidate> find_candidates(const Pool& pool, const Prompt& prompt);
+
+}  // namespace kvatlas

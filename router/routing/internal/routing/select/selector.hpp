@@ -1,0 +1,147 @@
+// Chooses a source for each request, and keeps what that takes: the load, the reservations and the recent history.
+//
+// The selection routes, the proxy and the simulator all use this one class. It does no I/O and reads no clock. Every
+// method is thread-safe and holds one lock for a few microseconds; hashing and index lookups happen before it:
+//
+//   Prompt prompt = token_prompt(*pool, tokens, seed);
+//   std::vector<Candidate> candidates = find_candidates(*pool, prompt);  // then clear `eligible` where needed
+//   std::optional<Routed> routed = selector.route(prompt, candidates, now);
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+
+#include "routing/select/decision.hpp"
+#include "routing/select/prompt.hpp"
+
+namespace kvatlas {
+
+namespace routing {
+class Ledger;
+}
+class TrafficTrace;
+
+struct SelectorOptions {
+  PolicyKind policy = PolicyKind::standard;
+  /// Breaks ties. Replicas must differ in it.
+  std::uint64_t seed = 0;
+  /// A reservation by id ends by itself this long after it was made or its prefill completed.
+  Duration reservation_ttl = std::chrono::minutes(5);
+  /// How many reservations by id may be held.
+  std::size_t max_reservations = 1'000'000;
+  /// How long after its first token a prompt counts as cached at a source whose events should show it by then.
+  Duration provisional_ttl = std::chrono::seconds(2);
+  /// The same at a source whose events are missing or incomplete.
+  Duration history_ttl = std::chrono::minutes(10);
+  /// The least recently routed prompts are forgotten beyond this.
+  std::size_t max_history_bytes = std::size_t{64} << 20;
+  /// A replica's load is dropped when its report is this old.
+  Duration replica_ttl = std::chrono::seconds(3);
+  /// Gets every reserved request when it ends, if it is set.
+  std::shared_ptr<TrafficTrace> trace;
+};
+
+struct SelectOptions {
+  bool explain = false;
+  /// Shown with the recent decisions.
+  std::string_view request_id;
+};
+
+/// What an engine's reply said of its request.
+struct Usage {
+  std::optional<std::uint32_t> prompt_tokens;
+  std::optional<std::uint32_t> cached_tokens;
+  std::optional<std::uint32_t> output_tokens;
+};
+
+/// Holds one request's load on its source until it ends or is destroyed. Calls after the end do nothing. One thread at
+/// a time may use it, and it may outlive the selector.
+class Reservation {
+ public:
+  Reservation() = default;
+  Reservation(Reservation&& other) noexcept = default;
+  Reservation& operator=(Reservation&& other) noexcept;
+  /// As finish(), for a request that was given up: nothing is learnt from its timing.
+  ~Reservation();
+
+  /// The first token came. Only the first call counts. Do not call it for a reply that is not streamed.
+  void prefill_complete(Time now);
+  /// The reply is complete.
+  void finish(Time now, const Usage& usage = {});
+  /// The source never served it (no connection, or an error status), so it leaves no history and is not counted.
+  void cancel();
+
+ private:
+  friend class Selector;
+  Reservation(std::shared_ptr<routing::Ledger> ledger, std::uint64_t ticket)
+      : ledger_(std::move(ledger)), ticket_(ticket) {}
+
+  std::shared_ptr<routing::Ledger> ledger_;
+  std::uint64_t ticket_ = 0;
+};
+
+struct Routed {
+  Decision decision;
+  Reservation reservation;
+};
+
+/// The id of a new reservation is in use.
+class DuplicateReservation : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// SelectorOptions::max_reservations are held.
+class TooManyReservations : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+class Selector {
+ public:
+  explicit Selector(const SelectorOptions& options = {});
+
+  PolicyKind policy() const;
+
+  // Each of the three ways to choose returns nothing if no candidate is eligible. The candidates are of one pool.
+
+  /// Only chooses: it adds no load and no history.
+  std::optional<Decision> select(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
+                                 const SelectOptions& options = {});
+
+  /// Chooses, and in the same step adds the request to the winner's load and history.
+  std::optional<Routed> route(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
+                              const SelectOptions& options = {});
+
+  /// As route(), but the reservation is kept here under `id`. Throws DuplicateReservation or TooManyReservations.
+  std::optional<Decision> reserve(std::string_view id, const Prompt& prompt, std::span<const Candidate> candidates,
+                                  Time now, const SelectOptions& options = {});
+  /// Both return false if there is no such reservation.
+  bool prefill_complete(std::string_view id, Time now);
+  bool free(std::string_view id, Time now, const Usage& usage = {});
+
+  /// Call it about once a second. It ends abandoned reservations, drops old reports and samples the timeline.
+  void tick(Time now);
+
+  /// Forgets the load, history and statistics of every source but these. Call it when the catalog's version changes.
+  void keep_only(std::span<const SourceId> sources);
+
+  /// This replica's own share, and the sum over all replicas. Both are zero for an unknown source.
+  Load own_load(SourceId source) const;
+  Load load(SourceId source) const;
+  /// This replica's share at every source where it is not zero, to be reported to the others.
+  std::vector<SourceLoad> own_loads() const;
+  /// Replaces all that this other replica reported before. Reports of more than 1,024 replicas are ignored.
+  void set_replica_loads(std::string_view replica, std::span<const SourceLoad> loads, Time now);
+
+  SelectorStatistics statistics() const;
+  /// The last 100, newest first.
+  std::vector<RecentDecision> recent_decisions() const;
+  /// One sample every 5 seconds for the last 30 minutes, oldest first.
+  std::vector<TrafficSample> timeline() const;
+
+ private:
+  std::shared_ptr<routing::Ledger> ledger_;
+};
+
+}  // namespace kvatlas

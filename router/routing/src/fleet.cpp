@@ -1,0 +1,170 @@
+#include "routing/fleet.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+namespace kvatlas {
+namespace {
+
+template <typename Integer>
+bool round_trips(std::string_view text) {
+  Integer value{};
+  std::from_chars(text.data(), text.data() + text.size(), value);
+  return std::to_string(value) == text;
+}
+
+std::optional<Url> parse_if_valid(const std::string& url) {
+  if (url.empty()) return std::nullopt;
+  try {
+    Url address = Url::parse(url);
+    // OpenAI's clients take a base URL that ends in /v1, and the paths that are added here bring their own.
+    if (address.path.ends_with("/v1")) address.path.resize(address.path.rfind('/'));
+    return address;
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+bool is_canonical_integer(std::string_view id) {
+  return round_trips<std::uint64_t>(id) || round_trips<std::int64_t>(id);
+}
+
+const Team* FleetView::team(std::string_view model, std::string_view routing_group) const {
+  const auto group = groups.find(routing_group);
+  if (group == groups.end()) return nullptr;
+  const auto found = group->second.find(model);
+  return found == group->second.end() ? nullptr : &found->second;
+}
+
+std::shared_ptr<const FleetView> Fleet::view() const {
+  const auto current = [this] { return view_ && view_version_ == catalog_.version(); };
+  {
+    const std::shared_lock lock(mutex_);
+    if (current()) return view_;
+  }
+  const std::lock_guard lock(mutex_);
+  if (!current()) rebuild();
+  return view_;
+}
+
+void Fleet::rebuild() const {
+  // Read first: a change during the rebuild then leads to another.
+  view_version_ = catalog_.version();
+  auto view = std::make_shared<FleetView>();
+  for (const auto& source : catalog_.sources()) {
+    const SourceKey& key = source->key();
+    if (view->team(key.model, key.routing_group) != nullptr) continue;
+    auto pool = catalog_.pool(key.model, key.routing_group);
+    if (!pool) continue;
+    Team& team = view->groups[key.routing_group][key.model];
+    team.pool = std::move(pool);
+    team.members.reserve(team.pool->sources().size());
+    for (const auto& each : team.pool->sources()) {
+      const Member& member = team.members.emplace_back(describe(each));
+      if (member.adapters) team.adapters.insert(member.adapters->begin(), member.adapters->end());
+      view->members.push_back(&member);
+    }
+  }
+  std::ranges::sort(view->members, {}, &Member::key);
+
+  std::set<std::string_view> urls;
+  std::set<SourceId> ids;
+  for (const Member* member : view->members) {
+    urls.insert(member->url);
+    ids.insert(member->source->id());
+  }
+  std::erase_if(engines_, [&](const auto& entry) { return !urls.contains(entry.first); });
+  std::erase_if(marks_, [&](const auto& entry) { return !ids.contains(entry.first); });
+  view_ = std::move(view);
+}
+
+const Listing* Fleet::find_listing(const SourceKey& key) const {
+  auto found = listings_.find(key);
+  if (found == listings_.end()) found = listings_.lower_bound({key.model, key.routing_group, key.worker, 0});
+  if (found == listings_.end()) return nullptr;
+  const SourceKey& listed = found->first;
+  const bool same =
+      listed.model == key.model && listed.routing_group == key.routing_group && listed.worker == key.worker;
+  return same ? &found->second : nullptr;
+}
+
+Member Fleet::describe(const std::shared_ptr<CatalogSource>& source) const {
+  const Listing* listing = find_listing(source->key());
+  const SourceInfo info = source->info();
+  Member member{.source = source};
+  member.integer_id = listing != nullptr ? listing->integer_id : is_canonical_integer(source->key().worker);
+  member.url = listing != nullptr && !listing->url.empty() ? listing->url : info.url;
+  member.address = parse_if_valid(member.url);
+  member.feed_cut = cut_feeds_.contains(source->id());
+  if (const auto mark = marks_.find(source->id()); mark != marks_.end()) member.drain = mark->second;
+
+  const auto add_adapters = [&](const std::optional<std::vector<std::string>>& names) {
+    if (!names) return;
+    if (!member.adapters) member.adapters.emplace();
+    member.adapters->insert(names->begin(), names->end());
+  };
+  if (listing != nullptr) add_adapters(listing->adapters);
+  if (member.address) {
+    Engine& engine = engines_[member.url];
+    engine.newest = std::max(engine.newest, source->id());
+    if (source->id() <= engine.checked_up_to) {
+      member.health = engine.health;
+      member.health_error = engine.error;
+    }
+    member.awaits_check = member.health == Health::unchecked && listing == nullptr && !info.in_engine;
+    add_adapters(engine.adapters);
+  }
+  return member;
+}
+
+void Fleet::set_health(const std::string& url, bool passing, const std::string& error) {
+  const Health health = passing ? Health::passing : Health::failing;
+  const std::string reason = passing ? "" : error;
+  const std::lock_guard lock(mutex_);
+  const auto found = engines_.find(url);
+  if (found == engines_.end()) return;
+  Engine& engine = found->second;
+  if (engine.health == health && engine.error == reason && engine.checked_up_to == engine.newest) return;
+  engine.health = health;
+  engine.error = reason;
+  engine.checked_up_to = engine.newest;
+  view_.reset();
+}
+
+void Fleet::set_adapters(const std::string& url, std::vector<std::string> names) {
+  const std::lock_guard lock(mutex_);
+  const auto found = engines_.find(url);
+  if (found == engines_.end() || found->second.adapters == names) return;
+  found->second.adapters = std::move(names);
+  view_.reset();
+}
+
+void Fleet::list(const SourceKey& key, Listing listing) {
+  const std::lock_guard lock(mutex_);
+  listings_[key] = std::move(listing);
+  view_.reset();
+}
+
+void Fleet::unlist(const SourceKey& key) {
+  const std::lock_guard lock(mutex_);
+  if (listings_.erase(key) > 0) view_.reset();
+}
+
+void Fleet::mark(const CatalogSource& source, DrainMark mark) {
+  const std::lock_guard lock(mutex_);
+  DrainMark& present = marks_[source.id()];
+  if (mark.stamp <= present.stamp) return;
+  present = mark;
+  view_.reset();
+}
+
+void Fleet::set_cut_feeds(std::set<SourceId> sources) {
+  const std::lock_guard lock(mutex_);
+  if (sources == cut_feeds_) return;
+  cut_feeds_ = std::move(sources);
+  view_.reset();
+}
+
+}  // namespace kvatlas

@@ -1,0 +1,81 @@
+// The prompts that were routed lately, as a radix tree of block hashes, and the sources that they went to.
+//
+// It tells which sources should hold a prefix before their events say so, which blocks are in use at each, how widely
+// a prefix is shared, and whether a missed prefix was ever seen. A node ends wherever a prompt ended or prompts parted,
+// so a lookup compares arrays and visits few nodes. Beyond its memory limit the least recently used leaves go; nodes
+// of unfinished requests stay. Not thread-safe.
+#pragma once
+
+#include <list>
+#include <unordered_map>
+
+#include "account.hpp"
+
+namespace kvatlas::routing {
+
+class History {
+ public:
+  /// One source's dealings with a node.
+  struct Visit {
+    std::shared_ptr<Account> account;
+    /// Its unfinished requests through the node, and those of them that have no first token yet.
+    std::uint32_t active = 0;
+    std::uint32_t pending = 0;
+    /// When it last had these blocks for certain, and its written_tokens then.
+    std::optional<Time> served;
+    std::uint64_t written_tokens = 0;
+    /// Its announced_blocks when it was last sent these blocks.
+    std::uint64_t announced_blocks = 0;
+  };
+
+  struct Node {
+    Node* parent = nullptr;
+    std::uint64_t key = 0;
+    std::vector<LocalHash> hashes;
+    std::vector<Visit> visits;
+    /// Unfinished requests through it. While there are none it has a place in the order of eviction.
+    std::uint32_t active = 0;
+    std::list<Node*>::iterator place;
+    /// Some source has computed it.
+    bool served = false;
+    /// How many prompts matched up to here and no further, as of this many turnovers of the pool. Each turn of a
+    /// conversation counts once at a node of its own; a system prompt counts every conversation.
+    double forks = 0;
+    double forks_as_of = 0;
+
+    double recent_forks(const PoolAccount& pool) const;
+  };
+
+  /// A node on a prompt's path, and the prompt's blocks that match up to its end or up to a difference within it.
+  struct Step {
+    Node* node;
+    std::size_t blocks;
+  };
+
+  explicit History(std::size_t max_bytes) : max_bytes_(max_bytes) {}
+
+  void find(const Prompt& prompt, const PoolAccount& pool, std::vector<Step>& path);
+
+  /// Starts a request, and adds the blocks that it does not share to the account's load. `path` is what find() just
+  /// gave. Returns the request's last node, which may be null, for the calls below.
+  Node* begin(const Prompt& prompt, std::span<const Step> path, const std::shared_ptr<Account>& account);
+  /// `served` is nothing if the source did not compute the prompt.
+  void end_prefill(Node* last, const Account& account, std::optional<Time> served);
+  void end(Node* last, Account& account, std::optional<Time> served);
+
+  std::size_t size_bytes() const { return bytes_; }
+
+ private:
+  Node* add_node(Node* parent, std::uint64_t key, std::span<const LocalHash> hashes);
+  Node* split(Node& node, std::size_t head_blocks);
+  void evict();
+
+  const std::size_t max_bytes_;
+  std::size_t bytes_ = 0;
+  /// By a hash of the parent and the first block.
+  std::unordered_map<std::uint64_t, std::unique_ptr<Node>> nodes_;
+  /// Least recently used first. A node always comes after its children.
+  std::list<Node*> idle_;
+};
+
+}  // namespace kvatlas::routing

@@ -1,0 +1,38 @@
+// The policies. Each gives every eligible candidate a cost, and the lowest wins. docs/routing.md has the formulas.
+#pragma once
+
+#include <random>
+
+#include "survey.hpp"
+
+namespace kvatlas::routing {
+
+/// Collects the costs of one decision, and keeps the lowest. Ties are broken at random.
+class Ballot {
+ public:
+  Ballot(const Survey& survey, std::mt19937_64& random, bool explain)
+      : survey_(survey), random_(random), explain_(explain) {}
+
+  void add(std::size_t position, double cost, std::initializer_list<CostTerm> terms);
+  /// From 0 to 1.
+  double draw() { return static_cast<double>(random_() >> 11) * 0x1p-53; }
+
+  std::size_t winner() const { return winner_; }
+  std::vector<CandidateCost> take_costs() { return std::move(costs_); }
+
+ private:
+  const Survey& survey_;
+  std::mt19937_64& random_;
+  const bool explain_;
+  std::size_t winner_ = 0;
+  double lowest_ = 0;
+  std::uint64_t ties_ = 0;
+  std::vector<CandidateCost> costs_;
+};
+
+void add_default_costs(const Survey& survey, Ballot& ballot);
+
+/// At least one candidate must be eligible.
+Decision decide(PolicyKind policy, const Survey& survey, std::mt19937_64& random, bool explain);
+
+}  // namespace kvatlas::routing

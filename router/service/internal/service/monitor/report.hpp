@@ -1,0 +1,83 @@
+// Everything that the service knows about itself at one moment. /workers, /status, /metrics and the log all show this.
+#pragma once
+
+#include "indexer/query/unknown_models.hpp"
+#include "indexer/sync_options.hpp"
+#include "net/server.hpp"
+#include "proxy/stats.hpp"
+#include "routing/fleet.hpp"
+#include "routing/select/decision.hpp"
+#include "transport/zmq/engine_address.hpp"
+
+namespace kvatlas {
+
+/// Dynamo's names, which all routes use.
+inline constexpr std::array<std::string_view, tier_count> tier_labels{"gpu", "cpu", "disk"};
+
+struct Problem {
+  /// A snake_case literal, listed in docs/diagnosis.md.
+  std::string_view code;
+  std::string cause;
+  std::string remedy;
+  /// It explains a low score, but may well be intended or pass by itself.
+  bool notice = false;
+
+  std::string_view severity() const { return notice ? "notice" : "warning"; }
+};
+
+struct SourceReport {
+  const Member* member = nullptr;
+  SourceInfo info;
+  FeedStatus status;
+  SourceCounts counts;
+  Load load;
+  Traffic traffic;
+  /// Empty unless it is read over ZMQ.
+  EngineAddress address;
+
+  // The diagnosis.
+  std::vector<Problem> problems;
+  bool feed_cut = false;
+};
+
+struct BrokerReport {
+  /// "nats" or "dynamo".
+  std::string_view feed;
+  /// Without secrets.
+  std::string url;
+  bool connected = false;
+  std::string last_error;
+  SyncTotals totals;
+};
+
+struct Report {
+  Time now;
+  Duration uptime{};
+  bool ready = false;
+  PolicyKind policy = PolicyKind::standard;
+  std::size_t index_bytes = 0;
+  std::size_t max_index_bytes = 0;
+  std::size_t other_replicas = 0;
+  /// Of the decision log and the traffic trace.
+  std::uint64_t dropped_log_lines = 0;
+
+  /// Keeps the members alive.
+  std::shared_ptr<const FleetView> view;
+  /// In the order of their keys, so a worker's ranks are neighbours.
+  std::vector<SourceReport> sources;
+  std::vector<BrokerReport> brokers;
+  std::vector<UnknownModels::Asked> unknown_models;
+  SelectorStatistics selector;
+  /// The traffic of about the last five minutes.
+  Traffic recent;
+  http::ServerStats server;
+  ProxyStats proxy;
+
+  /// Those of the service as a whole.
+  std::vector<Problem> problems;
+};
+
+/// The cause of the most missed tokens, leaving out those that were never seen, which no router can help.
+std::optional<MissCause> main_miss_cause(const Traffic& traffic);
+
+}  // namespace kvatlas

@@ -1,0 +1,62 @@
+// `kvatlas serve`: the catalog with its feeds, the selector, the API and the proxy, joined into one service.
+#pragma once
+
+#include "api/route_table.hpp"
+#include "routing/dispatcher.hpp"
+#include "service/monitor/report.hpp"
+#include "service/workers/health_checker.hpp"
+#include "service/workers/registry.hpp"
+
+namespace kvatlas {
+
+struct ServiceOptions {
+  http::ServerOptions server;
+  std::size_t threads = 1;
+  api::AccessOptions access;
+  std::size_t max_tokens = default_max_tokens;
+  /// /ready waits for the first sync no longer than this.
+  Duration ready_timeout = std::chrono::seconds(15);
+
+  CatalogLimits catalog;
+  /// No broker is used if the URL is empty.
+  NatsOptions nats;
+  SyncOptions sync;
+  /// Not used if the subject is empty.
+  DynamoOptions dynamo;
+  /// ZMQ endpoints at which engines announce themselves by their topic, and how to read those.
+  std::vector<std::string> bound_endpoints;
+  EngineOptions engine;
+  std::vector<std::string> peers;
+
+  SelectorOptions selector;
+  ProxyOptions proxy;
+  HealthOptions health;
+  /// Empty for none.
+  std::string decision_log;
+};
+
+class Service {
+ public:
+  /// Starts the feeds. Throws std::invalid_argument for bad options.
+  explicit Service(ServiceOptions options);
+  ~Service();
+
+  /// Starts to serve, and returns the port. Throws std::runtime_error if the address cannot be bound.
+  std::uint16_t listen();
+
+  /// Makes /ready fail, and goes on serving.
+  void announce_stop();
+  /// Stops accepting, and waits for the requests in flight. False if some had to be cut off.
+  bool drain(Duration timeout);
+
+  // These are thread-safe.
+  Registry& registry();
+  /// Shows a problem of the service as a whole until it is set again with an empty cause.
+  void set_problem(Problem problem);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace kvatlas

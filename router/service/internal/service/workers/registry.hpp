@@ -1,0 +1,75 @@
+// The workers that an operator has named, as opposed to those that announce themselves.
+//
+// It is thread-safe, but its changes wait for the feeds and free blocks, so keep them off the loops that serve
+// requests.
+#pragma once
+
+#include "base/request_error.hpp"
+#include "feeds/dynamo_feed.hpp"
+#include "feeds/nats_feed.hpp"
+#include "feeds/zmq_feed.hpp"
+#include "routing/fleet.hpp"
+#include "service/workers/worker_spec.hpp"
+
+namespace kvatlas {
+
+class Peers;
+
+/// A registration contradicts another, or the service's own settings.
+class RegistryConflict : public RequestError {
+ public:
+  explicit RegistryConflict(const std::string& text) : RequestError(409, text) {}
+};
+
+class Registry {
+ public:
+  enum class Origin : std::uint8_t { api, flag, file, dns };
+
+  /// Each must outlive the registry. The pointers may be null.
+  struct Parts {
+    Catalog& catalog;
+    Fleet& fleet;
+    ZmqFeed& zmq;
+    NatsFeed* nats;
+    DynamoFeed* dynamo;
+    Peers& peers;
+  };
+
+  /// Unless `models` is empty, workers of other models are refused.
+  Registry(const Parts& parts, std::vector<std::string> models) : parts_(parts), models_(std::move(models)) {}
+
+  /// Replaces a registration with the same key, and keeps its blocks if its events are read as before.
+  /// Throws std::invalid_argument, RegistryConflict or CatalogFull.
+  void add(const WorkerSpec& spec, Origin origin);
+
+  /// Removes the matching sources with their blocks, however they came. False if there were none.
+  bool remove(const WorkerFilter& filter);
+
+  /// Makes `specs` the registrations of this origin, leaving out other models. Returns why some could not be added.
+  std::vector<std::string> replace_all(Origin origin, const std::vector<WorkerSpec>& specs);
+
+  /// Call it about once a second. It gives a registration its source back after a publisher of that key has left, and
+  /// drops dead workers whose address another has taken.
+  void tidy();
+
+ private:
+  struct Entry {
+    WorkerSpec spec;
+    Origin origin;
+  };
+
+  bool serves(const std::string& model) const;
+  void check_block_size(const WorkerSpec& spec) const;
+  void add_locked(const WorkerSpec& spec, Origin origin);
+  void open_without_events(const WorkerSpec& spec);
+  void forget(const WorkerSpec& spec);
+  void close(CatalogSource& source);
+  void drop_superseded();
+
+  Parts parts_;
+  const std::vector<std::string> models_;
+  std::mutex mutex_;
+  std::map<SourceKey, Entry> entries_;
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,88 @@
+#include "service/config_file.hpp"
+
+#include <fmt/core.h>
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+
+namespace kvatlas {
+namespace {
+
+constexpr std::size_t max_config_bytes = 16 << 20;
+
+[[noreturn]] void refuse(const std::string& path, const toml::source_region& where, std::string_view why) {
+  throw std::invalid_argument(fmt::format("{}:{}: {}", path, where.begin.line, why));
+}
+
+std::string name_of(const toml::key& key) {
+  std::string name(key.str());
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
+std::string text_of(const toml::node& node, const std::string& name, const std::string& path) {
+  if (const auto* text = node.as_string()) return text->get();
+  if (const auto* number = node.as_integer()) return std::to_string(number->get());
+  if (const auto* number = node.as_floating_point()) return fmt::format("{}", number->get());
+  if (const auto* truth = node.as_boolean()) return truth->get() ? "true" : "false";
+  if (node.is_table()) {
+    refuse(path, node.source(),
+           fmt::format("[{}] is not expected: settings stand at the top of the file, and each "
+                       "entry of a list begins with [[two brackets]]",
+                       name));
+  }
+  refuse(path, node.source(), fmt::format("{} must be a text, a number, true, false or an array of those", name));
+}
+
+void add_value(ConfigTable& table, const toml::key& key, const toml::node& node, const std::string& path) {
+  const std::string name = name_of(key);
+  ConfigValue value{.is_integer = node.is_integer(), .line = node.source().begin.line};
+  if (const auto* array = node.as_array()) {
+    for (const toml::node& element : *array) value.texts.push_back(text_of(element, name, path));
+  } else {
+    value.texts.push_back(text_of(node, name, path));
+  }
+  if (!table.emplace(name, std::move(value)).second) refuse(path, node.source(), name + " is set twice");
+}
+
+}  // namespace
+
+std::string read_config_text(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string text;
+  std::array<char, 4096> chunk{};
+  while (file) {
+    file.read(chunk.data(), chunk.size());
+    text.append(chunk.data(), static_cast<std::size_t>(file.gcount()));
+    if (text.size() > max_config_bytes) throw std::invalid_argument(fmt::format("{} is larger than 16 MiB", path));
+  }
+  if (!file.eof()) throw std::invalid_argument(fmt::format("cannot read {}: {}", path, std::strerror(errno)));
+  return text;
+}
+
+ConfigFile parse_config(const std::string& text, const std::string& path) {
+  toml::table root;
+  try {
+    root = toml::parse(text);
+  } catch (const toml::parse_error& error) {
+    refuse(path, error.source(), error.description());
+  }
+  ConfigFile config;
+  for (const auto& [key, node] : root) {
+    if (!node.is_array_of_tables()) {
+      add_value(config.settings, key, node, path);
+      continue;
+    }
+    for (const toml::node& element : *node.as_array()) {
+      ConfigTable& table = config.tables[name_of(key)].emplace_back();
+      for (const auto& [inner_key, inner_node] : *element.as_table()) add_value(table, inner_key, inner_node, path);
+    }
+  }
+  return config;
+}
+
+}  // namespace kvatlas

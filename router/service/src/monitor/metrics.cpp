@@ -1,0 +1,211 @@
+#include "service/monitor/metrics.hpp"
+
+#include <prometheus/counter.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
+
+namespace kvatlas {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+Labels with(Labels labels, const char* name, std::string_view value) {
+  labels.push_back({name, std::string(value)});
+  return labels;
+}
+
+/// The samples of one scrape. They are made from a report each time, so a worker's series end with the worker.
+class Samples {
+ public:
+  /// A name that ends in _total is a counter.
+  void add(std::string_view name, const char* help, const Labels& labels, double value) {
+    prometheus::MetricFamily& family = families_[name];
+    const bool counter = name.ends_with("_total");
+    if (family.name.empty()) {
+      family = {"kvatlas_" + std::string(name), help,
+                counter ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge};
+    }
+    prometheus::ClientMetric& metric = family.metric.emplace_back();
+    metric.label = labels;
+    (counter ? metric.counter.value : metric.gauge.value) = value;
+  }
+
+  void move_to(std::vector<prometheus::MetricFamily>& all) {
+    for (auto& [name, family] : families_) all.push_back(std::move(family));
+  }
+
+ private:
+  std::map<std::string_view, prometheus::MetricFamily> families_;
+};
+
+void add_problems(Samples& out, const std::vector<Problem>& problems, const Labels& place) {
+  std::set<std::string_view> seen;
+  for (const Problem& problem : problems) {
+    if (!seen.insert(problem.code).second) continue;
+    out.add("problem", "A current problem; `kvatlas status` gives its cause and remedy",
+            with(with(place, "code", problem.code), "severity", problem.severity()), 1);
+  }
+}
+
+void add_feed(Samples& out, const SourceReport& source, const Labels& labels) {
+  const FeedStatus& status = source.status;
+  const SourceCounts& counts = source.counts;
+  for (const SyncState state : {SyncState::exact, SyncState::recovering, SyncState::partial, SyncState::trimmed}) {
+    out.add("worker_state", "1 for the worker's sync state", with(labels, "state", to_string(state)),
+            state == status.state);
+  }
+  for (std::size_t tier = 0; tier < tier_count; ++tier) {
+    const Labels of_tier = with(labels, "tier", tier_labels.at(tier));
+    out.add("worker_blocks", "Blocks that the worker holds", of_tier, counts.blocks.at(tier));
+    if (source.info.capacity_blocks.at(tier) == 0) continue;
+    out.add("worker_capacity_blocks", "Blocks that the worker can hold", of_tier, source.info.capacity_blocks.at(tier));
+  }
+  out.add("worker_orphan_blocks", "Blocks that wait for an unknown parent", labels, counts.orphan_blocks);
+  out.add("worker_stored_blocks_total", "Blocks stored", labels, counts.stored_blocks);
+  out.add("worker_removed_blocks_total", "Blocks removed", labels, counts.removed_blocks);
+  out.add("worker_trimmed_blocks_total", "Blocks forgotten at the memory limit", labels, counts.trimmed_blocks);
+  out.add("worker_refused_stores_total", "Stores that would give a block two places", labels, counts.refused_stores);
+  out.add("worker_batches_total", "Batches of events received", labels, status.batches);
+  out.add("worker_gaps_total", "Gaps in the sequence of batches", labels, status.gaps);
+  out.add("worker_restarts_total", "Restarts of the worker", labels, status.restarts);
+  out.add("worker_recoveries_total", "Snapshots and replays completed", labels, status.recoveries);
+  out.add("worker_failed_recoveries_total", "Snapshots and replays given up", labels, status.failed_recoveries);
+  out.add("worker_digest_mismatches_total", "Heartbeats that showed the index wrong", labels, status.digest_mismatches);
+  out.add("worker_undecodable_total", "Messages that could not be decoded", labels, status.undecodable);
+  for (const auto& [reason, count] : status.skipped) {
+    out.add("worker_skipped_events_total", "Events that could not be used", with(labels, "reason", reason), count);
+  }
+}
+
+void add_source(Samples& out, const SourceReport& source) {
+  const Member& member = *source.member;
+  const SourceKey& key = member.key();
+  const Labels labels{{"model", key.model},
+                      {"routing_group", key.routing_group},
+                      {"worker", key.worker},
+                      {"dp_rank", std::to_string(key.dp_rank)}};
+  add_feed(out, source, labels);
+  add_problems(out, source.problems, labels);
+  out.add("worker_in_service", "0 while the worker is unhealthy, drained or silent", labels,
+          member.in_service() && !source.status.silent);
+  out.add("worker_drained", "1 while the worker is drained", labels, member.drain.drained);
+  out.add("worker_active_requests", "Requests in flight, from all replicas", labels, source.load.requests);
+  out.add("worker_active_prefill_tokens", "Prompt tokens yet to be computed", labels, source.load.prefill_tokens);
+  out.add("worker_requests_total", "Requests that this replica routed there", labels, source.traffic.requests);
+  out.add("worker_prompt_tokens_total", "Their prompt tokens", labels, source.traffic.prompt_tokens);
+  out.add("worker_cached_tokens_total", "Their prompt tokens that hit", labels, source.traffic.cached_tokens);
+  for (std::size_t cause = 0; cause < miss_cause_count; ++cause) {
+    out.add("worker_missed_tokens_total", "Their prompt tokens that missed",
+            with(labels, "cause", to_string(static_cast<MissCause>(cause))), source.traffic.missed_tokens.at(cause));
+  }
+}
+
+void add_model(Samples& out, const std::string& model, const Traffic& traffic) {
+  const Labels labels{{"model", model}};
+  out.add("requests_total", "Routed requests that have ended", labels, traffic.requests);
+  out.add("text_requests_total", "Requests routed without tokens", labels, traffic.text_requests);
+  out.add("prompt_tokens_total", "Prompt tokens", labels, traffic.prompt_tokens);
+  out.add("cached_tokens_total", "Prompt tokens that hit", labels, traffic.cached_tokens);
+  for (std::size_t cause = 0; cause < miss_cause_count; ++cause) {
+    out.add("missed_tokens_total", "Prompt tokens that missed",
+            with(labels, "cause", to_string(static_cast<MissCause>(cause))), traffic.missed_tokens.at(cause));
+  }
+  out.add("predictions_total", "Predictions compared with the engine's report", labels, traffic.compared_requests);
+  out.add("exact_predictions_total", "Predictions equal to the engine's report", labels, traffic.exact_predictions);
+  out.add("overpredicted_tokens_total", "Tokens predicted to hit that missed", labels, traffic.overpredicted_tokens);
+  out.add("underpredicted_tokens_total", "Tokens predicted to miss that hit", labels, traffic.underpredicted_tokens);
+}
+
+void add_service(Samples& out, const Report& report) {
+  add_problems(out, report.problems, {});
+  out.add("ready", "1 while /ready answers 200", {}, report.ready);
+  out.add("workers", "Known workers, counting each rank", {}, report.sources.size());
+  out.add("other_replicas", "Replicas that share their load with this one", {}, report.other_replicas);
+  out.add("index_bytes", "The index's memory", {}, report.index_bytes);
+  out.add("index_limit_bytes", "The limit on the index's memory", {}, report.max_index_bytes);
+  out.add("history_bytes", "The routing history's memory", {}, report.selector.history_bytes);
+  out.add("reservations", "Requests whose load this replica holds", {}, report.selector.reservations);
+  out.add("expired_reservations_total", "Reservations that were abandoned", {}, report.selector.expired_reservations);
+  out.add("dropped_log_lines_total", "Lines lost from the decision log and the trace", {}, report.dropped_log_lines);
+  for (const BrokerReport& broker : report.brokers) {
+    const Labels labels = with({}, "feed", broker.feed);
+    out.add("broker_connected", "1 while the broker answers", labels, broker.connected);
+    const char* help = "Messages from the broker that were not used";
+    out.add("broker_unused_messages_total", help, with(labels, "reason", "undecodable"), broker.totals.undecodable);
+    out.add("broker_unused_messages_total", help, with(labels, "reason", "refused"), broker.totals.refused);
+    out.add("broker_unused_messages_total", help, with(labels, "reason", "late"), broker.totals.late);
+  }
+  const http::ServerStats& server = report.server;
+  out.add("http_connections", "Open client connections", {}, server.connections);
+  out.add("http_buffered_bytes", "Request bodies in memory", {}, server.buffered_bytes);
+  out.add("http_refused_connections_total", "Connections over the limit", {}, server.refused_connections);
+  out.add("http_refused_requests_total", "Requests that were malformed or over a limit", {}, server.refused_requests);
+  out.add("http_slow_clients_total", "Clients cut off as slow", {}, server.slow_clients);
+}
+
+void add_proxy(Samples& out, const ProxyStats& proxy) {
+  out.add("proxy_active_requests", "Requests in the proxy", {}, proxy.active_requests);
+  for (const auto& [status, count] : proxy.replies) {
+    out.add("proxy_requests_total", "Proxied requests that have ended; 499 is a client that left",
+            {{"status", std::to_string(status)}}, count);
+  }
+  out.add("proxy_retries_total", "Requests sent to another worker", {}, proxy.retries);
+  out.add("proxy_unserved_total", "Requests for which no worker was left", {}, proxy.unserved);
+  out.add("proxy_hang_ups_total", "Clients that left before the end", {}, proxy.hang_ups);
+  out.add("proxy_broken_replies_total", "Replies that a worker broke off", {}, proxy.broken_replies);
+  const TokenizerStats& tokenizer = proxy.tokenizer;
+  out.add("tokenizer_calls_total", "Calls to /tokenize", {}, tokenizer.calls);
+  out.add("tokenizer_failures_total", "Calls to /tokenize that failed", {}, tokenizer.failures);
+  out.add("tokenizer_fallbacks_total", "Requests left without tokens by a failure", {}, tokenizer.fallbacks);
+  out.add("tokenizer_breaker_open", "1 while a tokenizer is only probed", {}, tokenizer.breaker_open);
+}
+
+}  // namespace
+
+void RouteMeter::count(int status, Duration took) const {
+  replies_.at(status < 400 ? 0 : status < 500 ? 1 : 2)->Increment();
+  seconds_->Observe(std::chrono::duration<double>(took).count());
+}
+
+struct Metrics::Families {
+  prometheus::Registry registry;
+  prometheus::Family<prometheus::Counter>& replies =
+      prometheus::BuildCounter().Name("kvatlas_http_requests_total").Help("Requests to the API").Register(registry);
+  prometheus::Family<prometheus::Histogram>& seconds = prometheus::BuildHistogram()
+                                                           .Name("kvatlas_http_request_duration_seconds")
+                                                           .Help("From a whole request to its reply")
+                                                           .Register(registry);
+};
+
+Metrics::Metrics() : families_(std::make_unique<Families>()) {}
+Metrics::~Metrics() = default;
+
+RouteMeter Metrics::meter(const std::string& route) {
+  RouteMeter meter;
+  std::size_t next = 0;
+  for (const char* status : {"2xx", "4xx", "5xx"}) {
+    meter.replies_.at(next++) = &families_->replies.Add({{"route", route}, {"status", status}});
+  }
+  meter.seconds_ = &families_->seconds.Add(
+      {{"route", route}},
+      prometheus::Histogram::BucketBoundaries{0.000025, 0.0001, 0.00025, 0.001, 0.005, 0.025, 0.25, 2.5});
+  return meter;
+}
+
+std::string Metrics::render(const Report& report) const {
+  Samples samples;
+  add_service(samples, report);
+  add_proxy(samples, report.proxy);
+  std::map<std::string, Traffic> models = report.selector.models;
+  for (const SourceReport& source : report.sources) {
+    add_source(samples, source);
+    models.try_emplace(source.member->key().model);
+  }
+  for (const auto& [model, traffic] : models) add_model(samples, model, traffic);
+  std::vector<prometheus::MetricFamily> families = families_->registry.Collect();
+  samples.move_to(families);
+  return prometheus::TextSerializer().Serialize(families);
+}
+
+}  // namespace kvatlas

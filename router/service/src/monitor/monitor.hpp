@@ -1,0 +1,35 @@
+// Gathers and diagnoses reports, and logs each problem as it comes and goes. It is thread-safe.
+#pragma once
+
+#include "diagnosis.hpp"
+#include "routing/select/selector.hpp"
+
+namespace kvatlas {
+
+class Monitor {
+ public:
+  /// `complete` adds to a report what the fleet and the selector do not know. Both must outlive the monitor.
+  Monitor(Fleet& fleet, const Selector& selector, std::function<void(Report&)> complete)
+      : fleet_(fleet), selector_(selector), complete_(std::move(complete)) {}
+
+  Report report();
+
+  /// Call it about once a second. It logs, and tells the fleet whose feeds are cut.
+  void watch();
+
+ private:
+  /// A problem's place and code.
+  using Topic = std::pair<std::string, std::string_view>;
+
+  Fleet& fleet_;
+  const Selector& selector_;
+  const std::function<void(Report&)> complete_;
+
+  std::mutex diagnosis_mutex_;
+  Diagnosis diagnosis_;
+  std::mutex log_mutex_;
+  /// How many looks in a row have found each problem.
+  std::map<Topic, unsigned> looks_;
+};
+
+}  // namespace kvatlas

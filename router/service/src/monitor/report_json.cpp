@@ -1,0 +1,236 @@
+#include "report_json.hpp"
+
+#include <algorithm>
+
+#include "api/json_shapes.hpp"
+
+namespace kvatlas::api {
+namespace {
+
+using Ranks = std::span<const SourceReport>;
+
+double seconds(Duration duration) { return static_cast<double>(duration / std::chrono::milliseconds(1)) / 1000; }
+
+Json age_json(const std::optional<Time>& time, Time now) {
+  return time ? Json(seconds(std::max(now - *time, {}))) : Json();
+}
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+Json tiers_json(const std::array<std::uint64_t, tier_count>& blocks) {
+  Json json;
+  for (std::size_t tier = 0; tier < tier_count; ++tier) json[std::string(tier_labels.at(tier))] = blocks.at(tier);
+  return json;
+}
+
+Json traffic_json(const Traffic& traffic) {
+  Json json;
+  json["requests"] = traffic.requests;
+  json["text_requests"] = traffic.text_requests;
+  json["prompt_tokens"] = traffic.prompt_tokens;
+  json["cached_tokens"] = traffic.cached_tokens;
+  json["hit_rate"] = traffic.hit_rate();
+  for (std::size_t cause = 0; cause < miss_cause_count; ++cause) {
+    json["missed_tokens"][std::string(to_string(static_cast<MissCause>(cause)))] = traffic.missed_tokens.at(cause);
+  }
+  const auto main_cause = main_miss_cause(traffic);
+  json["main_miss_cause"] = main_cause ? Json(to_string(*main_cause)) : Json();
+  json["compared_requests"] = traffic.compared_requests;
+  json["exact_predictions"] = traffic.exact_predictions;
+  json["overpredicted_tokens"] = traffic.overpredicted_tokens;
+  json["underpredicted_tokens"] = traffic.underpredicted_tokens;
+  json["accuracy"] = traffic.compared_requests > 0 ? Json(traffic.accuracy()) : Json();
+  return json;
+}
+
+Json problem_json(const Problem& problem) {
+  Json json;
+  json["code"] = problem.code;
+  json["severity"] = problem.severity();
+  json["cause"] = problem.cause;
+  json["remedy"] = problem.remedy;
+  return json;
+}
+
+/// The feed's own last error, or else the first warning.
+std::string last_error(const SourceReport& source) {
+  if (!source.status.last_error.empty()) return source.status.last_error;
+  const auto warning = std::ranges::find(source.problems, false, &Problem::notice);
+  return warning == source.problems.end() ? "" : warning->cause;
+}
+
+void put_events(Json& json, const SourceReport& source) {
+  const FeedStatus& status = source.status;
+  json["batches"] = status.batches;
+  json["stored_blocks"] = source.counts.stored_blocks;
+  json["removed_blocks"] = source.counts.removed_blocks;
+  json["trimmed_blocks"] = source.counts.trimmed_blocks;
+  json["refused_stores"] = source.counts.refused_stores;
+  json["gaps"] = status.gaps;
+  json["restarts"] = status.restarts;
+  json["recoveries"] = status.recoveries;
+  json["failed_recoveries"] = status.failed_recoveries;
+  json["digest_mismatches"] = status.digest_mismatches;
+  json["undecodable"] = status.undecodable;
+  json["skipped"] = Json::object();
+  for (const auto& [reason, count] : status.skipped) json["skipped"][reason] = count;
+}
+
+Json rank_json(const SourceReport& source, Time now) {
+  constexpr std::array health_names{"unchecked", "passing", "failing"};
+  const Member& member = *source.member;
+  Json json;
+  json["dp_rank"] = member.key().dp_rank;
+  json["state"] = to_string(source.status.state);
+  json["block_size"] = source.info.block_size;
+  json["blocks"] = tiers_json(source.counts.blocks);
+  json["capacity_blocks"] = tiers_json(source.info.capacity_blocks);
+  json["orphan_blocks"] = source.counts.orphan_blocks;
+  json["last_error"] = text_or_null(last_error(source));
+  json["last_heard_s"] = age_json(source.status.last_heard, now);
+  json["last_event_s"] = age_json(source.status.last_event, now);
+  json["connected"] = source.status.connected;
+  json["silent"] = source.status.silent;
+  json["url"] = text_or_null(member.url);
+  json["health"] = health_names.at(static_cast<std::size_t>(member.health));
+  json["drained"] = member.drain.drained;
+  json["in_service"] = member.in_service() && !source.status.silent;
+  put_load(json, source.load);
+  put_events(json, source);
+  json["traffic"] = traffic_json(source.traffic);
+  json["problems"] = Json::array();
+  for (const Problem& problem : source.problems) json["problems"].push_back(problem_json(problem));
+  return json;
+}
+
+/// The fields by which Dynamo's clients follow a registration.
+void put_listeners(Json& json, Ranks ranks) {
+  json["endpoints"] = Json::object();
+  json["listeners"] = Json::object();
+  json["status"] = "active";
+  for (const SourceReport& source : ranks) {
+    const bool pending = !source.status.connected && source.member->source->feed() != FeedKind::none;
+    if (pending) json["status"] = "pending";
+    if (source.address.endpoint.empty()) continue;
+    const std::string rank = std::to_string(source.member->key().dp_rank);
+    json["endpoints"][rank] = source.address.endpoint;
+    Json& listener = json["listeners"][rank];
+    listener["endpoint"] = source.address.endpoint;
+    listener["status"] = pending ? "pending" : "active";
+    if (!source.status.last_error.empty()) listener["last_error"] = source.status.last_error;
+  }
+}
+
+Json worker_json(Ranks ranks, Time now) {
+  const Member& first = *ranks.front().member;
+  Json json;
+  json["instance_id"] = json["worker_id"] = worker_id_json(first);
+  json["model_name"] = first.key().model;
+  json["routing_group"] = first.key().routing_group;
+  json["source"] = to_string(first.source->feed());
+  json["block_size"] = ranks.front().info.block_size;
+  json["url"] = text_or_null(first.url);
+  json["adapters"] = first.adapters ? Json(*first.adapters) : Json();
+  json["healthy"] = std::ranges::none_of(ranks, [](const SourceReport& rank) {
+    return rank.member->health == Health::failing || rank.member->awaits_check;
+  });
+  json["drained"] = std::ranges::all_of(ranks, [](const SourceReport& rank) { return rank.member->drain.drained; });
+  put_listeners(json, ranks);
+  for (const SourceReport& source : ranks) json["ranks"].push_back(rank_json(source, now));
+  return json;
+}
+
+Json worker_list(const Report& report, const std::function<bool(const SourceKey&)>& wanted) {
+  Json workers = Json::array();
+  for (auto first = report.sources.begin(); first != report.sources.end();) {
+    const SourceKey& key = first->member->key();
+    const auto end = std::find_if(first, report.sources.end(), [&](const SourceReport& source) {
+      const SourceKey& other = source.member->key();
+      return other.worker != key.worker || other.model != key.model || other.routing_group != key.routing_group;
+    });
+    if (wanted(key)) workers.push_back(worker_json({first, end}, report.now));
+    first = end;
+  }
+  return workers;
+}
+
+Json problem_list(const Report& report) {
+  Json problems = Json::array();
+  for (const bool notices : {false, true}) {
+    for (const Problem& problem : report.problems) {
+      if (problem.notice == notices) problems.push_back(problem_json(problem));
+    }
+    for (const SourceReport& source : report.sources) {
+      for (const Problem& problem : source.problems) {
+        if (problem.notice == notices) put_source(problems.emplace_back(problem_json(problem)), *source.member);
+      }
+    }
+  }
+  return problems;
+}
+
+Json decision_list(const Report& report, const Selector& selector) {
+  Json decisions = Json::array();
+  const auto& members = report.view->members;
+  for (const RecentDecision& recent : selector.recent_decisions()) {
+    Json& json = decisions.emplace_back();
+    const auto member = std::ranges::lower_bound(members, recent.source, {}, &Member::key);
+    const bool present = member != members.end() && (*member)->key() == recent.source;
+    json["worker_id"] = present ? worker_id_json(**member) : Json(recent.source.worker);
+    json["dp_rank"] = recent.source.dp_rank;
+    json["model_name"] = recent.source.model;
+    json["age_s"] = age_json(recent.time, report.now);
+    json["request_id"] = recent.request_id;
+    json["text_only"] = recent.text_only;
+    json["reported_cached_tokens"] = recent.reported_cached_tokens ? Json(*recent.reported_cached_tokens) : Json();
+    put_decision(json, recent.decision);
+    put_load(json, recent.load);
+  }
+  return decisions;
+}
+
+Json timeline(const Report& report, const Selector& selector) {
+  Json samples = Json::array();
+  for (const TrafficSample& sample : selector.timeline()) {
+    samples.emplace_back(traffic_json(sample.total))["age_s"] = age_json(sample.time, report.now);
+  }
+  return samples;
+}
+
+}  // namespace
+
+std::string workers_json(const Report& report, const std::function<bool(const SourceKey&)>& wanted) {
+  return to_text(worker_list(report, wanted));
+}
+
+std::string status_json(const Report& report, const Selector& selector) {
+  Json json;
+  json["ready"] = report.ready;
+  json["uptime_s"] = seconds(report.uptime);
+  json["policy"] = to_string(report.policy);
+  json["index_bytes"] = report.index_bytes;
+  json["max_index_bytes"] = report.max_index_bytes;
+  json["other_replicas"] = report.other_replicas;
+  json["reservations"] = report.selector.reservations;
+  json["brokers"] = Json::array();
+  for (const BrokerReport& broker : report.brokers) {
+    Json& entry = json["brokers"].emplace_back();
+    entry["feed"] = broker.feed;
+    entry["url"] = broker.url;
+    entry["connected"] = broker.connected;
+  }
+  json["tokenizer"]["failing"] = report.proxy.tokenizer.failing;
+  json["tokenizer"]["fallbacks"] = report.proxy.tokenizer.fallbacks;
+  json["tokenizer"]["untokenizable"] = report.proxy.tokenizer.untokenizable;
+  json["workers"] = worker_list(report, [](const SourceKey&) { return true; });
+  json["problems"] = problem_list(report);
+  json["traffic"] = traffic_json(report.selector.total);
+  json["recent_traffic"] = traffic_json(report.recent);
+  json["models"] = Json::object();
+  for (const auto& [model, traffic] : report.selector.models) json["models"][model] = traffic_json(traffic);
+  json["decisions"] = decision_list(report, selector);
+  json["timeline"] = timeline(report, selector);
+  return to_text(json);
+}
+
+}  // namespace kvatlas::api

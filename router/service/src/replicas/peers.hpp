@@ -1,0 +1,48 @@
+// Sibling replicas that are known by URL. They are what replicas without a broker have of each other: a source of
+// checkpoints for engines that are read over ZMQ, and a place to pass drain orders on to.
+//
+// It is thread-safe, and talks to the siblings on a thread of its own.
+#pragma once
+
+#include "feeds/zmq_feed.hpp"
+#include "net/client.hpp"
+
+namespace kvatlas {
+
+class Peers {
+ public:
+  /// `feed` must outlive it. `token` is sent to the siblings unless it is empty.
+  Peers(ZmqFeed& feed, const std::string& token, http::ClientOptions client);
+  ~Peers();
+
+  /// Throws std::invalid_argument for a bad URL, or beyond 64 peers.
+  void add(const std::string& url);
+  bool remove(const std::string& url);
+  std::vector<std::string> urls() const;
+
+  /// Asks each sibling in turn for this source's checkpoint, and hands the outcome to the feed.
+  void start_from_sibling(const SourceKey& key);
+  /// Whether any of those is still under way.
+  bool starting() const { return starting_ > 0; }
+
+  /// Posts `body` to every sibling, and logs those that do not take it.
+  void pass_on(std::string target, std::string body);
+
+ private:
+  std::optional<http::Reply> ask(const std::string& url, http::ClientRequest request);
+  bool restore_from(const std::string& url, const SourceKey& key);
+
+  ZmqFeed& feed_;
+  const std::string authorization_;
+  std::atomic<std::size_t> starting_{0};
+  std::atomic<bool> stopping_{false};
+  mutable std::mutex mutex_;
+  std::vector<std::string> urls_;
+
+  // These belong to the thread.
+  http::BlockingClient client_;
+  std::map<std::string, Time> failed_at_;
+  http::LoopPool thread_{1};
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,137 @@
+#include "service/serve.hpp"
+
+#include <fmt/core.h>
+#include <sys/resource.h>
+
+#include "base/log.hpp"
+#include "base/stop_signal.hpp"
+#include "workers/dns_discovery.hpp"
+#include "workers/worker_lists.hpp"
+
+namespace kvatlas {
+namespace {
+
+constexpr std::chrono::milliseconds look_every{200};
+
+/// A stream takes two descriptors and a ZMQ worker about seven, far beyond the usual soft limit of 1,024.
+void allow_all_descriptors() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+/// Throws std::invalid_argument for the first that could not be added, after adding the others.
+void replace_workers(Service& service, Registry::Origin origin, const std::vector<WorkerSpec>& specs) {
+  const std::vector<std::string> errors = service.registry().replace_all(origin, specs);
+  if (errors.empty()) return;
+  throw std::invalid_argument(errors.front() +
+                              (errors.size() > 1 ? fmt::format(" (and {} more)", errors.size() - 1) : ""));
+}
+
+/// Keeps the service's workers in step with the configuration file. It compares the text, which holds however the
+/// file is replaced, also through a symbolic link as Kubernetes does it.
+class WorkerFile {
+ public:
+  /// Throws std::invalid_argument if the file is bad from the start.
+  WorkerFile(Service& service, std::string path, WorkerSpec defaults)
+      : service_(service), path_(std::move(path)), defaults_(std::move(defaults)), seen_(read_config_text(path_)) {
+    settings_ = settings_of(parse_config(seen_, path_));
+    apply();
+  }
+
+  void look() {
+    Problem problem{"bad_config", "", "The workers are as the last good file had them. Mend the file"};
+    try {
+      std::string text = read_config_text(path_);
+      // A file that is being written would lose workers and their blocks, so a text must stand for two looks.
+      if (text != seen_) {
+        seen_ = std::move(text);
+        return;
+      }
+      if (seen_ != applied_) {
+        apply();
+        log::info("reloaded the workers of {}", path_);
+      }
+    } catch (const std::invalid_argument& error) {
+      problem.cause = error.what();
+    }
+    service_.set_problem(std::move(problem));
+  }
+
+ private:
+  using Settings = std::map<std::string, std::vector<std::string>>;
+
+  static Settings settings_of(const ConfigFile& config) {
+    Settings settings;
+    for (const auto& [name, value] : config.settings) {
+      if (!value.texts.empty()) settings[name] = value.texts;
+    }
+    return settings;
+  }
+
+  void apply() {
+    const ConfigFile config = parse_config(seen_, path_);
+    for (const auto& [name, tables] : config.tables) {
+      if (name != "workers") throw std::invalid_argument(fmt::format("{}: [[{}]] should be [[workers]]", path_, name));
+    }
+    const std::vector<WorkerSpec> specs = workers_from_config(config, path_, defaults_);
+    applied_.reset();
+    replace_workers(service_, Registry::Origin::file, specs);
+    applied_ = seen_;
+    const bool stale = settings_of(config) != settings_;
+    service_.set_problem({"restart_needed", stale ? fmt::format("settings in {} have changed", path_) : "",
+                          "Only [[workers]] are reloaded. Restart the service for the rest"});
+  }
+
+  Service& service_;
+  const std::string path_;
+  const WorkerSpec defaults_;
+  std::string seen_;
+  std::optional<std::string> applied_;
+  Settings settings_;
+};
+
+std::unique_ptr<DnsDiscovery> start_discovery(Service& service, const DiscoveryOptions& options,
+                                              const WorkerSpec& defaults) {
+  if (options.url.empty()) return nullptr;
+  const auto listener = [&service, options, defaults](const std::vector<std::string>& addresses) {
+    const auto errors =
+        service.registry().replace_all(Registry::Origin::dns, workers_at_addresses(addresses, options, defaults));
+    service.set_problem({"discovered_worker_refused", errors.empty() ? "" : errors.front(),
+                         "Check the --discover flags and the limits"});
+  };
+  return std::make_unique<DnsDiscovery>(Url::parse(options.url).address.host, options.interval, listener);
+}
+
+}  // namespace
+
+int serve(ServeOptions options) {
+  catch_stop_signals();
+  allow_all_descriptors();
+  settle(options);
+  const WorkerSpec defaults{.key = {options.model, options.routing_group}, .engine = options.service.engine};
+  const std::vector<WorkerSpec> from_flags = workers_from_flags(options.workers, defaults);
+
+  Service service(options.service);
+  replace_workers(service, Registry::Origin::flag, from_flags);
+  std::optional<WorkerFile> file;
+  if (!options.config_path.empty()) file.emplace(service, options.config_path, defaults);
+  const auto discovery = start_discovery(service, options.discovery, defaults);
+  const HostPort address{options.service.server.listen.host, service.listen()};
+  log::info("serving on http://{}", address.text());
+
+  while (!wait_for_stop(look_every)) {
+    if (file) file->look();
+    if (discovery) service.set_problem({"discovery_failed", discovery->problem(), "Check the name in --discover"});
+  }
+
+  log::info("stopping");
+  service.announce_stop();
+  std::this_thread::sleep_for(options.stop_delay);
+  if (!service.drain(options.drain_timeout))
+    log::warn("requests were still in flight at --drain-timeout, and are cut off");
+  return 0;
+}
+
+}  // namespace kvatlas

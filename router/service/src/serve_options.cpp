@@ -1,0 +1,55 @@
+#include "service/serve_options.hpp"
+
+#include <fmt/core.h>
+
+#include "net/socket.hpp"
+#include "routing/select/traffic_trace.hpp"
+
+namespace kvatlas {
+namespace {
+
+void require(bool holds, const char* text) {
+  if (!holds) throw std::invalid_argument(text);
+}
+
+}  // namespace
+
+void settle(ServeOptions& options) {
+  ServiceOptions& service = options.service;
+  service.server.listen = HostPort::parse(options.listen);
+  if (service.access.token.empty() && !options.allow_unauthenticated &&
+      !http::is_loopback(service.server.listen.host)) {
+    throw std::invalid_argument(
+        fmt::format("{} is not a loopback address, and whoever reaches it could register workers and read the index; "
+                    "set KVATLAS_TOKEN or --token-file, or pass --allow-unauthenticated",
+                    options.listen));
+  }
+  require(!service.access.guard_queries || !service.access.token.empty(),
+          "--guard-queries needs KVATLAS_TOKEN or --token-file");
+  require(service.sync.forget_after >= service.sync.silent_after,
+          "--forget-after must not be shorter than --silent-after");
+  require(options.workers.empty() || !options.model.empty(), "--workers needs --model");
+  require(options.discovery.url.empty() || !options.model.empty(), "--discover needs --model");
+  const DiscoveryOptions& discovery = options.discovery;
+  require(discovery.replay_port == 0 || discovery.events_port != 0,
+          "--discover-replay-port needs --discover-events-port");
+  if (!service.dynamo.subject.empty()) {
+    require(!service.nats.url.empty(), "--dynamo-subject needs --nats");
+    require(!options.model.empty() && service.engine.block_size != 0,
+            "--dynamo-subject needs --model and --block-size, because Dynamo's events carry neither");
+  }
+
+  service.engine.kind = parse_engine_kind(options.engine);
+  service.dynamo.model = options.model;
+  service.dynamo.routing_group = options.routing_group;
+  service.dynamo.block_size = service.engine.block_size;
+  service.selector.policy = parse_policy(options.policy);
+  service.proxy.tokenize = !options.no_tokenize;
+  if (service.access.guard_queries) service.proxy.query_token = service.access.token;
+  service.health.engines = service.proxy.engines;
+  service.proxy.frozen_timeout = 6 * service.health.timeout;
+  if (!options.trace_out.empty())
+    service.selector.trace = std::make_shared<TrafficTrace>(options.trace_out, options.trace_key);
+}
+
+}  // namespace kvatlas

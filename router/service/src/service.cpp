@@ -1,0 +1,248 @@
+#include "service/service.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <random>
+
+#include "api/json_shapes.hpp"
+#include "api/routes.hpp"
+#include "base/log.hpp"
+#include "line_log.hpp"
+#include "monitor/monitor.hpp"
+#include "proxy/proxy.hpp"
+#include "replicas/peers.hpp"
+#include "replicas/replica_link.hpp"
+#include "routing/select/traffic_trace.hpp"
+#include "service/monitor/metrics.hpp"
+
+namespace kvatlas {
+namespace {
+
+constexpr Duration upkeep_every = std::chrono::milliseconds(500);
+
+Time now() { return Clock::now(); }
+
+template <typename T, typename... Arguments>
+std::unique_ptr<T> make_if(bool wanted, Arguments&&... arguments) {
+  return wanted ? std::make_unique<T>(std::forward<Arguments>(arguments)...) : nullptr;
+}
+
+}  // namespace
+
+/// The members stand in the order in which they need each other.
+class Service::Impl {
+ public:
+  explicit Impl(ServiceOptions options) : options_(std::move(options)) {
+    for (const std::string& url : options_.peers) peers_.add(url);
+    for (const std::string& endpoint : options_.bound_endpoints) zmq_.listen(endpoint, options_.engine);
+    api::add_index_routes(routes_, backend_);
+    api::add_selection_routes(routes_, backend_);
+    api::add_worker_routes(routes_, backend_);
+    api::add_report_routes(routes_, backend_);
+    routes_.add("POST", "/reopen_logs", api::Access::guarded, [this](const api::Call& call) {
+      call.answer_from(chores_[0], [this] {
+        if (decision_log_) decision_log_->reopen();
+        return api::Answer{};
+      });
+    });
+  }
+
+  ~Impl() {
+    // Work that is under way passes back and forth between the pools, so each is emptied while the other still runs.
+    stop_upkeep();
+    server_.reset();
+    for (http::LoopPool* pool : {&chores_, &loops_}) {
+      for (std::size_t i = 0; i < pool->size(); ++i) pool->run_on(i, [] {});
+    }
+  }
+
+  std::uint16_t listen() {
+    http::ServerOptions server = options_.server;
+    server.screen = [this](http::Exchange& exchange) {
+      proxy_.serves(exchange.request().path) ? proxy_.screen(exchange) : routes_.screen(exchange);
+    };
+    // Held until the pointer is set, since the first request may already want the server's figures.
+    const std::lock_guard lock(mutex_);
+    server_ =
+        std::make_unique<http::Server>(loops_, std::move(server), [this](const auto& exchange) { handle(exchange); });
+    listening_ = true;
+    chores_[0].post([this] { keep_up(); });
+    return server_->port();
+  }
+
+  void announce_stop() { stopping_ = true; }
+  bool drain(Duration timeout) { return server_->drain(timeout); }
+  Registry& registry() { return registry_; }
+
+  void set_problem(Problem problem) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(problems_, [&](const Problem& other) { return other.code == problem.code; });
+    if (!problem.cause.empty()) problems_.push_back(std::move(problem));
+  }
+
+ private:
+  void handle(const std::shared_ptr<http::Exchange>& exchange) {
+    if (proxy_.serves(exchange->request().path)) {
+      proxy_.handle(exchange);
+    } else if (!routes_.handle(exchange)) {
+      exchange->reply_error(404, "there is no such route; /openapi.json lists them");
+    }
+  }
+
+  SelectorOptions selector_options() const {
+    SelectorOptions options = options_.selector;
+    options.seed = identity_;
+    return options;
+  }
+
+  DispatcherOptions dispatcher_options() {
+    DispatcherOptions options{.max_tokens = options_.max_tokens, .unknown_models = &unknown_models_};
+    if (decision_log_) {
+      options.on_choice = [this](const Query& query, const Choice& choice) {
+        decision_log_->write(api::decision_log_line(query, choice));
+      };
+    }
+    return options;
+  }
+
+  bool first_sync_done() const {
+    const auto replaying = [](const Member* member) {
+      return member->source->feed() == FeedKind::zmq && member->source->vitals().state == SyncState::recovering;
+    };
+    return (!nats_ || nats_->status().first_sync_done) && (!dynamo_ || dynamo_->status().subscribed) &&
+           !peers_.starting() && std::ranges::none_of(fleet_.view()->members, replaying);
+  }
+
+  std::string_view unready() {
+    if (stopping_) return "the service is stopping";
+    if (!synced_ && (now() - started_ >= options_.ready_timeout || first_sync_done())) synced_ = true;
+    return synced_ ? "" : "the first sync with the workers is under way";
+  }
+
+  void keep_up() {
+    upkeep_.start(upkeep_every, [this] { keep_up(); });
+    registry_.tidy();
+    // Also when nothing has changed: a request that chose a source just before it left may have booked on it since.
+    std::vector<SourceId> sources;
+    for (const auto& source : catalog_.sources()) sources.push_back(source->id());
+    selector_.keep_only(sources);
+    selector_.tick(now());
+    monitor_.watch();
+  }
+
+  void stop_upkeep() {
+    chores_.run_on(0, [this] { upkeep_.cancel(); });
+    const std::lock_guard lock(mutex_);
+    listening_ = false;
+  }
+
+  void report_brokers(Report& report) const {
+    const std::string url = without_secrets(options_.nats.url);
+    if (nats_) {
+      NatsFeed::Status status = nats_->status();
+      const ReplicaLink::Status link = replicas_->status();
+      report.other_replicas = link.other_replicas;
+      status.totals.undecodable += link.undecodable;
+      if (status.totals.last_error.empty()) status.totals.last_error = link.last_error;
+      report.brokers.push_back({to_string(FeedKind::nats), url, status.connected, status.last_error, status.totals});
+    }
+    if (dynamo_) {
+      const DynamoFeed::Status status = dynamo_->status();
+      report.brokers.push_back({to_string(FeedKind::dynamo), url, status.connected, status.last_error, status.totals});
+    }
+  }
+
+  void report_addresses(Report& report) const {
+    const std::vector<ZmqWorker> workers = zmq_.workers();
+    for (SourceReport& source : report.sources) {
+      if (source.member->source->feed() != FeedKind::zmq) continue;
+      const SourceKey& key = source.member->key();
+      auto worker = std::ranges::lower_bound(workers, key, {}, &ZmqWorker::key);
+      if (worker == workers.end() || worker->key != key) {
+        // Its batches name another rank than it was registered with.
+        worker =
+            std::ranges::lower_bound(workers, SourceKey{key.model, key.routing_group, key.worker}, {}, &ZmqWorker::key);
+      }
+      if (worker != workers.end() && worker->key.worker == key.worker) source.address = worker->address;
+    }
+  }
+
+  void complete(Report& report) {
+    report.uptime = report.now - started_;
+    report.ready = unready().empty();
+    report.unknown_models = unknown_models_.recent();
+    report.proxy = proxy_.stats();
+    report.dropped_log_lines = (decision_log_ ? decision_log_->dropped() : 0) +
+                               (options_.selector.trace ? options_.selector.trace->dropped() : 0);
+    report_brokers(report);
+    report_addresses(report);
+    const std::lock_guard lock(mutex_);
+    report.problems = problems_;
+    if (listening_) report.server = server_->stats();
+  }
+
+  const ServiceOptions options_;
+  const Time started_ = now();
+  const std::uint64_t identity_ = std::uint64_t{std::random_device()()} << 32 | std::random_device()();
+  std::atomic<bool> synced_{false};
+  std::atomic<bool> stopping_{false};
+  std::mutex mutex_;
+  std::vector<Problem> problems_;
+  bool listening_ = false;
+
+  Catalog catalog_{options_.catalog};
+  Fleet fleet_{catalog_};
+  Selector selector_{selector_options()};
+  UnknownModels unknown_models_;
+  std::unique_ptr<LineLog> decision_log_ = make_if<LineLog>(!options_.decision_log.empty(), options_.decision_log);
+  Dispatcher dispatcher_{fleet_, selector_, dispatcher_options()};
+
+  ZmqFeed zmq_{catalog_};
+  std::unique_ptr<NatsFeed> nats_ =
+      make_if<NatsFeed>(!options_.nats.url.empty(), catalog_, options_.nats, options_.sync);
+  std::unique_ptr<DynamoFeed> dynamo_ =
+      make_if<DynamoFeed>(!options_.dynamo.subject.empty(), catalog_, options_.nats, options_.dynamo);
+  std::unique_ptr<ReplicaLink> replicas_ =
+      make_if<ReplicaLink>(nats_ != nullptr, fleet_, selector_, options_.nats, fmt::format("{:016x}", identity_));
+  Peers peers_{zmq_, options_.access.token, options_.proxy.engines.client};
+  Registry registry_{{catalog_, fleet_, zmq_, nats_.get(), dynamo_.get(), peers_}, options_.sync.models};
+
+  Metrics metrics_;
+  Monitor monitor_{fleet_, selector_, [this](Report& report) { complete(report); }};
+  http::LoopPool loops_{options_.threads};
+  Proxy proxy_{loops_, options_.proxy, dispatcher_};
+  /// The first is for changes and upkeep, the second for listings.
+  http::LoopPool chores_{2};
+  HealthChecker health_{loops_, options_.health, fleet_};
+  http::Timer upkeep_{chores_[0]};
+
+  api::Backend backend_{fleet_,
+                        selector_,
+                        dispatcher_,
+                        registry_,
+                        peers_,
+                        zmq_,
+                        proxy_,
+                        monitor_,
+                        metrics_,
+                        {options_.max_tokens, &unknown_models_},
+                        [this] { return unready(); },
+                        chores_[0],
+                        chores_[1]};
+  api::RouteTable routes_{
+      [this](const std::string& route) { return std::bind_front(&RouteMeter::count, metrics_.meter(route)); },
+      options_.access};
+  std::unique_ptr<http::Server> server_;
+};
+
+Service::Service(ServiceOptions options) : impl_(std::make_unique<Impl>(std::move(options))) {}
+Service::~Service() = default;
+
+std::uint16_t Service::listen() { return impl_->listen(); }
+void Service::announce_stop() { impl_->announce_stop(); }
+bool Service::drain(Duration timeout) { return impl_->drain(timeout); }
+Registry& Service::registry() { return impl_->registry(); }
+void Service::set_problem(Problem problem) { impl_->set_problem(std::move(problem)); }
+
+}  // namespace kvatlas

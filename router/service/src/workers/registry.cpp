@@ -1,0 +1,165 @@
+#include "service/workers/registry.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/log.hpp"
+#include "replicas/peers.hpp"
+
+namespace kvatlas {
+
+bool Registry::serves(const std::string& model) const {
+  return models_.empty() || std::ranges::count(models_, model) > 0;
+}
+
+void Registry::add(const WorkerSpec& spec, Origin origin) {
+  validate(spec);
+  if (!serves(spec.key.model)) {
+    throw RegistryConflict(fmt::format("this replica does not serve model \"{}\" (--models)", spec.key.model));
+  }
+  const std::lock_guard lock(mutex_);
+  if (origin == Origin::api) check_block_size(spec);
+  add_locked(spec, origin);
+}
+
+void Registry::check_block_size(const WorkerSpec& spec) const {
+  if (spec.engine.block_size == 0) return;
+  const SourceKey& key = spec.key;
+  for (auto next = entries_.lower_bound({key.model, key.routing_group}); next != entries_.end(); ++next) {
+    const WorkerSpec& other = next->second.spec;
+    if (other.key.model != key.model || other.key.routing_group != key.routing_group) return;
+    if (other.key.worker == key.worker || other.engine.block_size == 0) continue;
+    if (other.engine.block_size == spec.engine.block_size) return;
+    throw RegistryConflict(
+        fmt::format("block_size is {}, but {} is registered with {}; if they do differ, leave block_size out and it is "
+                    "learnt from the events",
+                    spec.engine.block_size, describe(other.key), other.engine.block_size));
+  }
+}
+
+void Registry::add_locked(const WorkerSpec& spec, Origin origin) {
+  const auto found = entries_.find(spec.key);
+  const WorkerSpec* before = found == entries_.end() ? nullptr : &found->second.spec;
+  if (before != nullptr && *before == spec) {
+    found->second.origin = origin;
+    return;
+  }
+  if (spec.events.endpoint.empty()) {
+    if (before != nullptr && !before->events.endpoint.empty()) parts_.zmq.remove(spec.key);
+    open_without_events(spec);
+    if (parts_.nats != nullptr) parts_.nats->readmit(spec.key);
+    if (parts_.dynamo != nullptr) parts_.dynamo->readmit(spec.key);
+  } else {
+    const bool afresh = before == nullptr || before->events != spec.events || before->engine != spec.engine;
+    const bool ask_peers = afresh && !parts_.peers.urls().empty();
+    try {
+      parts_.zmq.add({spec.key, spec.events, spec.engine, spec.url}, ask_peers);
+    } catch (const std::runtime_error& error) {
+      throw RegistryConflict(error.what());
+    }
+    if (ask_peers) parts_.peers.start_from_sibling(spec.key);
+  }
+  parts_.fleet.list(spec.key, {spec.integer_id, spec.url, spec.adapters});
+  entries_.insert_or_assign(spec.key, Entry{spec, origin});
+  log::info("registered {}", describe(spec.key));
+}
+
+void Registry::open_without_events(const WorkerSpec& spec) {
+  auto source = parts_.catalog.find(spec.key);
+  if (!source) source = parts_.catalog.open(spec.key, FeedKind::none);
+  if (source->feed() == FeedKind::none) source->set_info({.block_size = spec.engine.block_size, .url = spec.url});
+}
+
+void Registry::forget(const WorkerSpec& spec) {
+  if (!spec.events.endpoint.empty()) parts_.zmq.remove(spec.key);
+  const auto source = parts_.catalog.find(spec.key);
+  if (source && source->feed() == FeedKind::none) parts_.catalog.close(*source);
+  parts_.fleet.unlist(spec.key);
+  log::info("unregistered {}", describe(spec.key));
+}
+
+void Registry::close(CatalogSource& source) {
+  if (source.feed() == FeedKind::nats && parts_.nats != nullptr) parts_.nats->remove(source.key());
+  if (source.feed() == FeedKind::dynamo && parts_.dynamo != nullptr) parts_.dynamo->remove(source.key());
+  if (source.feed() == FeedKind::zmq) parts_.zmq.remove(source.key());
+}
+
+bool Registry::remove(const WorkerFilter& filter) {
+  const std::lock_guard lock(mutex_);
+  bool found = false;
+  for (const auto& source : parts_.catalog.sources()) {
+    if (!filter.matches(source->key())) continue;
+    close(*source);
+    found = true;
+  }
+  const auto forgotten = std::erase_if(entries_, [&](const auto& entry) {
+    if (!filter.matches(entry.first)) return false;
+    forget(entry.second.spec);
+    return true;
+  });
+  return found || forgotten > 0;
+}
+
+std::vector<std::string> Registry::replace_all(Origin origin, const std::vector<WorkerSpec>& specs) {
+  std::set<SourceKey> wanted;
+  for (const WorkerSpec& spec : specs) wanted.insert(spec.key);
+  const std::lock_guard lock(mutex_);
+  std::erase_if(entries_, [&](const auto& entry) {
+    if (entry.second.origin != origin || wanted.contains(entry.first)) return false;
+    forget(entry.second.spec);
+    return true;
+  });
+  std::vector<std::string> errors;
+  for (const WorkerSpec& spec : specs) {
+    try {
+      validate(spec);
+      if (serves(spec.key.model)) add_locked(spec, origin);
+    } catch (const std::exception& error) {
+      errors.push_back(fmt::format("{}: {}", describe(spec.key), error.what()));
+    }
+  }
+  return errors;
+}
+
+void Registry::tidy() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [key, entry] : entries_) {
+    if (!entry.spec.events.endpoint.empty() || parts_.catalog.find(key)) continue;
+    try {
+      open_without_events(entry.spec);
+    } catch (const CatalogFull& error) {
+      log::debug("{} waits for room: {}", describe(key), error.what());
+    }
+  }
+
+  drop_superseded();
+}
+
+void Registry::drop_superseded() {
+  // Two heartbeats: a live publisher is never that far behind another on the same broker.
+  constexpr Duration lead = std::chrono::seconds(2);
+  const auto view = parts_.fleet.view();
+  using Place = std::tuple<std::string_view, std::string_view, std::uint32_t, std::string_view>;
+  std::map<Place, std::vector<CatalogSource*>> places;
+  for (const Member* member : view->members) {
+    if (member->source->feed() != FeedKind::nats || member->url.empty()) continue;
+    const SourceKey& key = member->key();
+    places[{key.model, key.routing_group, key.dp_rank, member->url}].push_back(member->source.get());
+  }
+  for (const auto& [place, sources] : places) {
+    if (sources.size() < 2) continue;
+    const CatalogSource* newest = std::ranges::max(sources, {}, &CatalogSource::id);
+    const Time newest_heard = newest->status().last_heard.value_or(Time{});
+    for (CatalogSource* source : sources) {
+      if (newest_heard - source->status().last_heard.value_or(newest_heard) < lead) continue;
+      log::info("dropping {}: it has gone quiet, and a newer worker has its address", describe(source->key()));
+      close(*source);
+      // If it was only paused, its next heartbeat brings it back.
+      parts_.nats->readmit(source->key());
+    }
+  }
+}
+
+}  // namespace kvatlas

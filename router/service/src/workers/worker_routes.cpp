@@ -1,0 +1,173 @@
+#include <fmt/format.h>
+
+#include <charconv>
+
+#include "api/routes.hpp"
+#include "base/log.hpp"
+#include "indexer/query/json_body.hpp"
+#include "replicas/peers.hpp"
+#include "service/workers/registry.hpp"
+
+namespace kvatlas::api {
+namespace {
+
+std::optional<std::string> optional_text(const JsonBody& body, std::string_view name) {
+  return body.has(name) ? std::optional<std::string>(body.text(name)) : std::nullopt;
+}
+
+/// The fields that /register and POST /workers share.
+WorkerSpec read_spec(const JsonBody& body, std::string_view id_field) {
+  WorkerId id = body.worker_id(id_field);
+  WorkerSpec spec{.integer_id = id.integer};
+  spec.key = {std::string(body.text("model_name", "default")), std::string(body.text("routing_group", "default")),
+              std::move(id.text)};
+  spec.engine.kind = parse_engine_kind(body.text("engine", "vllm"));
+  spec.engine.block_size = body.number("block_size", 1, max_block_size).value_or(0);
+  if (body.has("count_copies")) spec.engine.count_copies = body.truth("count_copies");
+  spec.events.bind = body.truth("bind");
+  spec.events.topic = body.text("topic");
+  spec.events.replay_endpoint = body.text("replay_endpoint");
+  spec.adapters = body.texts("adapters");
+  return spec;
+}
+
+WorkerSpec read_registration(const JsonBody& body) {
+  body.require("model_name");
+  WorkerSpec spec = read_spec(body, "instance_id");
+  spec.key.dp_rank = body.number("dp_rank").value_or(0);
+  spec.events.endpoint = body.text("endpoint");
+  spec.url = body.text("url");
+  return spec;
+}
+
+/// The form of Dynamo's selection service, which names all ranks at once.
+std::vector<WorkerSpec> read_whole_worker(const JsonBody& body) {
+  WorkerSpec common = read_spec(body, "worker_id");
+  common.url = body.text("endpoint");
+  const std::uint32_t first = body.number("data_parallel_start_rank", 0, UINT32_MAX - max_ranks_a_worker).value_or(0);
+  std::vector<WorkerSpec> specs(body.number("data_parallel_size", 1, max_ranks_a_worker).value_or(1), common);
+  auto endpoints = body.texts_by_key("kv_events_endpoints");
+  endpoints.try_emplace(std::to_string(first), body.text("kv_events_endpoint"));
+  for (std::uint32_t i = 0; i < specs.size(); ++i) {
+    specs[i].key.dp_rank = first + i;
+    specs[i].events.endpoint = endpoints[std::to_string(first + i)];
+    // A replay socket belongs to one rank, and another's batches would give false hits.
+    if (i > 0) specs[i].events.replay_endpoint.clear();
+    validate(specs[i]);
+  }
+  return specs;
+}
+
+Answer replace_whole_worker(const Backend& backend, const std::vector<WorkerSpec>& specs) {
+  for (const WorkerSpec& spec : specs) backend.registry.add(spec, Registry::Origin::api);
+  const SourceKey& first = specs.front().key;
+  WorkerFilter filter{first.worker, first.model, first.routing_group};
+  for (const auto& source : backend.fleet.catalog().sources()) {
+    const std::uint32_t rank = source->key().dp_rank;
+    if (filter.matches(source->key()) && (rank < first.dp_rank || rank > specs.back().key.dp_rank)) {
+      backend.registry.remove({first.worker, first.model, first.routing_group, rank});
+    }
+  }
+  return {201};
+}
+
+WorkerFilter read_filter(const JsonBody& body) {
+  return {body.worker_id("instance_id").text, optional_text(body, "model_name"), optional_text(body, "routing_group"),
+          body.number("dp_rank")};
+}
+
+RequestError no_such_worker(const WorkerFilter& filter) {
+  return {404, fmt::format(
+                   "there is no worker \"{:.512}\"{}; GET /workers lists them", filter.worker,
+                   filter.model || filter.routing_group || filter.dp_rank ? " with that model, group and rank" : "")};
+}
+
+void unregister(const Call& call, const Backend& backend, WorkerFilter filter) {
+  call.answer_from(backend.changes, [&backend, filter = std::move(filter)] {
+    if (!backend.registry.remove(filter)) throw no_such_worker(filter);
+    return Answer{};
+  });
+}
+
+void drain(const Call& call, const Backend& backend, bool drained) {
+  const WorkerFilter filter = read_filter(JsonBody(call.request().body));
+  const auto clock = std::chrono::system_clock::now().time_since_epoch();
+  const auto now_us = static_cast<std::uint64_t>(std::chrono::duration_cast<std::chrono::microseconds>(clock).count());
+  std::optional<std::uint64_t> active_requests;
+  const auto view = backend.fleet.view();
+  for (const Member* member : view->members) {
+    if (!filter.matches(member->key())) continue;
+    // It must beat the last order even if that came from a replica whose clock is ahead.
+    backend.fleet.mark(*member->source, {drained, std::max(now_us, member->drain.stamp + 1)});
+    if (drained != member->drain.drained)
+      log::info("{} {}", drained ? "draining" : "no longer draining", describe(member->key()));
+    active_requests = active_requests.value_or(0) + backend.selector.load(member->source->id()).requests;
+  }
+  if (!active_requests) throw no_such_worker(filter);
+  if (!call.request().parameter("local")) {
+    backend.peers.pass_on(fmt::format("{}?local=1", call.request().path), std::string(call.request().body));
+  }
+  call.answer({200, fmt::format(R"({{"status":"ok","active_requests":{}}})", *active_requests)});
+}
+
+void send_checkpoint(const Call& call, const Backend& backend) {
+  const auto parameter = [&](std::string_view name, const char* fallback) {
+    return call.request().parameter(name).value_or(fallback);
+  };
+  SourceKey key{parameter("model_name", ""), parameter("routing_group", "default"), parameter("instance_id", "")};
+  const std::string rank = parameter("dp_rank", "0");
+  std::from_chars(rank.data(), rank.data() + rank.size(), key.dp_rank);
+  if (rank != std::to_string(key.dp_rank)) throw RequestError(400, "dp_rank must be an integer from 0 to 4294967295");
+  validate(key);
+  call.answer_from(backend.listings, [&backend, key] {
+    std::string bytes = backend.zmq.checkpoint(key);
+    if (bytes.empty()) throw RequestError(404, fmt::format("there is no checkpoint of {}", describe(key)));
+    return Answer{200, std::move(bytes), "application/octet-stream"};
+  });
+}
+
+void add_peer_routes(RouteTable& routes, const Backend& backend) {
+  const auto url_in = [](const Call& call) { return std::string(JsonBody(call.request().body).required_text("url")); };
+  routes.add("POST", "/register_peer", Access::guarded, [&backend, url_in](const Call& call) {
+    backend.peers.add(url_in(call));
+    call.answer({201});
+  });
+  routes.add("POST", "/deregister_peer", Access::guarded, [&backend, url_in](const Call& call) {
+    if (!backend.peers.remove(url_in(call))) throw RequestError(404, "there is no such peer; GET /peers lists them");
+    call.answer({});
+  });
+  routes.add("GET", "/peers", Access::guarded, [&backend](const Call& call) {
+    std::vector<std::string> urls = backend.peers.urls();
+    for (std::string& url : urls) url = json_string(url);
+    call.answer({200, fmt::format("[{}]", fmt::join(urls, ","))});
+  });
+  routes.add("GET", "/checkpoint", Access::guarded, [&backend](const Call& call) { send_checkpoint(call, backend); });
+}
+
+}  // namespace
+
+void add_worker_routes(RouteTable& routes, const Backend& backend) {
+  routes.add("POST", "/register", Access::guarded, [&backend](const Call& call) {
+    call.answer_from(backend.changes, [&backend, spec = read_registration(JsonBody(call.request().body))] {
+      backend.registry.add(spec, Registry::Origin::api);
+      return Answer{201};
+    });
+  });
+  routes.add("POST", "/unregister", Access::guarded, [&backend](const Call& call) {
+    const JsonBody body(call.request().body);
+    body.require("model_name");
+    unregister(call, backend, read_filter(body));
+  });
+  routes.add("POST", "/workers", Access::guarded, [&backend](const Call& call) {
+    call.answer_from(backend.changes, [&backend, specs = read_whole_worker(JsonBody(call.request().body))] {
+      return replace_whole_worker(backend, specs);
+    });
+  });
+  routes.add("DELETE", "/workers/{id}", Access::guarded,
+             [&backend](const Call& call) { unregister(call, backend, {call.id}); });
+  routes.add("POST", "/drain", Access::guarded, [&backend](const Call& call) { drain(call, backend, true); });
+  routes.add("POST", "/undrain", Access::guarded, [&backend](const Call& call) { drain(call, backend, false); });
+  add_peer_routes(routes, backend);
+}
+
+}  // namespace kvatlas::api

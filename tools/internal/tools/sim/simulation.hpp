@@ -1,0 +1,58 @@
+// Runs a trace in virtual time through the real block manager, index and selector.
+#pragma once
+
+#include "routing/select/decision.hpp"
+#include "tools/workload/trace.hpp"
+
+namespace kvatlas::sim {
+
+struct Settings {
+  std::uint32_t workers = 8;
+  /// Of each worker.
+  std::uint64_t cache_tokens = 1 << 20;
+  std::uint64_t host_cache_tokens = 0;
+  std::uint32_t block_size = trace_block_tokens;
+
+  /// A step takes step_ms, plus decode_ms for each decoding request, plus the time for its prefill and its loads.
+  double step_ms = 6;
+  double decode_ms = 0.35;
+  std::uint32_t step_prefill_tokens = 2048;
+  double prefill_rate = 8000;
+  double host_load_rate = 80000;
+  /// The workers' speeds, repeated as needed. At 0.5 every step takes twice as long.
+  std::vector<double> worker_speeds = {1};
+  double event_delay_ms = 5;
+
+  /// At 2 the requests arrive twice as fast as in the trace.
+  double speed = 1;
+  /// If it is not 0, the timestamps are ignored and this many requests are kept in flight.
+  std::uint32_t in_flight = 0;
+  /// The replies are not streamed, so the router does not see their first tokens.
+  bool no_stream = false;
+  std::uint64_t seed = 1;
+};
+
+/// Throws std::invalid_argument, naming the flag.
+void validate(const Settings& settings);
+
+struct Served {
+  double arrival_s = 0;
+  double ttft_s = 0;
+  double latency_s = 0;
+  std::uint32_t output_tokens = 0;
+};
+
+struct Outcome {
+  PolicyKind policy{};
+  Traffic total;
+  std::vector<Traffic> workers;
+  /// In the trace's order.
+  std::vector<Served> requests;
+};
+
+Outcome simulate(const Trace& trace, const Settings& settings, PolicyKind policy);
+
+/// The hit rate of one LRU cache of this size, which serves each request the moment that it arrives.
+double pooled_hit_rate(const Trace& trace, std::uint32_t block_size, std::uint64_t cache_tokens);
+
+}  // namespace kvatlas::sim
