@@ -1,6 +1,8 @@
-// A toy engine whose KV cache is too small for two prompts, and that reloads an evicted one from host memory.
+// A toy engine that uses the block manager with a host tier. Its KV cache has room for only one prompt, so the second
+// prompt evicts the first. When the first is sent again, its blocks are loaded from host memory.
 //
-// With KVATLAS_NATS and KVATLAS_MODEL set, it also announces its blocks to routers, and stays until its input ends.
+// If KVATLAS_NATS and KVATLAS_MODEL are set, it also announces its blocks to the routers, and keeps running until its
+// standard input is closed.
 #include <kvatlas/blockmgr/block_manager.hpp>
 #include <kvatlas/blockmgr/worker.hpp>
 
@@ -17,7 +19,7 @@ using kvatlas::gpu::Storage;
 
 constexpr std::uint32_t block_size = 16, device_blocks = 6;
 
-/// Stands in for a model, whose keys and values depend on the tokens up to each block's end.
+/// Stands in for a model. As with real keys and values, a block's content depends on all tokens up to its end.
 std::byte compute(kvatlas::SequenceHash prefix) { return static_cast<std::byte>(prefix); }
 
 void serve(kvatlas::BlockManager& manager, const Storage& cache, kvatlas::Token first_token) {

@@ -1,4 +1,8 @@
-"""A toy engine with a tiered cache, and a router's view of it. It needs no GPU, broker or other package."""
+"""A toy engine that uses the block manager with a host tier, and an index that shows what a router would see.
+
+The cache has room for only one prompt, so the second prompt evicts the first, which is later loaded from host memory.
+The example needs no GPU, broker or other package.
+"""
 
 import kvatlas
 

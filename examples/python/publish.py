@@ -19,7 +19,7 @@ def main(nats: str) -> None:
     if not publisher.flush():
         sys.exit(f"no broker answers at {nats}; start one with: nats-server -a 127.0.0.1")
 
-    # In the router, which may start at any time:
+    # In the router, which may start before or after the engine:
     index = kvatlas.Index(nats)
     while not (matches := index.match("toy", prompt)):
         time.sleep(0.05)

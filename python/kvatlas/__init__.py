@@ -1,4 +1,10 @@
-"""Knows where every KV-cache block of an LLM fleet is, and keeps blocks in GPU memory, host memory and on disk."""
+"""A KV-cache index and block manager for LLM fleets.
+
+- `Publisher` announces which blocks an engine has cached.
+- `Index` follows those announcements, and says how much of a prompt each worker holds.
+- `BlockManager`, with a `KvCache` and a `Worker`, manages an engine's blocks in GPU memory, host memory and on disk.
+- `kvatlas.vllm` is a connector that adds the host and disk tiers to vLLM.
+"""
 
 from kvatlas._blocks import Block, BlockList, Layer
 from kvatlas._core import (

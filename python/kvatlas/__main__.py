@@ -1,4 +1,4 @@
-"""Becomes the `kvatlas` program that the package holds."""
+"""Runs the `kvatlas` program that is bundled in the package, in place of this Python process."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def main() -> None:
-    # Python ignores these, and a program that it turns into would inherit that.
+    # Python ignores these signals, and the program would inherit that setting across exec.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     program = Path(__file__).parent / "bin" / "kvatlas"

@@ -1,4 +1,4 @@
-"""Handles to blocks. A block goes back to its pool once no handle, layer or tensor refers to it."""
+"""Handles to KV blocks. A block can be reused only once no handle, layer or tensor refers to it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kvatlas._memory import Exportable, Memory
 
 
 class Layer(Exportable):
-    """One layer of a block. It exports itself as a tensor [outer, block_size, inner]."""
+    """One layer of a block. Through DLPack, it is a tensor of shape [outer, block_size, inner]."""
 
     def __init__(self, block: Block, index: int) -> None:
         self._memory = block._memory
@@ -32,7 +32,10 @@ class Layer(Exportable):
 
 
 class Block(Exportable, Sequence[Layer]):
-    """A sequence of layers. It exports a tensor [layers, outer, block_size, inner], read-only once registered."""
+    """One KV block, which is a sequence of layers.
+
+    Through DLPack, it is a tensor of shape [layers, outer, block_size, inner], read-only once the block is registered.
+    """
 
     def __init__(self, manager: object, tier: _core.Tier, handle: _core.BlockHandle, memory: Memory) -> None:
         self._manager = manager
@@ -42,12 +45,12 @@ class Block(Exportable, Sequence[Layer]):
 
     @property
     def id(self) -> int:
-        """Its position in its tier's memory."""
+        """The block's position in its tier's memory."""
         return self._handle.id
 
     @property
     def hash(self) -> int | None:
-        """Its sequence hash, once it is registered."""
+        """The block's sequence hash, or None until the block is registered."""
         return self._handle.hash
 
     def _view(self, layer: int | None = None) -> Any:
@@ -72,7 +75,7 @@ class Block(Exportable, Sequence[Layer]):
 
 
 class BlockList(Sequence[Block]):
-    """A sequence of blocks."""
+    """A sequence of blocks, as returned by BlockManager.allocate() and BlockManager.match()."""
 
     def __init__(self, blocks: Iterable[Block]) -> None:
         self._blocks = tuple(blocks)

@@ -1,4 +1,4 @@
-"""The block manager, and the worker that holds one rank's tiers."""
+"""The block manager, and the Worker that owns its host and disk tiers."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ from kvatlas._core import Tier
 from kvatlas._memory import KvCache, Memory
 from kvatlas._types import Integers
 
-# A blocking call comes back to Python this often, so that Ctrl-C works.
+# A blocking call returns to the interpreter this often, so that Ctrl-C works.
 _WAIT_SLICE_S = 0.1
-# An asynchronous one holds no thread. It tries again after a pause that doubles within these bounds.
+# An asynchronous call polls instead of holding a thread. The pause between its attempts doubles within these bounds.
 _FIRST_PAUSE_S, _LAST_PAUSE_S = 0.0005, 0.008
 
 
 class Worker(_core.Worker):
-    """One rank's host and disk tiers, and the copies between them and its KV cache."""
+    """Owns the host and disk tiers behind a KvCache, and copies blocks between the three.
+
+    With tensor parallelism, each tensor-parallel rank has its own Worker.
+    """
 
     def __init__(
         self,
@@ -31,7 +34,11 @@ class Worker(_core.Worker):
         leader: str = "",
         group: str = "",
     ) -> None:
-        """Without a leader's address, give it to a BlockManager in this process."""
+        """Allocates the tiers.
+
+        With tensor parallelism, `leader` is the address of the Leader that orders the copies. Otherwise leave it empty,
+        and pass this Worker to a BlockManager in the same process.
+        """
         if not isinstance(cache, KvCache):
             raise TypeError(f"a Worker takes a KvCache, not {type(cache).__name__}; see KvCache.from_tensors")
         super().__init__(cache._memory.blocks, tiers or _core.TierOptions(), rank, ranks, leader, group)
@@ -39,13 +46,16 @@ class Worker(_core.Worker):
         self._set_compute_stream(self._device.stream)
 
     def set_compute_stream(self, stream: int) -> None:
-        """Names the CUDA stream whose kernels use the cache. Copies and DLPack exports wait for its work."""
+        """Sets the CUDA stream whose kernels use the cache. Copies and DLPack exports wait for its work."""
         self._set_compute_stream(stream)
         self._device.stream = stream
 
 
 class BlockManager:
-    """Decides which block holds which tokens, in up to three tiers, and announces every change. Thread-safe."""
+    """Keeps track of which KV block holds which tokens, in GPU memory, host memory and on disk.
+
+    It finds cached prefixes, evicts blocks, and announces every change to the routers. It is thread-safe.
+    """
 
     def __init__(
         self,
@@ -55,7 +65,7 @@ class BlockManager:
         disk_filter: bool = True,
         events: _core.EventSink | None = None,
     ) -> None:
-        """Without `events`, it publishes where KVATLAS_NATS says, if that is set.
+        """Changes are announced to `events`, or else to the broker in KVATLAS_NATS if that variable is set.
 
         With `disk_filter`, a block is written to disk on its second use, and otherwise on its first.
         """
@@ -85,7 +95,7 @@ class BlockManager:
                 return blocks
 
     async def allocate_async(self, tier: Tier, count: int, timeout: float | None = None) -> BlockList:
-        """The same for asyncio. If it is cancelled, it has taken no block."""
+        """Like allocate(), for asyncio. A call that is cancelled leaves no block allocated."""
         import asyncio  # slow to import, and already loaded wherever this runs
 
         deadline = self._start_allocation(tier, count, timeout)
@@ -96,9 +106,10 @@ class BlockManager:
         return blocks
 
     def register(self, blocks: Iterable[Block], local_hashes: Integers, parent: Block | None = None) -> None:
-        """Caches full blocks as a chain that follows `parent`, and announces them.
+        """Caches and announces full blocks, as consecutive blocks of a prompt that continue from `parent`.
 
-        A block whose tokens are already cached becomes that block. Drop the tensors that were made from it before.
+        If a block's tokens are already cached, its handle switches to the cached block. Drop any tensors that were made
+        from the handle before this call.
         """
         chain = list(zip(blocks, local_hashes, strict=True))
         if any(block and block._manager is not self._manager for block in [parent, *(block for block, _ in chain)]):
@@ -108,16 +119,16 @@ class BlockManager:
             parent = block
 
     def match(self, local_hashes: Integers, tier: Tier = Tier.DEVICE) -> BlockList:
-        """The longest prefix of a chain that the device or host tier holds."""
+        """Returns the blocks of the longest prefix of a prompt that `tier` holds. The disk tier is not allowed."""
         self._check_in_reach(tier)
         return self._blocks(tier, self._manager.match(local_hashes, tier))
 
     def reset(self) -> None:
-        """Empties every tier, as is needed when the weights change."""
+        """Empties every tier. Call it when the model's weights change."""
         self._manager.reset()
 
     def drain(self, timeout: float = 60) -> bool:
-        """Waits until no transfer is queued or under way. False if one still is after the time."""
+        """Waits until no transfer is queued or running. Returns False if the timeout passes first."""
         deadline = time.monotonic() + timeout
         while not self._manager.drain(min(timeout, _WAIT_SLICE_S)):
             timeout = deadline - time.monotonic()
@@ -129,7 +140,7 @@ class BlockManager:
         return self._manager.stats(tier)
 
     def metrics(self) -> str:
-        """Every tier's statistics in Prometheus's text format."""
+        """Returns every tier's statistics in Prometheus's text format."""
         return self._manager.metrics()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""An engine's KV cache, and the export of its parts through DLPack."""
+"""An engine's KV cache, and the DLPack support that turns it, its blocks and their layers into tensors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from kvatlas import _core
 
-# DLPack's type code and the width in bits.
+# For each data type, DLPack's type code and the width in bits.
 _DTYPES = {
     "float16": (2, 16),
     "bfloat16": (4, 16),
@@ -25,17 +25,20 @@ _NO_WAIT, _LEGACY_STREAM = -1, 1
 
 @dataclass
 class Memory:
-    """One tier's blocks."""
+    """The memory that holds one tier's blocks."""
 
     blocks: _core.BlockMemory
-    # The CUDA stream whose work is taken to have written them.
+    # The CUDA stream that writes the blocks. A DLPack consumer waits for the work queued on it.
     stream: int = _LEGACY_STREAM
-    # Tokens in a block. Lent tensors do not say.
+    # The number of tokens in a block, or None if it is unknown, as it is for borrowed tensors.
     block_size: int | None = None
 
 
 class Exportable(ABC):
-    """Gives NumPy, PyTorch and others its memory without a copy. Their tensors keep that memory alive."""
+    """A base class for objects that NumPy, PyTorch and others can view through DLPack, without a copy.
+
+    A tensor that is made this way keeps the memory alive.
+    """
 
     _memory: Memory
 
@@ -54,7 +57,7 @@ class Exportable(ABC):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """On a GPU, `stream` is made to wait for the work that the compute stream has been given so far."""
+        """Exports the memory. On a GPU, `stream` is made to wait for the work already queued on the compute stream."""
         capsule = self._view().__dlpack__(max_version=max_version, dl_device=dl_device, copy=copy)
         gpu = self._memory.blocks.gpu
         if stream is None:
@@ -71,7 +74,10 @@ class Exportable(ABC):
 
 
 class KvCache(Exportable):
-    """The device tier's memory. It exports itself as a tensor [blocks, layers, outer, block_size, inner]."""
+    """The memory of an engine's KV cache, which is the device tier.
+
+    Through DLPack, it is a tensor of shape [blocks, layers, outer, block_size, inner].
+    """
 
     def __init__(
         self,
@@ -84,7 +90,7 @@ class KvCache(Exportable):
         dtype: str = "float16",
         device: int | None = 0,
     ) -> None:
-        """Allocates zeroed memory on GPU `device`; in host memory if that is None or there is no GPU.
+        """Allocates zeroed memory on GPU `device`, or in host memory if `device` is None or there is no GPU.
 
         `inner` is heads times head size. `outer` is 2 for keys and values, and 1 for MLA.
         """
@@ -103,7 +109,8 @@ class KvCache(Exportable):
     def from_tensors(cls, layers: Iterable[object], *, blocks: int, block_axis: int = 0) -> KvCache:
         """Borrows an engine's own tensors, one for each layer, in any strided layout, and keeps them alive.
 
-        `block_axis` counts blocks. Its size may be a multiple of `blocks`, where kernels split each block.
+        `block_axis` is the axis that indexes blocks. Its size may be a multiple of `blocks`, for attention kernels that
+        split each block into smaller ones.
         """
         cache = cls.__new__(cls)
         cache._memory = Memory(_core.BlockMemory.borrow(layers, blocks, block_axis))

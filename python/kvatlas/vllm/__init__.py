@@ -1,4 +1,7 @@
-"""The vLLM connector. Load it with `"kv_connector": "KvatlasConnector", "kv_connector_module_path": "kvatlas.vllm"`."""
+"""The connector that adds host and disk tiers to vLLM, and publishes vLLM's cache to the routers.
+
+Load it in --kv-transfer-config with `"kv_connector": "KvatlasConnector", "kv_connector_module_path": "kvatlas.vllm"`.
+"""
 
 from typing import Any
 

@@ -1,7 +1,8 @@
-"""Keeps apart different LoRA adapters that are loaded under one name.
+"""Stops different LoRA adapters that are loaded under the same name from sharing blocks.
 
-A router knows an adapter by its name alone. So the first adapter to use a name gets the plain hashes, which the
-router can match, and any other gets a further key, which makes its blocks safe but invisible.
+A router knows an adapter only by its name. The first adapter to use a name therefore owns it, and its blocks get the
+ordinary hashes, which the router can match. Any other adapter with that name has an extra key mixed into its hashes. It
+can still reuse its own blocks, but the router cannot match them.
 """
 
 import json
@@ -12,8 +13,10 @@ from kvatlas.vllm._identity import digest, weight_files
 
 
 class AdapterKeys:
+    """Remembers which adapter owns each name, and gives every other adapter with that name its extra key."""
+
     def __init__(self, record: Path | None, cache_is_empty: bool) -> None:
-        """`record` keeps the names' owners for as long as the disk keeps their blocks."""
+        """`record` is a file that stores the owner of each name, because blocks on disk outlive this process."""
         self._record = record
         self._owners: dict[str, int] | None = None
         if cache_is_empty or record is None:
@@ -22,10 +25,10 @@ class AdapterKeys:
         try:
             self._owners = dict(json.loads(record.read_text(encoding="utf-8-sig")))
         except (OSError, ValueError, TypeError):
-            self._owners = None  # Any name may have had an owner.
+            self._owners = None  # The owners are unknown, so every adapter gets an extra key.
 
     def forget(self) -> None:
-        """Call it when every tier is empty."""
+        """Forgets the owners of all names. Call it only when every tier is empty."""
         self._owners = {}
         self._save()
 

@@ -1,4 +1,8 @@
-"""vLLM's view of kvatlas. vLLM makes one instance beside its scheduler and one in each worker."""
+"""The class that vLLM loads, which implements its KV connector interface.
+
+vLLM creates one instance beside its scheduler, and one in each tensor-parallel rank. The first passes its calls to a
+SchedulerSide, and the others to a WorkerSide. As in vLLM, "worker" here means the process of one such rank.
+"""
 
 import os
 import shutil
@@ -85,7 +89,7 @@ class KvatlasConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._offloader.close()
             shutil.rmtree(identity.socket_folder(self._vllm_config), ignore_errors=True)
 
-    # What vLLM may assume.
+    # The capabilities that the connector declares to vLLM.
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -162,7 +166,7 @@ class KvatlasConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def build_prom_metrics(cls, *arguments: Any) -> TierMetrics:
         return TierMetrics(*arguments)
 
-    # The worker side. Copies run beside the steps, so the hooks for layers are empty and CUDA graphs stay whole.
+    # The worker side. Copies run alongside the steps, so the per-layer hooks are empty and CUDA graphs are not split.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config, cache, settings = self._vllm_config, self._kv_cache_config, self._settings
@@ -220,5 +224,5 @@ class KvatlasConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         pass
 
 
-# MultiConnector finds the class of its children's statistics by name alone.
+# MultiConnector looks up each child connector by name to rebuild its statistics, so the name must be registered.
 KVConnectorFactory.register_connector("KvatlasConnector", __name__, "KvatlasConnector")

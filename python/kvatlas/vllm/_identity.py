@@ -1,4 +1,8 @@
-"""What an engine's KV bytes depend on, and where its parts find each other."""
+"""Derives names from vLLM's configuration.
+
+Some identify the weights and the KV format, so that blocks on disk are reused only where they are valid. The others
+are the folders and addresses that the scheduler and the tensor-parallel ranks must agree on.
+"""
 
 import hashlib
 import os
@@ -16,7 +20,7 @@ def digest(*parts: object) -> int:
 
 
 def weight_files(location: str) -> list[tuple[str, int, int]]:
-    """The name, size and time of each local weight file. Empty for a model on a hub."""
+    """Returns the name, size and modification time of each local weight file. A model on a hub has none."""
     path = Path(location)
     files = sorted(path.iterdir()) if os.path.isdir(path) else [path]
     found = [(file.name, file.stat()) for file in files if file.suffix in WEIGHT_SUFFIXES and os.path.isfile(file)]
@@ -24,7 +28,7 @@ def weight_files(location: str) -> list[tuple[str, int, int]]:
 
 
 def weights_revision(config: Any, settings: Settings) -> str:
-    """A revision that the user gives stands for the files, whose times change whenever they are copied."""
+    """Identifies the weights. The `revision` setting replaces the files' times, which change when they are copied."""
     model = config.model_config
     found = settings.revision or (
         model.revision,
@@ -44,7 +48,7 @@ def kv_format(config: Any, kv_cache_config: Any, vllm_version: str) -> str:
 
 
 def disk_dir(config: Any, settings: Settings) -> str:
-    """Data-parallel ranks are separate caches with one set of settings."""
+    """Each data-parallel rank gets a subfolder, because the ranks share their settings but not their caches."""
     return os.path.join(settings.disk_dir, f"dp-{config.parallel_config.data_parallel_index}")
 
 

@@ -1,4 +1,4 @@
-"""What the scheduler side and the worker side say to each other through vLLM, once a step."""
+"""The messages that vLLM carries between the scheduler side and the worker side, once per step."""
 
 from dataclasses import dataclass, field
 
@@ -7,15 +7,17 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadat
 
 @dataclass
 class Step(KVConnectorMetadata):  # type: ignore[misc]
+    """From the scheduler side: the step's number, and the results of the loads that have ended."""
+
     number: int
     loaded_requests: set[str] = field(default_factory=set)
-    """Loads that have ended on all ranks. vLLM wants to hear that from the workers, so they repeat it."""
+    """Requests whose load has ended everywhere. vLLM expects this from the worker side, which echoes it back."""
     failed_blocks: set[int] = field(default_factory=set)
 
 
 @dataclass
 class Launched(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """The kernels of this step are on the compute stream, so a copy ordered from now on waits for them."""
+    """From the worker side: this step's kernels are on the compute stream, so any later copy will wait for them."""
 
     step: int
 

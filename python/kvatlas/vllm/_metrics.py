@@ -1,4 +1,4 @@
-"""The tiers' statistics, on vLLM's own /metrics and in its log."""
+"""Reports the statistics of the host and disk tiers on vLLM's /metrics and in its log."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +7,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorProm
 
 from kvatlas._core import Offloader, Tier
 
-# Each field of a tier's statistics, with its metric's name and help. These equal BlockManager::metrics().
+# The metric name and help text for each field of a tier's statistics. They match those of BlockManager::metrics().
 GAUGES = {
     "capacity": ("capacity_blocks", "Blocks that the tier can hold."),
     "cached": ("cached_blocks", "Registered blocks, in use or not."),
@@ -24,7 +24,10 @@ COUNTERS = {
 
 @dataclass
 class TierStatistics(KVConnectorStats):  # type: ignore[misc]
-    """`data` maps "TIER FIELD" to a gauge's new value or a counter's increase."""
+    """The statistics that have changed since the last report.
+
+    `data` maps a key such as "host cached" to a gauge's new value or a counter's increase.
+    """
 
     def reset(self) -> None:
         self.data.clear()

@@ -1,8 +1,8 @@
-"""The scheduler side, which owns the pools and orders every copy.
+"""The part of the connector that runs in vLLM's scheduler. It decides what each tier holds, and orders every copy.
 
-It never holds on to vLLM's blocks. A block is stored once the step that filled it has been launched on every rank,
-and when vLLM hands a block out again, this side first waits for any copy that still reads it. So finishing, aborting
-and preempting a request need no delay and no report.
+It never keeps vLLM's blocks allocated. A block is offloaded once every tensor-parallel rank has launched the step that
+filled it. When vLLM reuses a block, this side first waits for any copy that is still reading it. vLLM can therefore
+free a request's blocks as soon as the request finishes, is aborted or is preempted, without waiting for the connector.
 """
 
 from collections import deque
@@ -33,7 +33,7 @@ class SchedulerSide:
         self._looked_up: list[Tracked] = []
         self._loads: dict[str, Load] = {}
         self._stores: deque[Store] = deque()
-        self._step = 1  # the one being scheduled
+        self._step = 1  # the step that is being scheduled
         self._launched_step = 0
         self._handed_out_in_step = [0] * kv_cache_config.num_blocks
         self._running = 0
@@ -48,9 +48,9 @@ class SchedulerSide:
         return tracked
 
     def match(self, request: Any, local_hit_tokens: int) -> int:
-        """The tokens that can be loaded. They stay pinned only until the end of this step."""
+        """Returns how many more tokens the lower tiers can supply. Their blocks are pinned until this step ends."""
         if request.request_id in self._opened_before_reset:
-            # It starts again from nothing, so what it computes from here on may be stored.
+            # The request is starting over after a reset, so the blocks that it computes from now on may be stored.
             self._forget(request.request_id)
         self._events.note_lookup(request, local_hit_tokens)
         tracked = self.track(request)
@@ -102,7 +102,7 @@ class SchedulerSide:
 
     def step_returned(self, launched: Launched | None, invalid_blocks: set[int]) -> None:
         if invalid_blocks:
-            # Another connector's load has failed under a running step, which therefore computed nonsense.
+            # Another connector's load failed while a step was using its blocks, so that step's KV must not be stored.
             self._stores = deque(store for store in self._stores if invalid_blocks.isdisjoint(store.block_ids))
         if launched is None:
             return
@@ -112,7 +112,7 @@ class SchedulerSide:
             self._store(self._stores.popleft())
 
     def finish(self, request: Any) -> None:
-        """A slot lets go of its blocks when the last load or store that names it is done."""
+        """Forgets the request. Its slot releases its blocks once the request's last load or store has ended."""
         self._forget(request.request_id)
         self._report_load()
 
@@ -146,7 +146,7 @@ class SchedulerSide:
                 load.tracked.slot.load(load.block_ids)
 
     def _collect_loads(self, step: Step) -> None:
-        """Reports each load once, also for an aborted request: vLLM keeps its blocks until then."""
+        """Reports each finished load once, even for an aborted request, whose blocks vLLM keeps until that report."""
         for request_id, load in list(self._loads.items()):
             if load.started and not load.tracked.slot.loading:
                 step.loaded_requests.add(request_id)
@@ -156,7 +156,7 @@ class SchedulerSide:
     def _store(self, store: Store) -> None:
         tracked = store.tracked
         first = tracked.stored_blocks
-        # Rejected draft tokens have left their keys in blocks that only look full.
+        # A block that looks full may hold the KV of rejected draft tokens, so store only the settled blocks.
         end = min(len(store.block_ids), tracked.settled_blocks())
         end = next((i for i in range(first, end) if self._handed_out_in_step[store.block_ids[i]] > store.step), end)
         if end <= first:

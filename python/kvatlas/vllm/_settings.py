@@ -1,4 +1,7 @@
-"""The connector's settings: from `kv_connector_extra_config`, or else from the variable KVATLAS_NAME."""
+"""The connector's settings.
+
+Each is read from `kv_connector_extra_config`, or else from a variable such as KVATLAS_HOST_CACHE_GB for host_cache_gb.
+"""
 
 import math
 import os
@@ -39,7 +42,7 @@ class Settings:
 
 
 def read_settings(config: Mapping[str, Any]) -> Settings:
-    """Raises ValueError, naming the setting, for one that is unknown or wrong."""
+    """Raises a ValueError that names the setting if one is unknown or has a bad value."""
     defaults = {field.name: field.default for field in fields(Settings)}
     if unknown := sorted(config.keys() - defaults.keys()):
         raise ValueError(f"kvatlas has no setting {unknown[0]!r}; it has {', '.join(defaults)}")

@@ -1,4 +1,4 @@
-"""Refuses, at start-up, what the connector cannot serve correctly."""
+"""Start-up checks that refuse the vLLM versions, models and configurations that the connector does not support."""
 
 import os
 import re
@@ -10,7 +10,7 @@ SUPPORTED_RELEASE = (0, 35)
 
 
 def check_version(version: str) -> None:
-    """vLLM changes its connector contract and its KV layout between minor releases, and a mismatch can be silent."""
+    """Refuses other minor releases, whose connector interface or KV layout may differ without causing an error."""
     release = tuple(int(part) for part in re.findall(r"\d+", version)[:2])
     if release == SUPPORTED_RELEASE or os.environ.get("KVATLAS_ANY_VLLM") == "1":
         return

@@ -1,7 +1,7 @@
-"""Retells our tiers' events in vLLM's terms: with its block hashes, tokens and extra keys.
+"""Translates the events of the host and disk tiers into vLLM's format, with its block hashes, tokens and extra keys.
 
-Those are known only from a request. So a block that an earlier run left on disk is announced when a request next
-uses it.
+The tiers do not store those values, so they can come only from a request. A block that an earlier run left on disk is
+therefore not announced until a request uses it.
 """
 
 from array import array
@@ -21,6 +21,8 @@ Name = int | bytes
 
 
 class Description(NamedTuple):
+    """What vLLM's BlockStored event needs to know about one block."""
+
     name: Name
     parent: Name | None
     tokens: bytes
@@ -32,12 +34,12 @@ class TierEvents:
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
         self._described: OrderedDict[int, Description] = OrderedDict()
-        # The blocks of each tier, with the name under which each was announced, if it was.
+        # For each tier, maps each block's sequence hash to the name it was announced under, or to None if it was not.
         self._held: dict[Tier, dict[int, Name | None]] = {tier: {} for tier in MEDIA}
         self._due: list[tuple[Tier, int]] = []
 
     def describe(self, tracked: Tracked, first: int, end: int) -> None:
-        """Remembers what it will take to announce these blocks, which are about to be offered to the tiers."""
+        """Saves the descriptions of blocks that are about to be offloaded, so that they can be announced later."""
         request, size = tracked.request, self._block_size
         lora = request.lora_request and (request.lora_request.adapter_id, request.lora_request.name)
         parent = maybe_convert_block_hash(request.block_hashes[first - 1]) if first else None
@@ -56,7 +58,10 @@ class TierEvents:
             self._described.popitem(last=False)
 
     def subscribers_forgot(self) -> None:
-        """vLLM's AllBlocksCleared empties every tier for its subscribers, though ours live on."""
+        """Marks every block as not announced.
+
+        vLLM's AllBlocksCleared makes subscribers forget all tiers, although the host and disk tiers keep their blocks.
+        """
         self._held = {tier: dict.fromkeys(held) for tier, held in self._held.items()}
 
     def translate(self, changes: list[tuple[str, Tier, list[int]]]) -> list[Any]:

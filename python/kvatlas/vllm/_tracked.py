@@ -1,4 +1,4 @@
-"""What the scheduler side keeps for one request."""
+"""The state that the scheduler side keeps for each request, and for its pending loads and stores."""
 
 from array import array
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from kvatlas.vllm._identity import digest
 
 
 class Tracked:
+    """One vLLM request, with its slot in the lower tiers and the sequence hashes of its blocks."""
+
     def __init__(self, request: Any, slot: OffloadSlot, block_size: int, adapter_key: int | None) -> None:
         self.request = request
         self.slot = slot
@@ -23,7 +25,7 @@ class Tracked:
         self._next_image = 0
 
     def settled_blocks(self) -> int:
-        """The blocks before the last token, which is the only one that may be replaced, and must be computed."""
+        """Counts the whole blocks before the last token. Only that token may still change, and it must be computed."""
         return max(int(self.request.num_tokens) - 1, 0) // self._block_size
 
     def hash_up_to(self, blocks: int) -> None:
@@ -46,18 +48,20 @@ class Tracked:
 
 @dataclass
 class Load:
+    """A copy from the lower tiers into GPU blocks that vLLM has allocated for a request."""
+
     tracked: Tracked
     block_ids: list[int]
     after_step: int
-    """Every rank must have launched this step first, since it may still touch the blocks."""
+    """The load starts once every tensor-parallel rank has launched this step, which may still touch the blocks."""
     started: bool = False
 
 
 @dataclass
 class Store:
-    """Blocks that a step is about to fill."""
+    """Blocks that a step is about to fill. They are offloaded once that step has been launched."""
 
     tracked: Tracked
     block_ids: list[int]
-    """From the request's first block."""
+    """The request's GPU blocks, starting with its first."""
     step: int
