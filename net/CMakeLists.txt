@@ -1,1 +1,3 @@
 kvatlas_module(net kvatlas::base OpenSSL::SSL)
+# src/asio.cpp compiles Asio once, so that each source that uses it need not.
+target_compile_definitions(kvatlas_net PUBLIC BOOST_ASIO_SEPARATE_COMPILATION BOOST_ASIO_NO_DEPRECATED)

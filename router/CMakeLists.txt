@@ -1,4 +1,5 @@
 add_subdirectory(routing)
+add_subdirectory(front)
 add_subdirectory(proxy)
 add_subdirectory(api)
 add_subdirectory(service)

@@ -1,208 +1,153 @@
 #include "net/event_loop.hpp"
 
-#include "base/log.hpp"
-
-#include <sys/epoll.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <array>
 #include <future>
-#include <mutex>
-#include <system_error>
-#include <utility>
+#include <optional>
+
+#include "asio.hpp"
+#include "base/log.hpp"
+#include "base/request_error.hpp"
+
+#include <boost/asio/co_spawn.hpp>
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/post.hpp>
 
 namespace kvatlas::http {
 namespace {
 
-int checked(int result, const char* action) {
-  if (result < 0) throw std::system_error(errno, std::generic_category(), action);
-  return result;
+void spawn(EventLoop& loop, Task<> task, std::function<void(std::exception_ptr)> done) {
+  asio::co_spawn(loop.context().get_executor(), std::move(task), std::move(done));
 }
 
-/// One failed task must not end every connection of the loop.
-template <typename Function>
-void run_guarded(Function&& function) {
+void log_failure(const std::exception_ptr& failure) {
   try {
-    function();
+    if (failure) std::rethrow_exception(failure);
   } catch (const std::exception& error) {
     log::error("a task on an event loop failed: {}", error.what());
   }
 }
 
+/// Runs until the loop is stopped. One failed action must not end every connection of the loop.
+void run_until_stopped(asio::io_context& context) {
+  const auto keep_running = asio::make_work_guard(context);
+  while (!context.stopped()) {
+    try {
+      context.run();
+    } catch (const std::exception&) {
+      log_failure(std::current_exception());
+    }
+  }
+}
+
+Task<> as_task(const std::function<void()>& action) {
+  action();
+  co_return;
+}
+
 }  // namespace
 
-/// Level-triggered, so that a short read shows that a socket is empty. An edge-triggered reactor such as Asio's reads
-/// once more to find out, which is a third system call for each streamed token.
-struct EventLoop::Poller {
-  explicit Poller(EventLoop& loop) : wake_up(loop, [&loop](unsigned) { loop.run_posted(); }) {}
-  ~Poller() {
-    wake_up.close();
-    ::close(fd);
-  }
+void EventLoop::run(Task<> task) {
+  std::exception_ptr failure;
+  context_.restart();
+  spawn(*this, std::move(task), [&](std::exception_ptr error) {
+    failure = std::move(error);
+    context_.stop();
+  });
+  run_until_stopped(context_);
+  if (failure) std::rethrow_exception(failure);
+}
 
-  int fd = checked(epoll_create1(EPOLL_CLOEXEC), "cannot create an event loop");
-  std::array<epoll_event, 256> events{};
-  /// The events that have yet to be delivered.
-  int next = 0;
-  int count = 0;
-  Watch wake_up;
+void EventLoop::post(std::function<void()> action) { asio::post(context_, std::move(action)); }
+
+void EventLoop::call(const std::function<void()>& action) { call(as_task(action)); }
+
+void EventLoop::call(Task<> task) {
+  const auto outcome = std::make_shared<std::promise<std::exception_ptr>>();
+  auto ended = outcome->get_future();
+  spawn(*this, std::move(task), [outcome](std::exception_ptr error) { outcome->set_value(std::move(error)); });
+  if (const std::exception_ptr failure = ended.get()) std::rethrow_exception(failure);
+}
+
+LoopGroup::LoopGroup(std::size_t threads) : threads_("kvatlas-http", threads, threads) {
+  for (std::size_t i = 0; i < threads; ++i) {
+    if (threads_.post([&loop = loops_.emplace_back(i)] { run_until_stopped(loop.context()); })) continue;
+    throw std::runtime_error("cannot start a thread");
+  }
+}
+
+LoopGroup::~LoopGroup() {
+  for (EventLoop& loop : loops_) loop.context().stop();
+}
+
+/// An alarm that has rung cannot be cancelled any more, so its handler checks that it is still the latest.
+struct Timer::State {
+  Alarm alarm;
+  std::uint64_t turn = 0;
 };
 
-struct EventLoop::Mailbox {
-  void post(Task task) {
-    const std::lock_guard lock(mutex);
-    if (wake_up_fd < 0) return;
-    tasks.push_back(std::move(task));
-    if (tasks.size() == 1) eventfd_write(wake_up_fd, 1);
-  }
+Timer::Timer(EventLoop& loop) : state_(std::make_shared<State>(Alarm(loop.context()))) {}
 
-  std::mutex mutex;
-  std::vector<Task> tasks;
-  /// Negative once the loop is gone.
-  int wake_up_fd = -1;
-};
-
-EventLoop::EventLoop(std::size_t index)
-    : index_(index),
-      now_(Clock::now()),
-      poller_(std::make_unique<Poller>(*this)),
-      mailbox_(std::make_shared<Mailbox>()) {
-  mailbox_->wake_up_fd = checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "cannot create an event loop");
-  poller_->wake_up.open(mailbox_->wake_up_fd);
-  poller_->wake_up.want(Watch::readable);
-}
-
-EventLoop::~EventLoop() {
-  std::vector<Task> dropped;
-  {
-    const std::lock_guard lock(mailbox_->mutex);
-    mailbox_->wake_up_fd = -1;
-    dropped.swap(mailbox_->tasks);
-  }
-  dropped.clear();
-  poller_->wake_up.close();
-}
-
-void EventLoop::run() {
-  Poller& poller = *poller_;
-  for (stopping_ = false; !stopping_;) {
-    int timeout_ms = -1;
-    if (!timers_.empty()) {
-      const auto wait = std::chrono::ceil<std::chrono::milliseconds>(timers_.begin()->first - Clock::now());
-      timeout_ms = static_cast<int>(std::clamp<std::int64_t>(wait.count(), 0, 60'000));
-    }
-    poller.count = epoll_wait(poller.fd, poller.events.data(), static_cast<int>(poller.events.size()), timeout_ms);
-    now_ = Clock::now();
-    for (poller.next = 0; poller.next < poller.count;) {
-      const epoll_event event = poller.events[poller.next++];
-      auto* watch = static_cast<Watch*>(event.data.ptr);
-      if (watch == nullptr) continue;
-      unsigned ready = Watch::none;
-      if (event.events & EPOLLIN) ready |= Watch::readable;
-      if (event.events & EPOLLOUT) ready |= Watch::writable;
-      if (event.events & EPOLLRDHUP) ready |= Watch::peer_closed;
-      if (event.events & (EPOLLERR | EPOLLHUP)) ready = ~0U;
-      ready &= watch->interest_;
-      if (ready != Watch::none) run_guarded([&] { watch->on_ready_(ready); });
-    }
-    run_timers();
-  }
-}
-
-void EventLoop::stop() {
-  post([this] { stopping_ = true; });
-}
-
-void EventLoop::post(Task task) { mailbox_->post(std::move(task)); }
-
-std::function<void(Task)> EventLoop::poster() const {
-  return [mailbox = mailbox_](Task task) { mailbox->post(std::move(task)); };
-}
-
-void EventLoop::run_posted() {
-  eventfd_t ignored = 0;
-  eventfd_read(poller_->wake_up.fd(), &ignored);
-  std::vector<Task> tasks;
-  {
-    const std::lock_guard lock(mailbox_->mutex);
-    tasks.swap(mailbox_->tasks);
-  }
-  for (Task& task : tasks) run_guarded(std::exchange(task, nullptr));
-}
-
-void EventLoop::run_timers() {
-  if (timers_.empty()) return;
-  // A timer started from here on lies after `due`, so one that restarts itself cannot starve the sockets.
-  const Time due = Clock::now();
-  while (!timers_.empty() && timers_.begin()->first < due) {
-    Timer& timer = *timers_.begin()->second;
-    timers_.erase(timers_.begin());
-    run_guarded(std::exchange(timer.task_, nullptr));
-  }
-}
-
-void Timer::start(Duration delay, Task task) {
-  cancel();
-  place_ = loop_.timers_.emplace(Clock::now() + delay, this);
-  task_ = std::move(task);
+void Timer::start(Duration delay, std::function<void()> action) {
+  state_->alarm.expires_after(delay);
+  state_->alarm.async_wait([state = state_, turn = ++state_->turn, action = std::move(action)](ErrorCode) {
+    if (state->turn == turn) action();
+  });
 }
 
 void Timer::cancel() {
-  if (!task_) return;
-  loop_.timers_.erase(place_);
-  // The task may own this timer, so it dies last.
-  const Task dropped = std::exchange(task_, nullptr);
+  ++state_->turn;
+  state_->alarm.cancel();
 }
 
-void Watch::open(int fd) {
-  close();
-  fd_ = fd;
+struct Event::State {
+  Alarm alarm;
+  bool notified = false;
+};
+
+Event::Event(EventLoop& loop) : state_(std::make_unique<State>(Alarm(loop.context()))) {}
+
+Event::~Event() = default;
+
+void Event::notify() {
+  state_->notified = true;
+  state_->alarm.cancel();
 }
 
-void Watch::close() {
-  if (fd_ < 0) return;
-  // Closing alone would leave it registered while a child process that is being started shares the descriptor.
-  want(none);
-  EventLoop::Poller& poller = *loop_.poller_;
-  for (int i = poller.next; i < poller.count; ++i) {
-    if (poller.events[i].data.ptr == this) poller.events[i].data.ptr = nullptr;
+Task<bool> Event::wait(std::stop_token stop, Duration timeout) {
+  if (!state_->notified && !stop.stop_requested()) {
+    const std::stop_callback on_stop(stop, [this] { state_->alarm.cancel(); });
+    ErrorCode cancelled;
+    state_->alarm.expires_after(timeout);
+    co_await state_->alarm.async_wait(into(cancelled));
   }
-  ::close(std::exchange(fd_, -1));
+  co_return std::exchange(state_->notified, false);
 }
 
-void Watch::want(unsigned interest) {
-  if (interest == interest_ || fd_ < 0) return;
-  epoll_event event{};
-  event.data.ptr = this;
-  if (interest & readable) event.events |= EPOLLIN;
-  if (interest & writable) event.events |= EPOLLOUT;
-  if (interest & peer_closed) event.events |= EPOLLRDHUP;
-  if (interest == none) {
-    epoll_ctl(loop_.poller_->fd, EPOLL_CTL_DEL, fd_, nullptr);
-  } else {
-    const int operation = interest_ == none ? EPOLL_CTL_ADD : EPOLL_CTL_MOD;
-    checked(epoll_ctl(loop_.poller_->fd, operation, fd_, &event), "cannot watch a socket");
-  }
-  interest_ = interest;
+void TaskGroup::spawn(Task<> task) {
+  ++running_;
+  http::spawn(loop_, std::move(task), [this](const std::exception_ptr& failure) {
+    log_failure(failure);
+    if (--running_ == 0) idle_.notify();
+  });
 }
 
-LoopPool::LoopPool(std::size_t threads) {
-  for (std::size_t i = 0; i < std::max<std::size_t>(threads, 1); ++i) loops_.push_back(std::make_unique<EventLoop>(i));
-  for (auto& loop : loops_) threads_.emplace_back([&running = *loop] { running.run(); });
+Task<> TaskGroup::join() {
+  while (running_ > 0) co_await idle_.wait();
 }
 
-LoopPool::~LoopPool() {
-  for (auto& loop : loops_) loop->stop();
-  for (auto& thread : threads_) thread.join();
-}
-
-void LoopPool::run_on(std::size_t index, const Task& task) {
-  auto packaged = std::make_shared<std::packaged_task<void()>>(std::cref(task));
-  auto done = packaged->get_future();
-  loops_[index]->post([packaged] { (*packaged)(); });
-  done.get();
+Task<> offload(EventLoop& loop, Executor& executor, std::function<void()> work) {
+  Event done(loop);
+  std::exception_ptr failure;
+  const bool accepted = executor.post([&] {
+    try {
+      work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    loop.post([&done] { done.notify(); });
+  });
+  if (!accepted) throw RequestError(503, "too many such requests are waiting; try again");
+  co_await done.wait();
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace kvatlas::http

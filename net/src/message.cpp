@@ -27,6 +27,30 @@ std::string_view find_header(Headers headers, std::string_view name) {
   return {};
 }
 
+Request Request::from(std::string_view method, std::string_view target, std::vector<Header> headers) {
+  const std::string_view path = target.substr(0, target.find('?'));
+  return {method, target, path, target.substr(std::min(path.size() + 1, target.size())), std::move(headers)};
+}
+
+std::optional<std::string> Request::parameter(std::string_view name) const {
+  for (std::string_view rest = query; !rest.empty();) {
+    std::string pair(rest.substr(0, rest.find('&')));
+    rest.remove_prefix(std::min(pair.size() + 1, rest.size()));
+    std::replace(pair.begin(), pair.end(), '+', ' ');
+    const std::size_t equals = pair.find('=');
+    if (percent_decode(pair.substr(0, equals)) != name) continue;
+    return equals == std::string::npos ? "" : percent_decode(pair.substr(equals + 1));
+  }
+  return std::nullopt;
+}
+
+std::string_view Reply::header(std::string_view name) const {
+  for (const auto& [key, value] : headers) {
+    if (equal_ignoring_case(key, name)) return value;
+  }
+  return {};
+}
+
 void append_header(std::string& head, std::string_view name, std::string_view value) {
   head.append(name).append(": ");
   if (std::none_of(value.begin(), value.end(), is_control)) {

@@ -13,18 +13,6 @@ class ParseError : public std::runtime_error {
   using runtime_error::runtime_error;
 };
 
-/// Its views point into the text that was parsed.
-struct Head {
-  std::string_view method;
-  std::string_view target;
-  int status = 0;
-  std::vector<Header> headers;
-  std::optional<std::uint64_t> content_length;
-  bool http_1_1 = true;
-  bool chunked = false;
-  bool keep_alive = false;
-};
-
 /// The size of the head that starts `text`, or 0 while it is incomplete. The first `searched` bytes are known not to
 /// hold its end.
 std::size_t head_size(std::string_view text, std::size_t searched = 0);

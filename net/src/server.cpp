@@ -1,13 +1,12 @@
 #include "net/server.hpp"
 
+#include <fmt/core.h>
+
+#include <thread>
+
 #include "base/log.hpp"
 #include "net/socket.hpp"
 #include "server_connection.hpp"
-
-#include <sys/socket.h>
-#include <unistd.h>
-
-#include <algorithm>
 
 namespace kvatlas::http {
 namespace {
@@ -17,122 +16,147 @@ using namespace std::chrono_literals;
 /// This many connections over the limit are kept long enough to be told so. Further ones are closed at once.
 constexpr std::size_t max_refusals = 256;
 constexpr int accepts_per_turn = 128;
+constexpr int listen_backlog = 8192;
+
+void listen_on(Acceptor& acceptor, const HostPort& address) {
+  try {
+    const auto found = tcp::resolver(acceptor.get_executor())
+                           .resolve(address.host, std::to_string(address.port), tcp::resolver::numeric_service);
+    // For a name with both kinds of address, such as localhost, clients most often try IPv4.
+    const auto v4 =
+        std::find_if(found.begin(), found.end(), [](const auto& e) { return e.endpoint().address().is_v4(); });
+    const tcp::endpoint endpoint = *(v4 == found.end() ? found.begin() : v4);
+    acceptor.open(endpoint.protocol());
+    tune_socket(acceptor.native_handle());
+    acceptor.set_option(Acceptor::reuse_address(true));
+    acceptor.non_blocking(true);
+    acceptor.bind(endpoint);
+    acceptor.listen(listen_backlog);
+  } catch (const boost::system::system_error& error) {
+    throw std::runtime_error(fmt::format("cannot listen on {}: {}", address.text(), error.code().message()));
+  }
+}
 
 /// One timer checks every connection of a loop, which costs less than a timer for each read and write.
 void sweep(ServerShard& shard) {
-  for (auto& [connection, owner] : shard.connections) connection->enforce_deadline();
+  const Time now = Clock::now();
+  for (ServerConnection* connection : shard.connections) connection->enforce_deadline(now);
   const ServerLimits& limits = shard.options.limits;
   const Duration period = std::min({limits.client_timeout / 4, limits.idle_timeout / 4, Duration(1s)});
   shard.sweep_timer.start(std::max<Duration>(period, 1ms), [&shard] { sweep(shard); });
 }
 
+Task<> serve(std::unique_ptr<ServerConnection> connection) { co_await connection->serve(); }
+
 }  // namespace
 
 class Server::Impl {
  public:
-  Impl(LoopPool& loops, ServerOptions options, Handler handler)
-      : loops_(loops), options_(std::move(options)), handler_(std::move(handler)), shards_(loops.size()) {
+  Impl(LoopGroup& loops, ServerOptions options, Handler handler)
+      : options_(std::move(options)), handler_(std::move(handler)), first_loop_(loops[0]) {
     raise_file_limit();
-    const int fd = listen_on(options_.listen);
-    on_each_loop([&](std::size_t i) {
-      shards_[i].reset(new ServerShard{loops_[i], options_, handler_, counters_});
-      sweep(*shards_[i]);
-    });
-    loops_.run_on(0, [&] {
-      listener_.open(fd);
-      listener_.want(Watch::readable);
-    });
+    first_loop_.call([&] { listen_on(acceptor_, options_.listen); });
+    port = acceptor_.local_endpoint().port();
+    for (std::size_t i = 0; i < loops.size(); ++i)
+      shards_.emplace_back(new ServerShard{loops[i], options_, handler_, counters});
+    on_each_loop(sweep);
+    first_loop_.call([&] { shards_[0]->tasks.spawn(accept_until_closed()); });
   }
 
   ~Impl() {
     stop_listening();
-    on_each_loop([&](std::size_t i) { shards_[i].reset(); });
-    // The callbacks of replies that have just ended are dropped by posted tasks.
-    on_each_loop([](std::size_t) {});
+    on_each_loop([](ServerShard& shard) {
+      shard.sweep_timer.cancel();
+      for (ServerConnection* connection : shard.connections) connection->close();
+    });
+    for (const auto& shard : shards_) shard->loop.call(shard->tasks.join());
   }
 
   bool drain(Duration timeout) {
     const Time deadline = Clock::now() + timeout;
     stop_listening();
-    on_each_loop([&](std::size_t i) {
-      shards_[i]->draining = true;
-      for (auto& [connection, owner] : shards_[i]->connections) connection->close_if_idle();
+    on_each_loop([](ServerShard& shard) {
+      shard.draining = true;
+      for (ServerConnection* connection : shard.connections) connection->wake_if_idle();
     });
-    on_each_loop([](std::size_t) {});
-    while (counters_->connections > 0 && Clock::now() < deadline) std::this_thread::sleep_for(5ms);
-    return counters_->connections == 0;
+    do {
+      std::this_thread::sleep_for(5ms);
+    } while (counters.connections > 0 && Clock::now() < deadline);
+    return counters.connections == 0;
   }
 
-  std::uint16_t port() const { return options_.listen.port; }
-  const ServerCounters& counters() const { return *counters_; }
+  std::uint16_t port = 0;
+  ServerCounters counters;
 
  private:
-  void on_each_loop(const std::function<void(std::size_t)>& action) {
-    for (std::size_t i = 0; i < loops_.size(); ++i) loops_.run_on(i, [&] { action(i); });
+  void on_each_loop(const std::function<void(ServerShard&)>& action) {
+    for (const auto& shard : shards_) shard->loop.call([&] { action(*shard); });
   }
 
   void stop_listening() {
-    loops_.run_on(0, [&] {
-      if (listener_.fd() >= 0) accept();
-      pause_.cancel();
-      listener_.close();
+    first_loop_.call([&] {
+      if (!acceptor_.is_open()) return;
+      accept_waiting();
+      acceptor_.close();
+      closed_.notify();
     });
   }
 
-  void accept() {
-    for (int turn = 0; turn < accepts_per_turn; ++turn) {
-      const int fd = accept4(listener_.fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
-      if (fd >= 0) {
-        adopt(fd);
-      } else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
-        log::warn("cannot accept a connection: {}; raise the limit on open files", error_text(errno));
-        listener_.want(Watch::none);
-        return pause_.start(1s, [this] { listener_.want(Watch::readable); });
+  Task<> accept_until_closed() {
+    while (acceptor_.is_open()) {
+      if (const ErrorCode failure = accept_waiting()) {
+        log::warn("cannot accept a connection: {}; raise the limit on open files", failure.message());
+        co_await closed_.wait(std::stop_token(), 1s);
       } else {
-        return;
+        ErrorCode cancelled;
+        co_await acceptor_.async_wait(Acceptor::wait_read, into(cancelled));
       }
     }
   }
 
-  void adopt(int fd) {
-    const std::size_t open = counters_->connections;
-    const bool admitted = open < options_.limits.max_connections;
-    if (!admitted) ++counters_->refused_connections;
-    if (open >= options_.limits.max_connections + max_refusals) {
-      close(fd);
-      return;
+  /// Deals the waiting connections out to the loops. It returns an error only for a lack of descriptors or memory.
+  ErrorCode accept_waiting() {
+    for (int turn = 0; turn < accepts_per_turn; ++turn) {
+      ServerShard& shard = *shards_[next_shard_ % shards_.size()];
+      ErrorCode error;
+      auto socket = std::make_shared<Socket>(acceptor_.accept(shard.loop.context(), error));
+      const int code = error.value();
+      if (error) return code == EMFILE || code == ENFILE || code == ENOBUFS || code == ENOMEM ? error : ErrorCode();
+
+      const std::size_t open = counters.connections;
+      const bool admitted = open < options_.limits.max_connections;
+      if (!admitted) ++counters.refused_connections;
+      if (open >= options_.limits.max_connections + max_refusals) continue;
+      ++counters.connections;
+      ++next_shard_;
+      const auto start = [&shard, socket, admitted] {
+        shard.tasks.spawn(serve(std::make_unique<ServerConnection>(shard, std::move(*socket), admitted)));
+      };
+      &shard.loop == &first_loop_ ? start() : shard.loop.post(start);
     }
-    ++counters_->connections;
-    ServerShard& shard = *shards_[next_shard_++ % shards_.size()];
-    const auto create = [&shard, fd, admitted] {
-      auto connection = std::make_unique<ServerConnection>(shard, fd, admitted);
-      ServerConnection* key = connection.get();
-      shard.connections.emplace(key, std::move(connection));
-    };
-    if (shard.loop.index() == 0) return create();
-    shard.loop.post(create);
+    return {};
   }
 
-  LoopPool& loops_;
-  ServerOptions options_;
-  Handler handler_;
-  std::shared_ptr<ServerCounters> counters_ = std::make_shared<ServerCounters>();
+  const ServerOptions options_;
+  const Handler handler_;
   std::vector<std::unique_ptr<ServerShard>> shards_;
+
   // These live on the first loop.
-  Watch listener_{loops_[0], [this](unsigned) { accept(); }};
-  Timer pause_{loops_[0]};
+  EventLoop& first_loop_;
+  Acceptor acceptor_{first_loop_.context()};
+  Event closed_{first_loop_};
   std::size_t next_shard_ = 0;
 };
 
-Server::Server(LoopPool& loops, ServerOptions options, Handler handler)
+Server::Server(LoopGroup& loops, ServerOptions options, Handler handler)
     : impl_(std::make_unique<Impl>(loops, std::move(options), std::move(handler))) {}
 
 Server::~Server() = default;
 
-std::uint16_t Server::port() const { return impl_->port(); }
+std::uint16_t Server::port() const { return impl_->port; }
 
 ServerStats Server::stats() const {
-  const ServerCounters& counters = impl_->counters();
+  const ServerCounters& counters = impl_->counters;
   return {counters.connections, counters.buffered_bytes, counters.refused_connections, counters.refused_requests,
           counters.slow_clients};
 }

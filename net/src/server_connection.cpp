@@ -1,15 +1,11 @@
 #include "server_connection.hpp"
 
-#include "base/log.hpp"
-#include "net/socket.hpp"
-#include "server_exchange.hpp"
+#include <fmt/core.h>
 
-#include <sys/socket.h>
-
-#include <algorithm>
-#include <array>
 #include <cstring>
-#include <utility>
+
+#include "base/log.hpp"
+#include "base/request_error.hpp"
 
 namespace kvatlas::http {
 namespace {
@@ -19,288 +15,213 @@ using namespace std::chrono_literals;
 /// The first read is small, so that the rest of a large body goes straight to its place.
 constexpr std::size_t head_read_bytes = 4096;
 constexpr std::size_t bulk_read_bytes = 32768;
-/// Pipelined requests are read this far ahead.
-constexpr std::size_t max_read_ahead_bytes = 16384;
-constexpr std::size_t min_bytes_per_second = 65536;
+constexpr std::int64_t min_bytes_per_second = 65536;
 constexpr Duration linger_time = 5s;
+
+RequestError too_large(const ServerLimits& limits) {
+  return {413, fmt::format("the request's body exceeds the limit of {} bytes", limits.max_body_bytes)};
+}
 
 }  // namespace
 
-ServerConnection::ServerConnection(ServerShard& shard, int fd, bool admitted)
+ServerConnection::ServerConnection(ServerShard& shard, Socket socket, bool admitted)
     : shard_(shard),
-      watch_(shard.loop, [this](unsigned ready) { on_ready(ready); }),
-      later_(shard.loop),
+      socket_(std::move(socket)),
       admitted_(admitted),
-      deadline_(shard.loop.now() + (admitted ? shard.options.limits.client_timeout : linger_time)) {
-  watch_.open(fd);
-  update_interest();
+      deadline_(Clock::now() + (admitted ? limits().client_timeout : linger_time)) {
+  ErrorCode ignored;
+  socket_.non_blocking(true, ignored);
+  shard_.connections.insert(this);
 }
 
 ServerConnection::~ServerConnection() {
-  watch_.close();
-  try {
-    if (exchange_) exchange_->notify_hang_up();
-  } catch (const std::exception& error) {
-    log::error("cleaning up after a client failed: {}", error.what());
-  }
-  shard_.counters->connections.fetch_sub(1);
+  release_body();
+  shard_.connections.erase(this);
+  --shard_.counters.connections;
 }
 
-void ServerConnection::close() {
-  if (state_ == State::closed) return;
-  state_ = State::closed;
-  watch_.close();
-  later_.start(0s, [this] { shard_.connections.extract(this); });
-}
-
-void ServerConnection::close_if_idle() {
-  if (state_ == State::idle) on_ready(Watch::readable);
-  if (state_ == State::idle || state_ == State::lingering) close();
-}
-
-void ServerConnection::enforce_deadline() {
-  if (shard_.loop.now() < deadline_ || state_ == State::closed) return;
-  if (state_ == State::reading_head || state_ == State::reading_body) {
-    ++shard_.counters->slow_clients;
-    refuse(408, "the request arrived too slowly");
-  } else if (!output_.empty()) {
-    ++shard_.counters->slow_clients;
-    close();
-  } else if (state_ != State::serving) {
-    close();
-  }
-}
-
-void ServerConnection::on_ready(unsigned ready) {
-  try {
-    if (ready & Watch::writable) flush();
-    if (ready & Watch::peer_closed) close();
-    if ((ready & Watch::readable) && state_ != State::closed) receive();
-  } catch (...) {
-    close();
-    throw;
-  }
-}
-
-void ServerConnection::update_interest() {
-  unsigned interest = output_.empty() ? Watch::none : Watch::writable;
-  if (state_ != State::flushing) {
-    const bool far_ahead = state_ == State::serving && input_.size() >= max_read_ahead_bytes;
-    interest |= far_ahead ? Watch::peer_closed : Watch::readable;
-  }
-  watch_.want(interest);
-}
-
-std::size_t ServerConnection::receive_into(std::span<char> space) {
-  const ssize_t size = recv(watch_.fd(), space.data(), space.size(), 0);
-  if (size > 0) return static_cast<std::size_t>(size);
-  if (size == 0 || !would_block()) close();
-  return 0;
-}
-
-void ServerConnection::receive() {
-  if (state_ == State::flushing) return;
-  const auto reads_in_place = [&] { return state_ == State::reading_body && !exchange_->chunked_request_; };
-  if (!reads_in_place()) {
-    char buffer[bulk_read_bytes];
-    const bool bulk = state_ == State::reading_body || state_ == State::lingering;
-    const std::size_t size = receive_into({buffer, bulk ? bulk_read_bytes : head_read_bytes});
-    if (size == 0 || state_ == State::lingering) return;
-    input_.append(buffer, size);
-    consume_input();
-    if (size < head_read_bytes || !reads_in_place()) return;
-  }
-  const std::size_t size = receive_into(exchange_->body_space());
-  if (size > 0 && count_body_bytes(size)) consume_input();
-}
-
-void ServerConnection::consume_input() {
-  consuming_ = true;
-  try {
-    for (bool progress = true; progress;) {
-      const bool awaits_head = state_ == State::idle || state_ == State::reading_head;
-      progress = awaits_head ? consume_head() : state_ == State::reading_body && consume_body();
+Task<> ServerConnection::serve() {
+  while (true) {
+    const bool has_request = co_await await_request();
+    if (!has_request) break;
+    co_await serve_request();
+    release_body();
+    if (!turn_.ended) break;
+    if (!output_.empty()) co_await flush();
+    if (!turn_.keep_alive) {
+      if (turn_.unread || !input_.empty()) co_await linger();
+      break;
     }
+    turn_ = Turn();
+    deadline_ = Clock::now() + limits().idle_timeout;
+  }
+}
+
+Task<bool> ServerConnection::await_request() {
+  phase_ = Phase::idle;
+  while (socket_.is_open()) {
+    input_.erase(0, input_.find_first_not_of("\r\n"));
+    if (!input_.empty()) co_return true;
+    if (ErrorCode ignored; shard_.draining && socket_.available(ignored) == 0) break;
+    if (input_.capacity() > 2 * head_read_bytes) input_.shrink_to_fit();
+    co_await receive_input(head_read_bytes);
+  }
+  co_return false;
+}
+
+Task<> ServerConnection::serve_request() {
+  try {
+    phase_ = Phase::reading;
+    co_await read_head();
+    if (shard_.options.screen) shard_.options.screen(*this);
+    if (turn_.status == 0 && turn_.unread) co_await read_body();
+    phase_ = Phase::serving;
+    if (turn_.status == 0) co_await shard_.handler(*this);
   } catch (const ParseError& error) {
     refuse(400, fmt::format("malformed HTTP request: {}", error.what()));
-  }
-  consuming_ = false;
-  if (input_.empty() && input_.capacity() > 2 * head_read_bytes) input_.shrink_to_fit();
-  update_interest();
-}
-
-bool ServerConnection::consume_head() {
-  const ServerLimits& limits = shard_.options.limits;
-  if (state_ == State::idle) {
-    input_.erase(0, input_.find_first_not_of("\r\n"));
-    if (input_.empty()) return false;
-    state_ = State::reading_head;
-    searched_ = 0;
-    if (admitted_) deadline_ = shard_.loop.now() + limits.client_timeout;
-    if (input_.front() < 'A' || input_.front() > 'z') throw ParseError("this port speaks plain HTTP/1.1");
-  }
-  const std::size_t size = head_size(input_, std::exchange(searched_, input_.size()));
-  if ((size == 0 ? input_.size() : size) > limits.max_head_bytes) {
-    refuse(431, fmt::format("the request's headers exceed the limit of {} bytes", limits.max_head_bytes));
-    return false;
-  }
-  if (size == 0) return false;
-
-  exchange_ = std::make_shared<ServerExchange>(*this);
-  const Head head = exchange_->read_head(std::string_view(input_).substr(0, size), parser_);
-  input_.erase(0, size);
-  const std::uint64_t length = head.content_length.value_or(0);
-  state_ = State::reading_body;
-  keep_alive_ = head.keep_alive;
-  body_pending_ = head.chunked || length > 0;
-  if (!admitted_) {
-    refuse(503, fmt::format("the server has reached its limit of {} connections", limits.max_connections));
-  } else if (length > limits.max_body_bytes) {
-    refuse_large_body();
-  } else if (shard_.options.screen) {
-    call([this] { shard_.options.screen(*exchange_); });
-  }
-  if (state_ != State::reading_body || !body_pending_) return true;
-  if (!head.chunked) exchange_->reserve_body(length);
-  if (input_.empty() && head.http_1_1 && equal_ignoring_case(exchange_->request_.header("expect"), "100-continue")) {
-    send({"HTTP/1.1 100 Continue\r\n\r\n"});
-  }
-  return true;
-}
-
-bool ServerConnection::consume_body() {
-  ServerExchange& exchange = *exchange_;
-  Parser::Progress progress;
-  if (exchange.chunked_request_) {
-    progress = parser_.parse_body(input_);
-    const std::size_t needed = exchange.body_size_ + progress.payload.size();
-    if (needed > shard_.options.limits.max_body_bytes) {
-      refuse_large_body();
-      return false;
-    }
-    if (needed > exchange.body_capacity_) exchange.reserve_body(2 * needed);
-  } else {
-    progress.payload = std::string_view(input_).substr(0, exchange.body_space().size());
-    progress.consumed = progress.payload.size();
-  }
-  if (!progress.payload.empty()) {
-    std::memcpy(exchange.body_space().data(), progress.payload.data(), progress.payload.size());
-    if (!count_body_bytes(progress.payload.size())) return false;
-  }
-  input_.erase(0, progress.consumed);
-  if (exchange.chunked_request_ ? !parser_.done() : !exchange.body_space().empty()) return false;
-  dispatch();
-  return true;
-}
-
-bool ServerConnection::count_body_bytes(std::size_t size) {
-  exchange_->body_size_ += size;
-  deadline_ += Duration(1s) * static_cast<std::int64_t>(size) / std::int64_t{min_bytes_per_second};
-  const std::size_t limit = shard_.options.limits.max_buffered_bytes;
-  if (shard_.counters->buffered_bytes.fetch_add(size, std::memory_order_relaxed) + size <= limit) return true;
-  refuse(503, fmt::format("the requests in flight exceed the limit of {} buffered bytes; try again", limit));
-  return false;
-}
-
-void ServerConnection::dispatch() {
-  exchange_->seal_body();
-  body_pending_ = false;
-  state_ = State::serving;
-  call([this] { shard_.handler(std::shared_ptr<Exchange>(exchange_)); });
-}
-
-void ServerConnection::call(const std::function<void()>& handler) {
-  const auto exchange = exchange_;
-  try {
-    handler();
+  } catch (const RequestError& error) {
+    refuse(error.status(), error.what());
   } catch (const std::exception& error) {
-    log::error("{} {} failed: {}", exchange->request_.method, exchange->request_.path, error.what());
-    if (exchange->status() == 0) exchange->reply_error(500, fmt::format("internal error: {}", error.what()));
-    exchange->abort();
+    log::error("{} {} failed: {}", turn_.request.method, turn_.request.path, error.what());
+    refuse(500, fmt::format("internal error: {}", error.what()));
   }
+  phase_ = Phase::serving;
+  if (ErrorCode ignored; turn_.hang_up.stop_possible()) socket_.cancel(ignored);  // ends the watch for a hang-up
 }
 
 void ServerConnection::refuse(int status, std::string_view message) {
-  if (admitted_ && status != 408) ++shard_.counters->refused_requests;
-  if (!exchange_) exchange_ = std::make_shared<ServerExchange>(*this);
-  body_pending_ = true;
-  const auto exchange = exchange_;
+  if (turn_.status != 0 || !socket_.is_open()) return;
+  if (phase_ == Phase::reading && admitted_ && status != 408) ++shard_.counters.refused_requests;
   const Header retry[] = {{"retry-after", "1"}};
-  exchange->reply_error(status, message, {retry, status == 503 ? 1U : 0U});
+  reply_error(status, message, {retry, status == 503 ? 1U : 0U});
 }
 
-void ServerConnection::refuse_large_body() {
-  refuse(413, fmt::format("the request's body exceeds the limit of {} bytes", shard_.options.limits.max_body_bytes));
+Task<> ServerConnection::read_head() {
+  if (admitted_) deadline_ = Clock::now() + limits().client_timeout;
+  if (input_.front() < 'A' || input_.front() > 'z') throw ParseError("this port speaks plain HTTP/1.1");
+  std::size_t size = head_size(input_);
+  while (size == 0 && input_.size() <= limits().max_head_bytes) {
+    const std::size_t searched = input_.size();
+    co_await receive_input(head_read_bytes);
+    size = head_size(input_, searched);
+  }
+  if (size == 0 || size > limits().max_head_bytes) {
+    throw RequestError(431, fmt::format("the request's headers exceed the limit of {} bytes", limits().max_head_bytes));
+  }
+
+  turn_.head_text.assign(input_, 0, size);
+  input_.erase(0, size);
+  Head& head = turn_.head = parser_.parse_head(turn_.head_text);
+  turn_.omit_body = head.method == "HEAD";
+  turn_.request = Request::from(turn_.omit_body ? "GET" : head.method, head.target, std::move(head.headers));
+  if (!admitted_) {
+    throw RequestError(503,
+                       fmt::format("the server has reached its limit of {} connections", limits().max_connections));
+  }
+  if (head.content_length > limits().max_body_bytes) throw too_large(limits());
+  turn_.unread = head.chunked || head.content_length > 0U;
 }
 
-bool ServerConnection::send(std::initializer_list<std::string_view> parts) {
-  std::size_t sent = 0;
-  if (output_.empty()) {
-    std::array<iovec, 4> pieces;
-    msghdr message{};
-    message.msg_iov = pieces.data();
-    std::size_t total = 0;
-    for (const std::string_view part : parts) {
-      if (!part.empty()) pieces[message.msg_iovlen++] = {const_cast<char*>(part.data()), part.size()};
-      total += part.size();
+Task<> ServerConnection::read_body() {
+  const Head& head = turn_.head;
+  if (input_.empty() && head.http_1_1 && equal_ignoring_case(turn_.request.header("expect"), "100-continue")) {
+    send({"HTTP/1.1 100 Continue\r\n\r\n"});
+  }
+  if (head.chunked) {
+    resize_body(0);
+    for (std::size_t capacity = 0; !parser_.done();) {
+      const Parser::Progress progress = parser_.parse_body(input_);
+      const std::size_t needed = turn_.body_size + progress.payload.size();
+      if (needed > limits().max_body_bytes) throw too_large(limits());
+      if (needed > capacity) resize_body(capacity = 2 * needed);
+      count_body_bytes(progress.payload.copy(turn_.body.get() + turn_.body_size, progress.payload.size()));
+      input_.erase(0, progress.consumed);
+      if (!parser_.done()) co_await receive_input(bulk_read_bytes);
     }
-    const ssize_t result = total == 0 ? 0 : sendmsg(watch_.fd(), &message, MSG_NOSIGNAL);
-    if (result < 0 && !would_block()) {
-      close();
-      return false;
-    }
-    sent = static_cast<std::size_t>(std::max<ssize_t>(result, 0));
-    if (sent == total) return true;
-    deadline_ = shard_.loop.now() + shard_.options.limits.client_timeout;
-  }
-  for (const std::string_view part : parts) {
-    const std::size_t skipped = std::min(sent, part.size());
-    output_ += part.substr(skipped);
-    sent -= skipped;
-  }
-  update_interest();
-  return false;
-}
-
-void ServerConnection::flush() {
-  if (output_.empty()) return;
-  const ssize_t sent = ::send(watch_.fd(), output_.data() + output_sent_, output_.size() - output_sent_, MSG_NOSIGNAL);
-  if (sent < 0) {
-    if (!would_block()) close();
-    return;
-  }
-  deadline_ = shard_.loop.now() + shard_.options.limits.client_timeout;
-  output_sent_ += static_cast<std::size_t>(sent);
-  if (output_sent_ < output_.size()) return;
-  std::string().swap(output_);
-  output_sent_ = 0;
-  if (state_ == State::flushing) return await_next_request();
-  update_interest();
-  // A copy, since the callback may replace itself.
-  if (state_ == State::serving && exchange_->on_writable_) Task(exchange_->on_writable_)();
-}
-
-void ServerConnection::on_reply_ended() {
-  exchange_.reset();
-  if (output_.empty()) return await_next_request();
-  state_ = State::flushing;
-  update_interest();
-}
-
-void ServerConnection::await_next_request() {
-  if (keeps_alive()) {
-    state_ = State::idle;
-    deadline_ = shard_.loop.now() + shard_.options.limits.idle_timeout;
-    if (!input_.empty() && !consuming_) later_.start(0s, [this] { consume_input(); });
-  } else if (body_pending_ || !input_.empty()) {
-    state_ = State::lingering;
-    deadline_ = shard_.loop.now() + linger_time;
-    std::string().swap(input_);
-    shutdown(watch_.fd(), SHUT_WR);
   } else {
-    return close();
+    const std::size_t length = *head.content_length;
+    resize_body(length);
+    count_body_bytes(input_.copy(turn_.body.get(), length));
+    input_.erase(0, turn_.body_size);
+    while (turn_.body_size < length) {
+      const std::span<char> space(turn_.body.get() + turn_.body_size, length - turn_.body_size);
+      count_body_bytes(co_await receive(space));
+    }
   }
-  update_interest();
+  std::memset(turn_.body.get() + turn_.body_size, 0, json_padding);
+  turn_.request.body = {turn_.body.get(), turn_.body_size};
+  turn_.unread = false;
+}
+
+void ServerConnection::resize_body(std::size_t capacity) {
+  // Pages count as memory only once they are written, so a client cannot take any by announcing a length.
+  char* old = turn_.body.release();
+  char* grown = static_cast<char*>(std::realloc(old, capacity + json_padding));
+  turn_.body.reset(grown == nullptr ? old : grown);
+  if (grown == nullptr) throw std::bad_alloc();
+}
+
+void ServerConnection::count_body_bytes(std::size_t size) {
+  turn_.body_size += size;
+  deadline_ += Duration(1s) * static_cast<std::int64_t>(size) / min_bytes_per_second;
+  const std::size_t limit = limits().max_buffered_bytes;
+  if (shard_.counters.buffered_bytes.fetch_add(size, std::memory_order_relaxed) + size <= limit) return;
+  throw RequestError(503,
+                     fmt::format("the requests in flight exceed the limit of {} buffered bytes; try again", limit));
+}
+
+void ServerConnection::release_body() {
+  shard_.counters.buffered_bytes.fetch_sub(std::exchange(turn_.body_size, 0), std::memory_order_relaxed);
+  turn_.body.reset();
+  turn_.request.body = Request().body;
+}
+
+/// Closing with input unread would reset the connection, and the client could lose the reply. So it is discarded first.
+Task<> ServerConnection::linger() {
+  phase_ = Phase::lingering;
+  deadline_ = Clock::now() + linger_time;
+  ErrorCode ignored;
+  socket_.shutdown(Socket::shutdown_send, ignored);
+  while (socket_.is_open() && !shard_.draining) {
+    input_.clear();
+    co_await receive_input(bulk_read_bytes);
+  }
+}
+
+/// Returns 0 if it was woken or the connection has ended. In the middle of a request the latter is an error.
+Task<std::size_t> ServerConnection::receive(std::span<char> space) {
+  ErrorCode error;
+  const std::size_t size = co_await socket_.async_read_some(asio::buffer(space.data(), space.size()), into(error));
+  if (error && error != asio::error::operation_aborted) close();
+  if (phase_ == Phase::reading && timed_out_) throw RequestError(408, "the request arrived too slowly");
+  if (phase_ == Phase::reading && !socket_.is_open()) throw RequestError(400, "the request is incomplete");
+  co_return size;
+}
+
+Task<> ServerConnection::receive_input(std::size_t most) {
+  const std::size_t before = input_.size();
+  input_.resize(before + most);
+  const std::span<char> space(input_.data() + before, most);
+  input_.resize(before + co_await receive(space));
+}
+
+void ServerConnection::enforce_deadline(Time now) {
+  if (now < deadline_ || !socket_.is_open() || (phase_ == Phase::serving && output_.empty())) return;
+  if (phase_ == Phase::reading || phase_ == Phase::serving) shard_.counters.slow_clients += !timed_out_;
+  if (phase_ != Phase::reading) return close();
+  timed_out_ = true;
+  ErrorCode ignored;
+  socket_.cancel(ignored);
+}
+
+void ServerConnection::wake_if_idle() {
+  if (ErrorCode ignored; phase_ == Phase::idle || phase_ == Phase::lingering) socket_.cancel(ignored);
+}
+
+void ServerConnection::close() {
+  ErrorCode ignored;
+  socket_.close(ignored);
+  turn_.hang_up.request_stop();
 }
 
 }  // namespace kvatlas::http

@@ -1,18 +1,18 @@
-// The server's side of one connection: it reads a request, hands it over, sends the reply, and starts again.
+// The server's side of one connection. It reads a request, runs the handler, sends the reply, and starts again.
 #pragma once
 
+#include <atomic>
+#include <unordered_set>
+
+#include "asio.hpp"
 #include "net/server.hpp"
 #include "parser.hpp"
-
-#include <atomic>
-#include <unordered_map>
 
 namespace kvatlas::http {
 
 class ServerConnection;
-class ServerExchange;
 
-/// Shared by all loops. Exchanges that outlive the server still refer to it.
+/// Shared by all loops.
 struct ServerCounters {
   std::atomic<std::uint64_t> connections = 0;
   std::atomic<std::uint64_t> buffered_bytes = 0;
@@ -26,75 +26,93 @@ struct ServerShard {
   EventLoop& loop;
   const ServerOptions& options;
   const Handler& handler;
-  std::shared_ptr<ServerCounters> counters;
+  ServerCounters& counters;
   bool draining = false;
-  std::unordered_map<ServerConnection*, std::unique_ptr<ServerConnection>> connections;
+  std::unordered_set<ServerConnection*> connections;
+  TaskGroup tasks{loop};
   Timer sweep_timer{loop};
 };
 
-class ServerConnection {
+class ServerConnection final : Exchange {
  public:
   /// A connection that is not `admitted` only gets a 503.
-  ServerConnection(ServerShard& shard, int fd, bool admitted);
+  ServerConnection(ServerShard& shard, Socket socket, bool admitted);
   ~ServerConnection();
 
-  void enforce_deadline();
-  void close_if_idle();
-  /// Closes the socket now. The hang-up notice and the destruction follow from the loop.
+  /// Ends when the connection does.
+  Task<> serve();
+
+  void enforce_deadline(Time now);
+  /// Lets a connection that serves no request notice that the server is draining.
+  void wake_if_idle();
   void close();
 
  private:
-  friend ServerExchange;
-
-  enum class State {
-    idle,
-    reading_head,
-    reading_body,
-    serving,
-    /// The reply has ended, but not all of it has left.
-    flushing,
-    /// Input is discarded until the client closes: closing first would reset the connection and lose the reply.
-    lingering,
-    closed,
+  enum class Phase { idle, reading, serving, lingering };
+  struct Free {
+    void operator()(char* bytes) const { std::free(bytes); }
   };
 
-  void on_ready(unsigned ready);
-  void receive();
-  std::size_t receive_into(std::span<char> space);
-  void consume_input();
-  bool consume_head();
-  bool consume_body();
-  bool count_body_bytes(std::size_t size);
-  void call(const std::function<void()>& handler);
-  void dispatch();
-  void refuse(int status, std::string_view message);
-  void refuse_large_body();
+  /// All that belongs to one request.
+  struct Turn {
+    std::string head_text;
+    Head head;
+    Request request;
+    std::unique_ptr<char, Free> body;
+    std::size_t body_size = 0;
+    /// Part of the request has not been read.
+    bool unread = true;
+    std::stop_source hang_up{std::nostopstate};
 
-  bool send(std::initializer_list<std::string_view> parts);
-  void flush();
-  void on_reply_ended();
-  void await_next_request();
-  void update_interest();
-  bool keeps_alive() const { return keep_alive_ && !body_pending_ && !shard_.draining; }
+    int status = 0;
+    /// Kept until it leaves with the first piece of the body.
+    std::string reply_head;
+    bool keep_alive = false;
+    bool chunked_reply = false;
+    bool omit_body = false;
+    bool ended = false;
+  };
+
+  // Reading, in server_connection.cpp.
+  Task<bool> await_request();
+  Task<> serve_request();
+  Task<> read_head();
+  Task<> read_body();
+  Task<> linger();
+  Task<std::size_t> receive(std::span<char> space);
+  Task<> receive_input(std::size_t most);
+  void resize_body(std::size_t capacity);
+  void count_body_bytes(std::size_t size);
+  void refuse(int status, std::string_view message);
+  const ServerLimits& limits() const { return shard_.options.limits; }
+
+  // The Exchange, in server_reply.cpp.
+  const Request& request() const override { return turn_.request; }
+  EventLoop& loop() const override { return shard_.loop; }
+  int status() const override { return turn_.status; }
+  std::stop_token hang_up() override;
+  void begin(int status, std::string_view content_type, Headers headers,
+             std::optional<std::uint64_t> content_length) override;
+  bool write(std::string_view data) override { return send_body(data, false); }
+  Task<bool> flush() override;
+  void end(std::string_view last_data) override;
+  void release_body() override;
+  bool send_body(std::string_view data, bool last);
+  bool send(const std::array<std::string_view, 4>& parts);
 
   ServerShard& shard_;
-  Watch watch_;
-  Timer later_;
+  Socket socket_;
+  const bool admitted_;
   Parser parser_{Parser::Kind::request};
-  State state_ = State::idle;
-  bool admitted_;
-  bool keep_alive_ = false;
-  /// Part of the request has not been read.
-  bool body_pending_ = false;
-  bool consuming_ = false;
+  Phase phase_ = Phase::idle;
+  /// When the client has taken too long over what the connection waits for.
   Time deadline_;
-  std::shared_ptr<ServerExchange> exchange_;
+  bool timed_out_ = false;
   /// Received and not yet consumed.
   std::string input_;
-  std::size_t searched_ = 0;
-  /// What the socket has not taken, from `output_sent_` on.
+  /// Written and not yet taken by the socket.
   std::string output_;
-  std::size_t output_sent_ = 0;
+  Turn turn_;
 };
 
 }  // namespace kvatlas::http

@@ -1,1 +1,1 @@
-kvatlas_module(api kvatlas::proxy)
+kvatlas_module(api kvatlas::front)

@@ -1,1 +1,1 @@
-kvatlas_module(proxy kvatlas::routing kvatlas::net)
+kvatlas_module(proxy kvatlas::front)

@@ -6,11 +6,11 @@
 #include "indexer/query/json_body.hpp"
 #include "indexer/query/query.hpp"
 #include "net/src/parser.hpp"
-#include "proxy/model_list.hpp"
-#include "proxy/usage_reader.hpp"
-#include "router/proxy/src/inference_request.hpp"
-#include "router/proxy/src/response_homes.hpp"
 #include "router/service/src/replicas/replica_report.hpp"
+#include "routing/openai/inference_request.hpp"
+#include "routing/openai/model_cards.hpp"
+#include "routing/openai/usage_reader.hpp"
+#include "routing/response_homes.hpp"
 #include "tests/fuzz/fuzz.hpp"
 #include "tools/src/mock/request.hpp"
 #include "tools/status/status.hpp"
@@ -103,15 +103,15 @@ const Registration inference_requests(
     "inference-requests",
     [](std::string_view input) {
       const Padded body(input);
-      const bool is_form = !proxy::form_model(input).empty();
-      proxy::InferenceRequest request;
-      if (!accepts<RequestError>([&] { request = proxy::read_inference_request(body); })) return is_form;
+      const bool is_form = !form_model(input).empty();
+      InferenceRequest request;
+      if (!accepts<RequestError>([&] { request = read_inference_request(body); })) return is_form;
       check_tokens(input, "prompt", request.tokens);
       if (!json::accept(input) || input.find('\0') != std::string_view::npos) return true;
       require(!request.tokenizable() || json::accept(request.tokenize_body()), "the body for /tokenize is JSON");
       json salted = json::parse(input);
       salted["cache_salt"] = "\"";
-      require(json::parse(proxy::with_cache_salt(body, request, "\"")) == salted, "only the salt changes");
+      require(json::parse(with_cache_salt(body, request, "\"")) == salted, "only the salt changes");
       return true;
     },
     [] {
@@ -128,13 +128,13 @@ const Registration engine_replies(
     "engine-replies",
     [](std::string_view input) {
       std::vector<Token> tokens;
-      accepts<std::runtime_error>([&] { tokens = proxy::read_tokenize_reply(Padded(input)); });
+      accepts<std::runtime_error>([&] { tokens = read_tokenize_reply(Padded(input)); });
       check_tokens(input, "tokens", tokens);
-      proxy::ResponseHomes().remember(input, {});
-      proxy::UsageReader reader;
+      ResponseHomes().remember(input, {});
+      UsageReader reader;
       for (const std::string& piece : split(input)) reader.feed(piece);
-      const auto cards = proxy::read_model_cards(std::string(input));
-      const bool has_adapters = !proxy::adapter_names(cards, "m").empty();
+      const auto cards = read_model_cards(std::string(input));
+      const bool has_adapters = !adapter_names(cards, "m").empty();
       return reader.usage().prompt_tokens.has_value() || !tokens.empty() || has_adapters;
     },
     [] {

@@ -1,4 +1,4 @@
-#include "net/client.hpp"
+#include "net/blocking_client.hpp"
 #include "net/server.hpp"
 #include "net/socket.hpp"
 #include "tests/support/catch.hpp"
@@ -14,15 +14,14 @@ namespace kvatlas::http {
 namespace {
 
 using namespace std::chrono_literals;
-using ExchangePtr = std::shared_ptr<Exchange>;
 
-void echo(const ExchangePtr& exchange) { exchange->reply(200, "text/plain", exchange->request().body); }
+Task<> echo(Exchange& exchange) { co_return exchange.reply(200, "text/plain", exchange.request().body); }
 
 struct Site {
   explicit Site(Handler handler = echo, ServerLimits limits = {}, std::function<void(Exchange&)> screen = {})
       : server(loops, {{"127.0.0.1", 0}, limits, std::move(screen)}, std::move(handler)) {}
 
-  LoopPool loops{2};
+  LoopGroup loops{2};
   Server server;
   Url url = Url::parse("http://127.0.0.1:" + std::to_string(server.port()));
 };
@@ -79,7 +78,11 @@ TEST_CASE("http: a chunked request may arrive a byte at a time") {
 }
 
 TEST_CASE("http: pipelined requests are answered in order, also when replies come later") {
-  Site site([](const ExchangePtr& exchange) { exchange->loop().post([exchange] { echo(exchange); }); });
+  Site site([](Exchange& exchange) -> Task<> {
+    Event never(exchange.loop());
+    co_await never.wait(exchange.hang_up(), 1ms);
+    co_await echo(exchange);
+  });
   const std::string post = "POST / HTTP/1.1\r\nContent-Length: 3\r\n\r\n";
   const std::string text = Wire(site).send(post + "one" + post + "two\r\n" + post + "end").read("end");
   CHECK(text.find("one") < text.find("two"));
@@ -152,18 +155,12 @@ TEST_CASE("http: a writer is held back by its reader, and hears when it stalls")
   std::atomic<bool> hung_up = false;
   const bool reads = GENERATE(true, false);
   Site site(
-      [&](const ExchangePtr& exchange) {
-        const auto pump = [&, exchange] {
-          while (written < pieces) {
-            ++written;
-            if (!exchange->write(std::string(65536, 'x'))) return;
-          }
-          exchange->end("end");
-        };
-        exchange->on_writable(pump);
-        exchange->on_hang_up([&] { hung_up = true; });
-        exchange->begin(200, "text/plain");
-        pump();
+      [&](Exchange& exchange) -> Task<> {
+        exchange.begin(200, "text/plain");
+        for (; written < pieces && !hung_up; ++written) {
+          if (!exchange.write(std::string(65536, 'x'))) hung_up = !co_await exchange.flush();
+        }
+        exchange.end("end");
       },
       {.client_timeout = reads ? 30s : 500ms});
   if (reads) {
@@ -179,18 +176,23 @@ TEST_CASE("http: a writer is held back by its reader, and hears when it stalls")
 
 TEST_CASE("http: a call that times out hangs up on the server") {
   std::atomic<bool> hung_up = false;
-  Site site([&](const ExchangePtr& exchange) { exchange->on_hang_up([&] { hung_up = true; }); });
+  Site site([&](Exchange& exchange) -> Task<> {
+    Event never(exchange.loop());
+    co_await never.wait(exchange.hang_up());
+    hung_up = true;
+  });
   CHECK_THROWS_WITH(BlockingClient().fetch(site.url, {}, 300ms), contains("no reply within 0.3 s"));
   CHECK(test::eventually([&] { return hung_up.load(); }));
 }
 
 TEST_CASE("http: a handler's exception is a 500, or a cut reply once that has begun") {
-  Site site([](const ExchangePtr& exchange) {
-    if (exchange->request().parameter("when") == "much later") {
-      exchange->begin(200, "text/plain");
-      exchange->write("part");
+  Site site([](Exchange& exchange) -> Task<> {
+    if (exchange.request().parameter("when") == "much later") {
+      exchange.begin(200, "text/plain");
+      exchange.write("part");
     }
     throw std::runtime_error("broken");
+    co_return;
   });
   BlockingClient client;
   CHECK(client.fetch(site.url, {}).status == 500);
@@ -198,11 +200,12 @@ TEST_CASE("http: a handler's exception is a 500, or a cut reply once that has be
 }
 
 TEST_CASE("http: draining finishes requests in flight and takes no new ones") {
-  ExchangePtr held;
   std::atomic<bool> arrived = false;
-  Site site([&](const ExchangePtr& exchange) {
-    held = exchange;
+  std::atomic<bool> may_answer = false;
+  Site site([&](Exchange& exchange) -> Task<> {
     arrived = true;
+    for (Event never(exchange.loop()); !may_answer;) co_await never.wait(exchange.hang_up(), 1ms);
+    co_await echo(exchange);
   });
   Wire idle(site), busy(site);
   busy.send("GET / HTTP/1.1\r\n\r\n");
@@ -210,7 +213,7 @@ TEST_CASE("http: draining finishes requests in flight and takes no new ones") {
   CHECK(!site.server.drain(10ms));
   CHECK(idle.read().empty());
   CHECK_THROWS_WITH(BlockingClient().fetch(site.url, {}), contains("Connection refused"));
-  held->loop().post([&] { echo(held); });
+  may_answer = true;
   CHECK_THAT(busy.read(), contains("connection: close"));
   CHECK(site.server.drain(30s));
 }
@@ -226,9 +229,9 @@ TEST_CASE("http: a kept connection that the server has closed is replaced") {
 }
 
 TEST_CASE("http: HEAD and HTTP/1.0 get replies that they can read") {
-  Site site([](const ExchangePtr& exchange) {
-    exchange->begin(200, "text/plain", {{"x-name", "a\r\nb"}});
-    exchange->end("text");
+  Site site([](Exchange& exchange) -> Task<> {
+    exchange.begin(200, "text/plain", {{"x-name", "a\r\nb"}});
+    co_return exchange.end("text");
   });
   CHECK(
       Wire(site).send("GET / HTTP/1.0\r\n\r\n").read().ends_with("x-name: a%0D%0Ab\r\nconnection: close\r\n\r\ntext"));

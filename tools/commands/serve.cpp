@@ -56,16 +56,19 @@ void declare_routing(cli::Command& command, ServeOptions& options) {
   command.option("--policy", options.policy, "NAME", "How a worker is chosen").choices(policy_names());
   command.option("--reservation-ttl", service.selector.reservation_ttl, "TIME", "When an abandoned reservation ends")
       .range(least_time_s);
-  command.option("--tokenizer-url", proxy.tokenizer_url, "URL", "A server with /tokenize, in place of the workers");
-  command.option("--tokenizer-timeout", proxy.tokenizer_timeout, "TIME", "For each started MiB of prompt")
+  command.option("--tokenizer-url", service.planner.tokenizer.url, "URL",
+                 "A server with /tokenize, in place of the workers");
+  command.option("--tokenizer-timeout", service.planner.tokenizer.timeout, "TIME", "For each started MiB of prompt")
       .range(least_time_s);
   command.flag("--no-tokenize", options.no_tokenize, "Route text and chat on the history of their text alone");
-  command.option("--max-retries", proxy.max_retries, "N", "How often a failed request goes to another worker");
+  command.option("--max-retries", service.planner.max_retries, "N",
+                 "How often a failed request goes to another worker");
   command.option("--reply-timeout", proxy.reply_timeout, "TIME", "When a quiet worker has failed a request")
       .range(least_time_s);
   command.option("--pass-route", proxy.pass_routes, "PATH", "A further engine route to pass on").comma_separated();
-  command.option("--group-header", proxy.group_header, "NAME", "Trust this header to select the routing group");
-  command.option("--salt-header", proxy.salt_header, "NAME", "Trust this header to set the cache salt");
+  command.option("--group-header", service.tenant_headers.group, "NAME",
+                 "Trust this header to select the routing group");
+  command.option("--salt-header", service.tenant_headers.salt, "NAME", "Trust this header to set the cache salt");
   command.flag("--shadow", proxy.shadow, "Score requests under /v1/ without forwarding them");
   command.option("--trace-out", options.trace_out, "FILE",
                  "Append the traffic as a Mooncake-format trace without text");
@@ -82,17 +85,15 @@ void declare_access(cli::Command& command, ServeOptions& options) {
                "Ask for it on /query, /query_by_hash, /select and /metrics too");
   command.secret("--proxy-token", service.proxy.token, "Holds the bearer token for /v1/; or set KVATLAS_PROXY_TOKEN");
   command.flag("--allow-unauthenticated", options.allow_unauthenticated, "Listen beyond loopback without a token");
-  command.secret("--engine-api-key", service.proxy.engines.api_key,
-                 "Holds the engines' key; or set KVATLAS_ENGINE_API_KEY");
-  command.option("--engine-ca-file", service.proxy.engines.client.tls_ca_file, "FILE",
-                 "The authority of HTTPS workers");
+  command.secret("--engine-api-key", service.engines.api_key, "Holds the engines' key; or set KVATLAS_ENGINE_API_KEY");
+  command.option("--engine-ca-file", service.engines.client.tls_ca_file, "FILE", "The authority of HTTPS workers");
 }
 
 void declare_limits(cli::Command& command, ServiceOptions& service) {
   const auto limit = [&](const char* name, std::size_t& value, const char* help) {
     command.option(name, value, std::string_view(name).ends_with("-bytes") ? "SIZE" : "N", help).range(1);
   };
-  http::ServerLimits& server = service.server.limits;
+  http::ServerLimits& server = service.limits;
   command.heading("Limits");
   limit("--max-connections", server.max_connections, "Client connections");
   limit("--max-head-bytes", server.max_head_bytes, "A request's line and headers");
@@ -102,7 +103,7 @@ void declare_limits(cli::Command& command, ServiceOptions& service) {
       .range(least_time_s);
   command.option("--idle-timeout", server.idle_timeout, "TIME", "When an idle connection is closed")
       .range(least_time_s);
-  limit("--max-tokens", service.max_tokens, "Tokens in a prompt");
+  limit("--max-tokens", service.planner.max_tokens, "Tokens in a prompt");
   limit("--max-reservations", service.selector.max_reservations, "Reservations held by id");
   limit("--max-workers", service.catalog.max_sources, "Workers, counting each rank");
   limit("--max-models", service.catalog.max_models, "Pairs of model and routing group");

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "net/client.hpp"
+#include "net/blocking_client.hpp"
 #include "tools/cli/command.hpp"
 
 namespace kvatlas {

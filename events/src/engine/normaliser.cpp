@@ -94,8 +94,7 @@ class Normaliser::Impl {
     }
     if (event.malformed) return Skip::malformed_event;
     if (!tier) return Skip::unknown_medium;
-    // vLLM names its own lower tiers as owners. In SGLang an owner is a store that the engine may not reach.
-    if (event.locality == "REMOTE" || (options_.kind == EngineKind::sglang && !event.owner.empty())) {
+    if (event.locality == "REMOTE" || (description_of(options_.kind).owners_are_remote && !event.owner.empty())) {
       return Skip::other_owner;
     }
     if (!in_full_attention_group(event, *tier, state)) return Skip::other_cache_group;
@@ -208,8 +207,7 @@ class Normaliser::Impl {
         seed = parent->second.seed;
       }
     }
-    // SGLang repeats the salt on every store.
-    if (options_.kind != EngineKind::sglang && (seed != unsalted || !extra.keys().empty())) {
+    if (!description_of(options_.kind).repeats_salt && (seed != unsalted || !extra.keys().empty())) {
       if (state.keyed_blocks.size() + event.names.size() > NormaliserState::max_keyed_blocks)
         return Skip::keyed_block_limit;
       for (const BlockName name : event.names) {
@@ -223,7 +221,7 @@ class Normaliser::Impl {
     hash_blocks(event.tokens.data(), block_size(), seed, buffers_->locals);
     hash_keyed_blocks(event, seed, span);
     const auto blocks = add_blocks(tier, event.parent, event.names, span);
-    if (tier == Tier::device && options_.kind == EngineKind::vllm) recent_.add(event.parent, blocks);
+    if (tier == Tier::device && description_of(options_.kind).offloads_by_name) recent_.add(event.parent, blocks);
     return std::nullopt;
   }
 

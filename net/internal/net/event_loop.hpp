@@ -1,124 +1,107 @@
-// Event loops, one for each thread.
+// Event loops, and the ways to wait on one. They are Asio's, behind an interface that is quick to compile.
 //
-// A socket, timer or client belongs to one loop, and is used and destroyed only on that loop's thread (or while the
-// loop does not run). Nothing on a loop may block. Other threads reach it through post().
+// Each loop runs on one thread. A socket, timer, event or task belongs to one loop, and is used and destroyed only on
+// that thread. Nothing on a loop may block: slow work goes to an Executor, through offload().
 #pragma once
 
-#include "base/time.hpp"
-
-#include <cstdint>
+#include <deque>
 #include <functional>
-#include <map>
 #include <memory>
-#include <thread>
-#include <vector>
+#include <stop_token>
+
+#include "base/executor.hpp"
+#include "base/time.hpp"
+#include "net/task.hpp"
 
 namespace kvatlas::http {
 
-using Task = std::function<void()>;
-
-class Timer;
-class Watch;
-
 class EventLoop {
  public:
-  explicit EventLoop(std::size_t index = 0);
-  ~EventLoop();
-  EventLoop(const EventLoop&) = delete;
-  EventLoop& operator=(const EventLoop&) = delete;
+  explicit EventLoop(std::size_t index = 0) : index_(index) {}
 
-  /// Runs on the calling thread until stop(). It can be run again afterwards.
-  void run();
-  /// Thread-safe. Tasks posted earlier still run.
-  void stop();
-  /// Thread-safe. Tasks run in order, and never inside the call.
-  void post(Task task);
-  /// A post() for threads that may outlive the loop. Their tasks are then dropped.
-  std::function<void(Task)> poster() const;
+  /// Runs the loop on the calling thread until `task` has ended, and passes on its exception.
+  void run(Task<> task);
 
-  /// When the loop last woke up; cheaper than the clock.
-  Time now() const { return now_; }
-  /// The loop's place in its pool, for state that is kept for each loop.
+  /// Has `action` run on the loop, never inside this call. It is thread-safe.
+  void post(std::function<void()> action);
+  /// Each runs its argument on a running loop, waits for it, and passes on its exception. This is how other threads
+  /// create and destroy what lives on the loop. The loop's own thread must not call them.
+  void call(const std::function<void()>& action);
+  void call(Task<> task);
+
+  /// The loop's place in its group, for state that is kept for each loop.
   std::size_t index() const { return index_; }
+  boost::asio::io_context& context() { return context_; }
 
  private:
-  friend Timer;
-  friend Watch;
-  struct Mailbox;
-  struct Poller;
-
-  void run_posted();
-  void run_timers();
-
   std::size_t index_;
-  Time now_;
-  bool stopping_ = false;
-  std::multimap<Time, Timer*> timers_;
-  std::unique_ptr<Poller> poller_;
-  std::shared_ptr<Mailbox> mailbox_;
+  boost::asio::io_context context_{1};
 };
 
-/// Runs a task once, after a delay. Destroying the timer cancels it. The task may restart or destroy its timer.
+/// Loops that each run on a thread of their own. It must outlive everything that lives on them.
+class LoopGroup {
+ public:
+  explicit LoopGroup(std::size_t threads);
+  ~LoopGroup();
+
+  std::size_t size() const { return loops_.size(); }
+  EventLoop& operator[](std::size_t index) { return loops_[index]; }
+
+ private:
+  std::deque<EventLoop> loops_;
+  Executor threads_;
+};
+
+/// Runs an action once, after a delay. Destroying the timer cancels it. The action may restart or destroy its timer.
 class Timer {
  public:
-  explicit Timer(EventLoop& loop) : loop_(loop) {}
+  explicit Timer(EventLoop& loop);
   ~Timer() { cancel(); }
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
 
-  /// Replaces what was pending.
-  void start(Duration delay, Task task);
+  /// Replaces the action that was pending.
+  void start(Duration delay, std::function<void()> action);
   void cancel();
 
  private:
-  friend EventLoop;
-  EventLoop& loop_;
-  Task task_;
-  std::multimap<Time, Timer*>::iterator place_;
+  struct State;
+  std::shared_ptr<State> state_;
 };
 
-/// Owns a file descriptor, and reports for as long as it is ready. Errors and hang-ups count as ready for everything.
-class Watch {
+/// Lets one coroutine wait for other code on its loop. A notice that comes before the wait is kept for it.
+class Event {
  public:
-  enum Interest : unsigned { none = 0, readable = 1, writable = 2, peer_closed = 4 };
+  explicit Event(EventLoop& loop);
+  ~Event();
 
-  /// `on_ready` receives Interest bits, and may destroy the watch as its last act.
-  Watch(EventLoop& loop, std::function<void(unsigned)> on_ready) : loop_(loop), on_ready_(std::move(on_ready)) {}
-  ~Watch() { close(); }
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-
-  /// Closes the present descriptor and takes over `fd`, with no interest yet.
-  void open(int fd);
-  void close();
-  /// Costs a system call only if the interest changes.
-  void want(unsigned interest);
-  int fd() const { return fd_; }
+  /// The waiter goes on later, never inside this call.
+  void notify();
+  /// False if a stop was requested, or the timeout passed, without a notice.
+  Task<bool> wait(std::stop_token stop = {}, Duration timeout = Duration::max());
 
  private:
-  friend EventLoop;
-  EventLoop& loop_;
-  std::function<void(unsigned)> on_ready_;
-  int fd_ = -1;
-  unsigned interest_ = none;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
-/// Loops that each run on a thread of their own. It must outlive everything that lives on them.
-class LoopPool {
+/// Coroutines that run side by side. Await join() before destroying it.
+class TaskGroup {
  public:
-  explicit LoopPool(std::size_t threads);
-  ~LoopPool();
+  explicit TaskGroup(EventLoop& loop) : loop_(loop), idle_(loop) {}
 
-  std::size_t size() const { return loops_.size(); }
-  EventLoop& operator[](std::size_t index) { return *loops_[index]; }
-
-  /// Runs `task` on one loop and waits for it, passing on its exception. Not for the loops' own threads.
-  /// This is how other threads create and destroy what lives on a loop.
-  void run_on(std::size_t index, const Task& task);
+  /// An exception that leaves the task is logged.
+  void spawn(Task<> task);
+  Task<> join();
 
  private:
-  std::vector<std::unique_ptr<EventLoop>> loops_;
-  std::vector<std::thread> threads_;
+  EventLoop& loop_;
+  std::size_t running_ = 0;
+  Event idle_;
 };
+
+/// Runs `work` on the executor while the loop goes on, and passes on its exception.
+/// Throws RequestError with status 503 if the executor's queue is full.
+Task<> offload(EventLoop& loop, Executor& executor, std::function<void()> work);
 
 }  // namespace kvatlas::http

@@ -1,4 +1,4 @@
-// What the server and the client share.
+// HTTP messages, as the server and the client see them.
 #pragma once
 
 #include <cstdint>
@@ -29,6 +29,62 @@ struct Headers : std::span<const Header> {
 
 /// The first header of that name, in any case; empty if there is none.
 std::string_view find_header(Headers headers, std::string_view name);
+
+/// The first line and the headers of a request or a reply. Its views point into the text that was parsed.
+struct Head {
+  std::string_view method;
+  std::string_view target;
+  int status = 0;
+  std::vector<Header> headers;
+  std::optional<std::uint64_t> content_length;
+  bool http_1_1 = true;
+  bool chunked = false;
+  bool keep_alive = false;
+};
+
+/// A request that the server has received. The views last as long as its Exchange.
+struct Request {
+  static Request from(std::string_view method, std::string_view target, std::vector<Header> headers);
+
+  std::string_view header(std::string_view name) const { return find_header(headers, name); }
+  /// A query parameter, decoded.
+  std::optional<std::string> parameter(std::string_view name) const;
+
+  std::string_view method;
+  /// The path and the query, as they were sent: not percent-decoded.
+  std::string_view target;
+  std::string_view path;
+  std::string_view query;
+  std::vector<Header> headers;
+  /// Followed by `json_padding` readable bytes.
+  std::string_view body{only_padding, 0};
+
+ private:
+  static constexpr char only_padding[json_padding] = {};
+};
+
+/// A request to send. The client adds Host and Content-Length, and Content-Type: application/json to a body that has no
+/// type.
+struct ClientRequest {
+  std::string_view method = "GET";
+  /// Follows the URL's own path.
+  std::string_view target;
+  std::vector<Header> headers;
+  std::string_view body;
+};
+
+/// A whole reply, or the reason that there is none.
+struct Reply {
+  std::string_view header(std::string_view name) const;
+
+  /// 0 if there is no reply.
+  int status = 0;
+  std::string failure;
+  bool timed_out = false;
+  std::vector<std::pair<std::string, std::string>> headers;
+  /// Its capacity leaves `json_padding` bytes after it.
+  std::string body;
+};
 
 /// Appends "name: value" and a line end. Control characters in the value are percent-encoded, so any text is safe.
 void append_header(std::string& head, std::string_view name, std::string_view value);

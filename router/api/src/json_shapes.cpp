@@ -1,20 +1,18 @@
 #include "api/json_shapes.hpp"
 
-#include "base/json.hpp"
-
 namespace kvatlas::api {
 
-Json worker_id_json(const Member& member) {
-  const std::string& id = member.key().worker;
-  if (!member.integer_id) return id;
+Json worker_id_json(const FleetSource& source) {
+  const std::string& id = source.key().worker;
+  if (!source.integer_id) return id;
   return id.starts_with('-') ? Json(std::stoll(id)) : Json(std::stoull(id));
 }
 
-void put_source(Json& object, const Member& member) {
-  object["model_name"] = member.key().model;
-  object["routing_group"] = member.key().routing_group;
-  object["worker_id"] = worker_id_json(member);
-  object["dp_rank"] = member.key().dp_rank;
+void put_source(Json& object, const FleetSource& source) {
+  object["model_name"] = source.key().model;
+  object["routing_group"] = source.key().routing_group;
+  object["worker_id"] = worker_id_json(source);
+  object["dp_rank"] = source.key().dp_rank;
 }
 
 void put_load(Json& object, const Load& load) {
@@ -41,10 +39,10 @@ std::function<bool(const SourceKey&)> source_filter(const http::Request& request
 std::string decision_log_line(const Query& query, const Choice& choice) {
   Json line;
   line["version"] = 1;
-  line["time_ms"] = std::chrono::system_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
+  line["time_ms"] = unix_time() / std::chrono::milliseconds(1);
   line["request_id"] = query.options.request_id.substr(0, 256);
   line["text_only"] = choice.prompt.text_only;
-  put_source(line, *choice.member);
+  put_source(line, *choice.source);
   put_decision(line, choice.decision);
   return to_text(line) + '\n';
 }

@@ -31,12 +31,10 @@ Answer answer_to_exception() {
   }
 }
 
-Answer attempt(const std::function<Answer()>& work) {
-  try {
-    return work();
-  } catch (const std::exception&) {
-    return answer_to_exception();
-  }
+http::Task<Answer> answer_on(Executor& executor, const RouteTable::Handler& handler, const Call& call) {
+  Answer answer;
+  co_await http::offload(call.exchange.loop(), executor, [&] { answer = handler(call); });
+  co_return answer;
 }
 
 /// Any web page can make its visitor's browser post to a service on loopback.
@@ -47,20 +45,6 @@ bool comes_from_another_site(const http::Request& request) {
 
 }  // namespace
 
-void Call::answer(const Answer& answer, http::Headers headers) const {
-  (*meter)(answer.status, Clock::now() - start);
-  exchange->reply(answer.status, answer.type, answer.body, headers);
-}
-
-void Call::answer_with(const std::function<Answer()>& work) const { answer(attempt(work)); }
-
-void Call::answer_from(http::EventLoop& other, std::function<Answer()> work) const {
-  // The call only ever moves, so that the exchange is released on its own loop.
-  other.post([call = *this, home = &exchange->loop(), work = std::move(work)]() mutable {
-    home->post([call = std::move(call), answer = attempt(work)] { call.answer(answer); });
-  });
-}
-
 std::optional<std::string_view> RouteTable::Route::match(std::string_view path) const {
   if (!tail) return path == head ? std::optional(std::string_view()) : std::nullopt;
   if (path.size() <= head.size() + tail->size() || !path.starts_with(head) || !path.ends_with(*tail))
@@ -70,10 +54,24 @@ std::optional<std::string_view> RouteTable::Route::match(std::string_view path) 
 }
 
 void RouteTable::add(std::string_view method, std::string_view path, Access access, Handler handler) {
+  add_route(method, path, access).handler = std::move(handler);
+}
+
+void RouteTable::add(std::string_view method, std::string_view path, Access access, WaitingHandler handler) {
+  add_route(method, path, access).waiting_handler = std::move(handler);
+}
+
+void RouteTable::add(std::string_view method, std::string_view path, Access access, Executor& executor,
+                     Handler handler) {
+  add(method, path, access,
+      [&executor, handler = std::move(handler)](const Call& call) { return answer_on(executor, handler, call); });
+}
+
+RouteTable::Route& RouteTable::add_route(std::string_view method, std::string_view path, Access access) {
   constexpr std::string_view placeholder = "{id}";
   const std::size_t at = path.find(placeholder);
   const auto tail = at == std::string_view::npos ? std::nullopt : std::optional(path.substr(at + placeholder.size()));
-  routes_.push_back({method, path.substr(0, at), tail, access, std::move(handler), make_meter_(std::string(path))});
+  return routes_.emplace_back(Route{method, path.substr(0, at), tail, access, make_meter_(std::string(path))});
 }
 
 const RouteTable::Route* RouteTable::find(const http::Request& request) const {
@@ -100,23 +98,31 @@ void RouteTable::screen(http::Exchange& exchange) const {
   }
 }
 
-bool RouteTable::handle(const std::shared_ptr<http::Exchange>& exchange) const {
-  const http::Request& request = exchange->request();
-  if (const Route* route = find(request)) {
-    const Call call{exchange, http::percent_decode(*route->match(request.path)), &route->meter, Clock::now()};
-    try {
-      route->handler(call);
-    } catch (const std::exception&) {
-      call.answer(answer_to_exception());
+http::Task<> RouteTable::handle(http::Exchange& exchange) const {
+  const Route* route = find(exchange.request());
+  if (route == nullptr) co_return refuse_unknown(exchange);
+  const Call call{exchange, http::percent_decode(*route->match(exchange.request().path)), Clock::now()};
+  Answer answer;
+  try {
+    if (route->handler) {
+      answer = route->handler(call);
+    } else {
+      answer = co_await route->waiting_handler(call);
     }
-    return true;
+  } catch (const std::exception&) {
+    answer = answer_to_exception();
   }
+  route->meter(answer.status, Clock::now() - call.start);
+  if (exchange.status() == 0) exchange.reply(answer.status, answer.type, answer.body, answer.headers);
+}
+
+void RouteTable::refuse_unknown(http::Exchange& exchange) const {
   std::string allowed;
   for (const Route& route : routes_) {
-    if (route.match(request.path)) allowed.append(allowed.empty() ? "" : ", ").append(route.method);
+    if (route.match(exchange.request().path)) allowed.append(allowed.empty() ? "" : ", ").append(route.method);
   }
-  if (!allowed.empty()) exchange->reply_error(405, fmt::format("this route takes {}", allowed), {{"Allow", allowed}});
-  return !allowed.empty();
+  if (allowed.empty()) return exchange.reply_error(404, "there is no such route; /openapi.json lists them");
+  exchange.reply_error(405, fmt::format("this route takes {}", allowed), {{"Allow", allowed}});
 }
 
 }  // namespace kvatlas::api

@@ -1,11 +1,9 @@
 #include <fmt/core.h>
 
-#include <random>
-
 #include "api/json_shapes.hpp"
 #include "api/routes.hpp"
+#include "base/random.hpp"
 #include "indexer/query/json_body.hpp"
-#include "proxy/proxy.hpp"
 #include "selection_cache.hpp"
 
 namespace kvatlas::api {
@@ -25,8 +23,7 @@ std::string read_or_make_id(const JsonBody& body) {
   if (given.size() > max_id_bytes)
     throw RequestError(400, fmt::format("selection_id is longer than {} bytes", max_id_bytes));
   if (!given.empty()) return std::string(given);
-  thread_local std::mt19937_64 random(std::uint64_t{std::random_device()()} << 32 | std::random_device()());
-  return fmt::format("{:016x}{:016x}", random(), random());
+  return fmt::format("{:016x}{:016x}", random_word(), random_word());
 }
 
 /// The query refers to `body` and `hashes`.
@@ -46,7 +43,7 @@ Json overlap_json(const Choice& choice) {
   Json json;
   Candidate best;
   for (const Candidate& candidate : choice.candidates) {
-    if (candidate.key->worker != choice.member->key().worker) continue;
+    if (candidate.key->worker != choice.source->key().worker) continue;
     best.device_tokens = std::max(best.device_tokens, candidate.device_tokens);
     best.host_tokens = std::max(best.host_tokens, candidate.host_tokens);
     best.disk_tokens = std::max(best.disk_tokens, candidate.disk_tokens);
@@ -61,12 +58,12 @@ Json overlap_json(const Choice& choice) {
 Json candidates_json(const Choice& choice) {
   Json candidates = Json::array();
   for (const CandidateCost& cost : choice.decision.costs) {
-    const Member& member = choice.team->members[cost.candidate];
+    const FleetSource& source = choice.pool->sources[cost.candidate];
     const Candidate& candidate = choice.candidates[cost.candidate];
     Json& json = candidates.emplace_back();
-    json["worker_id"] = worker_id_json(member);
-    json["dp_rank"] = member.key().dp_rank;
-    json["chosen"] = &member == choice.member;
+    json["worker_id"] = worker_id_json(source);
+    json["dp_rank"] = source.key().dp_rank;
+    json["chosen"] = &source == choice.source;
     json["cost"] = cost.cost;
     json["terms"] = Json::object();
     for (const CostTerm& term : cost.terms) json["terms"][std::string(term.name)] = term.value;
@@ -82,10 +79,10 @@ Json candidates_json(const Choice& choice) {
 std::string choice_json(const Choice& choice, const Order& order, PolicyKind policy) {
   Json json;
   json["selection_id"] = order.id;
-  put_source(json, *choice.member);
+  put_source(json, *choice.source);
   put_decision(json, choice.decision);
-  json["endpoint"] = choice.member->url;
-  json["block_size"] = choice.member->source->block_size();
+  json["endpoint"] = choice.source->url;
+  json["block_size"] = choice.source->cache->block_size();
   json["overlap"] = overlap_json(choice);
   if (order.explain) {
     json["policy"] = to_string(policy);
@@ -104,28 +101,27 @@ std::string choice_json(const Choice& choice, const Order& order, PolicyKind pol
 
 class Selections {
  public:
-  explicit Selections(const Backend& backend) : backend_(backend) {}
+  explicit Selections(FrontEnd& front) : front_(front) {}
 
-  void select(const Call& call, bool reserve) {
+  http::Task<Answer> select(const Call& call, bool reserve) {
     const JsonBody body(call.request().body);
-    Order order{read_or_make_id(body), reserve, body.truth("explain")};
+    const Order order{read_or_make_id(body), reserve, body.truth("explain")};
     std::vector<LocalHash> hashes;
     const Query query = read_query(body, hashes);
-    if (!body.has("request")) {
-      body.required_text("model_name");
-      if (!body.has("token_ids") && !body.has("block_hashes")) {
-        throw RequestError(400, "the prompt is missing: give token_ids, block_hashes, or an OpenAI body as request");
-      }
-      call.answer({200, choose(call, query, order)});
-      return;
+    if (body.has("request")) {
+      return select_for_body(call, order,
+                             {body.object("request"), std::string(query.model), std::string(query.routing_group),
+                              std::string(query.lora_name), std::string(query.cache_salt)});
     }
-    backend_.proxy.prepare(call.exchange, body.object("request"), query, [this, call, order](const Query& prepared) {
-      call.answer_with([&] { return Answer{200, choose(call, prepared, order)}; });
-    });
+    body.required_text("model_name");
+    if (!body.has("token_ids") && !body.has("block_hashes")) {
+      throw RequestError(400, "the prompt is missing: give token_ids, block_hashes, or an OpenAI body as request");
+    }
+    return ready({200, choose(call, query, order)});
   }
 
   /// Books a request on the worker that the body names, or else on the one that an earlier /select chose.
-  void book(const Call& call) {
+  Answer book(const Call& call) {
     const JsonBody body(call.request().body);
     body.required_text("selection_id");
     const Order order{read_or_make_id(body), true};
@@ -137,8 +133,7 @@ class Selections {
       query.model = body.required_text("model_name");
       query.worker = worker.text;
       query.dp_rank = body.number("dp_rank");
-      call.answer({201, choose(call, query, order)});
-      return;
+      return {201, choose(call, query, order)};
     }
     const auto earlier = cache_.take(order.id, call.start);
     if (!earlier) throw RequestError(404, "this replica has no recent selection with that selection_id");
@@ -148,30 +143,56 @@ class Selections {
              .prompt = &earlier->prompt,
              .worker = key.worker,
              .dp_rank = key.dp_rank};
-    call.answer({201, choose(call, query, order)});
+    return {201, choose(call, query, order)};
   }
 
  private:
+  /// Copied, because a JsonBody cannot be held across a wait.
+  struct OpenAiPrompt {
+    std::string body;
+    std::string model;
+    std::string routing_group;
+    std::string lora_name;
+    std::string cache_salt;
+  };
+
+  static http::Task<Answer> ready(Answer answer) { co_return answer; }
+
+  http::Task<Answer> select_for_body(const Call& call, Order order, OpenAiPrompt prompt) {
+    prompt.body.reserve(prompt.body.size() + json_padding);
+    IncomingRequest incoming{.body = prompt.body,
+                             .routing_group = prompt.routing_group,
+                             .model = prompt.model,
+                             .cache_salt = prompt.cache_salt,
+                             .lora_name = prompt.lora_name};
+    front_.read_tenant(call.request(), incoming);
+    Plan plan(front_.planner, incoming);
+    // The request's own Authorization header is meant for this service, so it stays here.
+    co_await front_.tokenize(plan, call.exchange, "");
+    if (call.exchange.hang_up().stop_requested()) throw RequestError(499, "the client has left");
+    Answer answer{200, choose(call, plan.query(), order)};
+    co_return answer;
+  }
+
   std::string choose(const Call& call, Query query, const Order& order) {
     const std::string_view request_id = call.request().header("x-request-id");
     query.options = {order.explain, request_id.empty() ? order.id : request_id};
-    query.needs_url = false;
     const Time now = Clock::now();
-    Dispatcher& dispatcher = backend_.dispatcher;
-    Choice choice = order.reserve ? dispatcher.reserve(order.id, query, now) : dispatcher.select(query, now);
+    Planner& planner = front_.planner;
+    Choice choice = order.reserve ? planner.reserve(order.id, query, now) : planner.select(query, now);
     if (!choice) throw RequestError(choice.status, choice.refusal);
-    std::string reply = choice_json(choice, order, backend_.selector.policy());
-    if (!order.reserve) cache_.put(order.id, {choice.member->key(), std::move(choice.prompt)}, now);
+    std::string reply = choice_json(choice, order, planner.selector().policy());
+    if (!order.reserve) cache_.put(order.id, {choice.source->key(), std::move(choice.prompt)}, now);
     return reply;
   }
 
-  const Backend& backend_;
+  FrontEnd& front_;
   SelectionCache cache_;
 };
 
-void answer_release(const Call& call, bool found) {
+Answer answer_release(bool found) {
   if (!found) throw RequestError(404, "this replica holds no such reservation; it may have ended or expired");
-  call.answer({});
+  return {};
 }
 
 Usage read_usage(std::string_view text) {
@@ -180,34 +201,36 @@ Usage read_usage(std::string_view text) {
   return {body.number("prompt_tokens"), body.number("cached_tokens"), body.number("completion_tokens")};
 }
 
-void list_loads(const Call& call, const Backend& backend) {
+Answer list_loads(const Call& call, const Planner& planner) {
   const auto wanted = source_filter(call.request());
-  const auto view = backend.fleet.view();
+  const auto view = planner.fleet().view();
   Json loads = Json::array();
-  for (const Member* member : view->members) {
-    if (!wanted(member->key())) continue;
+  for (const FleetSource* source : view->sources) {
+    if (!wanted(source->key())) continue;
     Json& json = loads.emplace_back();
-    put_source(json, *member);
-    put_load(json, backend.selector.load(member->source->id()));
+    put_source(json, *source);
+    put_load(json, planner.selector().load(source->id()));
   }
-  call.answer({200, to_text(loads)});
+  return {200, to_text(loads)};
 }
 
 }  // namespace
 
-void add_selection_routes(RouteTable& routes, const Backend& backend) {
-  const auto selections = std::make_shared<Selections>(backend);
-  Selector& selector = backend.selector;
-  routes.add("POST", "/select", Access::query, [selections](const Call& call) { selections->select(call, false); });
+void add_selection_routes(RouteTable& routes, FrontEnd& front) {
+  const auto selections = std::make_shared<Selections>(front);
+  Selector& selector = front.planner.selector();
+  routes.add("POST", "/select", Access::query,
+             [selections](const Call& call) { return selections->select(call, false); });
   routes.add("POST", "/select_and_reserve", Access::guarded,
-             [selections](const Call& call) { selections->select(call, true); });
-  routes.add("POST", "/reservations", Access::guarded, [selections](const Call& call) { selections->book(call); });
+             [selections](const Call& call) { return selections->select(call, true); });
+  routes.add("POST", "/reservations", Access::guarded,
+             [selections](const Call& call) { return selections->book(call); });
   routes.add("POST", "/reservations/{id}/prefill_complete", Access::guarded,
-             [&selector](const Call& call) { answer_release(call, selector.prefill_complete(call.id, call.start)); });
+             [&selector](const Call& call) { return answer_release(selector.prefill_complete(call.id, call.start)); });
   routes.add("DELETE", "/reservations/{id}", Access::guarded, [&selector](const Call& call) {
-    answer_release(call, selector.free(call.id, call.start, read_usage(call.request().body)));
+    return answer_release(selector.free(call.id, call.start, read_usage(call.request().body)));
   });
-  routes.add("GET", "/loads", Access::guarded, [&backend](const Call& call) { list_loads(call, backend); });
+  routes.add("GET", "/loads", Access::guarded, [&front](const Call& call) { return list_loads(call, front.planner); });
 }
 
 }  // namespace kvatlas::api

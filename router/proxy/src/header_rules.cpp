@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace kvatlas::proxy {
+namespace kvatlas {
 namespace {
 
 constexpr std::string_view connection_headers[] = {
@@ -32,13 +32,13 @@ std::vector<http::Header> without(http::Headers headers, std::initializer_list<s
 
 }  // namespace
 
-std::vector<http::Header> headers_for_worker(http::Headers headers, const ProxyOptions& options) {
-  return without(headers, {"host", "expect", "authorization", request_id_header, rank_header, options.group_header,
-                           options.salt_header, options.token.empty() ? "" : "x-api-key"});
+std::vector<http::Header> headers_for_worker(http::Headers headers, const TenantHeaders& tenant, bool has_token) {
+  return without(headers, {"host", "expect", "authorization", request_id_header, rank_header, tenant.group, tenant.salt,
+                           has_token ? "x-api-key" : ""});
 }
 
 std::vector<http::Header> headers_for_client(http::Headers headers) {
   return without(headers, {"x-kvatlas-worker", "x-kvatlas-dp-rank", "x-kvatlas-cached-tokens"});
 }
 
-}  // namespace kvatlas::proxy
+}  // namespace kvatlas

@@ -31,7 +31,7 @@ bool is_canonical_integer(std::string_view id) {
   return round_trips<std::uint64_t>(id) || round_trips<std::int64_t>(id);
 }
 
-const Team* FleetView::team(std::string_view model, std::string_view routing_group) const {
+const FleetPool* FleetView::pool(std::string_view model, std::string_view routing_group) const {
   const auto group = groups.find(routing_group);
   if (group == groups.end()) return nullptr;
   const auto found = group->second.find(model);
@@ -55,25 +55,25 @@ void Fleet::rebuild() const {
   auto view = std::make_shared<FleetView>();
   for (const auto& source : catalog_.sources()) {
     const SourceKey& key = source->key();
-    if (view->team(key.model, key.routing_group) != nullptr) continue;
-    auto pool = catalog_.pool(key.model, key.routing_group);
-    if (!pool) continue;
-    Team& team = view->groups[key.routing_group][key.model];
-    team.pool = std::move(pool);
-    team.members.reserve(team.pool->sources().size());
-    for (const auto& each : team.pool->sources()) {
-      const Member& member = team.members.emplace_back(describe(each));
-      if (member.adapters) team.adapters.insert(member.adapters->begin(), member.adapters->end());
-      view->members.push_back(&member);
+    if (view->pool(key.model, key.routing_group) != nullptr) continue;
+    auto index = catalog_.pool(key.model, key.routing_group);
+    if (!index) continue;
+    FleetPool& pool = view->groups[key.routing_group][key.model];
+    pool.index = std::move(index);
+    pool.sources.reserve(pool.index->sources().size());
+    for (const auto& each : pool.index->sources()) {
+      const FleetSource& source = pool.sources.emplace_back(describe(each));
+      if (source.adapters) pool.adapters.insert(source.adapters->begin(), source.adapters->end());
+      view->sources.push_back(&source);
     }
   }
-  std::ranges::sort(view->members, {}, &Member::key);
+  std::ranges::sort(view->sources, {}, &FleetSource::key);
 
   std::set<std::string_view> urls;
   std::set<SourceId> ids;
-  for (const Member* member : view->members) {
-    urls.insert(member->url);
-    ids.insert(member->source->id());
+  for (const FleetSource* source : view->sources) {
+    urls.insert(source->url);
+    ids.insert(source->id());
   }
   std::erase_if(engines_, [&](const auto& entry) { return !urls.contains(entry.first); });
   std::erase_if(marks_, [&](const auto& entry) { return !ids.contains(entry.first); });
@@ -90,38 +90,37 @@ const Listing* Fleet::find_listing(const SourceKey& key) const {
   return same ? &found->second : nullptr;
 }
 
-Member Fleet::describe(const std::shared_ptr<CatalogSource>& source) const {
-  const Listing* listing = find_listing(source->key());
-  const SourceInfo info = source->info();
-  Member member{.source = source};
-  member.integer_id = listing != nullptr ? listing->integer_id : is_canonical_integer(source->key().worker);
-  member.url = listing != nullptr && !listing->url.empty() ? listing->url : info.url;
-  member.address = parse_if_valid(member.url);
-  member.feed_cut = cut_feeds_.contains(source->id());
-  if (const auto mark = marks_.find(source->id()); mark != marks_.end()) member.drain = mark->second;
+FleetSource Fleet::describe(const std::shared_ptr<CatalogSource>& cache) const {
+  const Listing* listing = find_listing(cache->key());
+  const SourceInfo info = cache->info();
+  FleetSource source{.cache = cache,
+                     .engine = &description_of(listing != nullptr ? listing->engine : EngineKind::vllm)};
+  source.integer_id = listing != nullptr ? listing->integer_id : is_canonical_integer(source.key().worker);
+  source.url = listing != nullptr && !listing->url.empty() ? listing->url : info.url;
+  source.address = parse_if_valid(source.url);
+  source.feed_cut = cut_feeds_.contains(source.id());
+  if (const auto mark = marks_.find(source.id()); mark != marks_.end()) source.drain = mark->second;
 
   const auto add_adapters = [&](const std::optional<std::vector<std::string>>& names) {
     if (!names) return;
-    if (!member.adapters) member.adapters.emplace();
-    member.adapters->insert(names->begin(), names->end());
+    if (!source.adapters) source.adapters.emplace();
+    source.adapters->insert(names->begin(), names->end());
   };
   if (listing != nullptr) add_adapters(listing->adapters);
-  if (member.address) {
-    Engine& engine = engines_[member.url];
-    engine.newest = std::max(engine.newest, source->id());
-    if (source->id() <= engine.checked_up_to) {
-      member.health = engine.health;
-      member.health_error = engine.error;
+  if (source.address) {
+    Engine& engine = engines_[source.url];
+    engine.newest = std::max(engine.newest, source.id());
+    if (source.id() <= engine.checked_up_to) {
+      source.health = engine.health;
+      source.health_error = engine.error;
     }
-    member.awaits_check = member.health == Health::unchecked && listing == nullptr && !info.in_engine;
+    source.awaits_check = source.health == Health::unchecked && listing == nullptr && !info.in_engine;
     add_adapters(engine.adapters);
   }
-  return member;
+  return source;
 }
 
-void Fleet::set_health(const std::string& url, bool passing, const std::string& error) {
-  const Health health = passing ? Health::passing : Health::failing;
-  const std::string reason = passing ? "" : error;
+void Fleet::set_health(const std::string& url, Health health, const std::string& reason) {
   const std::lock_guard lock(mutex_);
   const auto found = engines_.find(url);
   if (found == engines_.end()) return;

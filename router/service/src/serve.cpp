@@ -1,10 +1,11 @@
 #include "service/serve.hpp"
 
 #include <fmt/core.h>
-#include <sys/resource.h>
+#include <thread>
 
 #include "base/log.hpp"
 #include "base/stop_signal.hpp"
+#include "net/socket.hpp"
 #include "workers/dns_discovery.hpp"
 #include "workers/worker_lists.hpp"
 
@@ -12,14 +13,6 @@ namespace kvatlas {
 namespace {
 
 constexpr std::chrono::milliseconds look_every{200};
-
-/// A stream takes two descriptors and a ZMQ worker about seven, far beyond the usual soft limit of 1,024.
-void allow_all_descriptors() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
 
 /// Throws std::invalid_argument for the first that could not be added, after adding the others.
 void replace_workers(Service& service, Registry::Origin origin, const std::vector<WorkerSpec>& specs) {
@@ -108,7 +101,7 @@ std::unique_ptr<DnsDiscovery> start_discovery(Service& service, const DiscoveryO
 
 int serve(ServeOptions options) {
   catch_stop_signals();
-  allow_all_descriptors();
+  http::raise_file_limit();
   settle(options);
   const WorkerSpec defaults{.key = {options.model, options.routing_group}, .engine = options.service.engine};
   const std::vector<WorkerSpec> from_flags = workers_from_flags(options.workers, defaults);
@@ -118,7 +111,7 @@ int serve(ServeOptions options) {
   std::optional<WorkerFile> file;
   if (!options.config_path.empty()) file.emplace(service, options.config_path, defaults);
   const auto discovery = start_discovery(service, options.discovery, defaults);
-  const HostPort address{options.service.server.listen.host, service.listen()};
+  const HostPort address{options.service.listen.host, service.listen()};
   log::info("serving on http://{}", address.text());
 
   while (!wait_for_stop(look_every)) {

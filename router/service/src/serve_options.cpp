@@ -16,9 +16,8 @@ void require(bool holds, const char* text) {
 
 void settle(ServeOptions& options) {
   ServiceOptions& service = options.service;
-  service.server.listen = HostPort::parse(options.listen);
-  if (service.access.token.empty() && !options.allow_unauthenticated &&
-      !http::is_loopback(service.server.listen.host)) {
+  service.listen = HostPort::parse(options.listen);
+  if (service.access.token.empty() && !options.allow_unauthenticated && !http::is_loopback(service.listen.host)) {
     throw std::invalid_argument(
         fmt::format("{} is not a loopback address, and whoever reaches it could register workers and read the index; "
                     "set KVATLAS_TOKEN or --token-file, or pass --allow-unauthenticated",
@@ -44,9 +43,9 @@ void settle(ServeOptions& options) {
   service.dynamo.routing_group = options.routing_group;
   service.dynamo.block_size = service.engine.block_size;
   service.selector.policy = parse_policy(options.policy);
-  service.proxy.tokenize = !options.no_tokenize;
-  if (service.access.guard_queries) service.proxy.query_token = service.access.token;
-  service.health.engines = service.proxy.engines;
+  service.planner.tokenizer.enabled = !options.no_tokenize;
+  service.planner.tokenizer.uses_client_key = service.engines.api_key.empty() && service.proxy.token.empty();
+  if (service.access.guard_queries) service.proxy.score_tokens = {service.access.token, service.engines.api_key};
   service.proxy.frozen_timeout = 6 * service.health.timeout;
   if (!options.trace_out.empty())
     service.selector.trace = std::make_shared<TrafficTrace>(options.trace_out, options.trace_key);

@@ -3,25 +3,28 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <random>
 
+#include "admin_routes.hpp"
 #include "api/json_shapes.hpp"
 #include "api/routes.hpp"
+#include "base/line_log.hpp"
 #include "base/log.hpp"
-#include "line_log.hpp"
+#include "base/periodic_task.hpp"
+#include "base/random.hpp"
 #include "monitor/monitor.hpp"
 #include "proxy/proxy.hpp"
 #include "replicas/peers.hpp"
 #include "replicas/replica_link.hpp"
 #include "routing/select/traffic_trace.hpp"
 #include "service/monitor/metrics.hpp"
+#include "workers/health_checker.hpp"
 
 namespace kvatlas {
 namespace {
 
 constexpr Duration upkeep_every = std::chrono::milliseconds(500);
-
-Time now() { return Clock::now(); }
+/// Each waiting request holds a connection, so --max-connections is usually reached first.
+constexpr std::size_t max_waiting_requests = 1 << 16;
 
 template <typename T, typename... Arguments>
 std::unique_ptr<T> make_if(bool wanted, Arguments&&... arguments) {
@@ -30,44 +33,41 @@ std::unique_ptr<T> make_if(bool wanted, Arguments&&... arguments) {
 
 }  // namespace
 
-/// The members stand in the order in which they need each other.
+/// The sources stand in the order in which they need each other.
 class Service::Impl {
  public:
   explicit Impl(ServiceOptions options) : options_(std::move(options)) {
     for (const std::string& url : options_.peers) peers_.add(url);
     for (const std::string& endpoint : options_.bound_endpoints) zmq_.listen(endpoint, options_.engine);
-    api::add_index_routes(routes_, backend_);
-    api::add_selection_routes(routes_, backend_);
+    api::add_index_routes(routes_, planner_, listings_);
+    api::add_selection_routes(routes_, front_);
     api::add_worker_routes(routes_, backend_);
     api::add_report_routes(routes_, backend_);
-    routes_.add("POST", "/reopen_logs", api::Access::guarded, [this](const api::Call& call) {
-      call.answer_from(chores_[0], [this] {
-        if (decision_log_) decision_log_->reopen();
-        return api::Answer{};
-      });
+    routes_.add("POST", "/reopen_logs", api::Access::guarded, changes_, [this](const api::Call&) {
+      if (decision_log_) decision_log_->reopen();
+      return api::Answer{};
     });
   }
 
   ~Impl() {
-    // Work that is under way passes back and forth between the pools, so each is emptied while the other still runs.
-    stop_upkeep();
-    server_.reset();
-    for (http::LoopPool* pool : {&chores_, &loops_}) {
-      for (std::size_t i = 0; i < pool->size(); ++i) pool->run_on(i, [] {});
-    }
+    upkeep_.reset();
+    const std::lock_guard lock(mutex_);
+    listening_ = false;
   }
 
   std::uint16_t listen() {
-    http::ServerOptions server = options_.server;
-    server.screen = [this](http::Exchange& exchange) {
+    const auto screen = [this](http::Exchange& exchange) {
       proxy_.serves(exchange.request().path) ? proxy_.screen(exchange) : routes_.screen(exchange);
+    };
+    const auto handle = [this](http::Exchange& exchange) {
+      return proxy_.serves(exchange.request().path) ? proxy_.handle(exchange) : routes_.handle(exchange);
     };
     // Held until the pointer is set, since the first request may already want the server's figures.
     const std::lock_guard lock(mutex_);
     server_ =
-        std::make_unique<http::Server>(loops_, std::move(server), [this](const auto& exchange) { handle(exchange); });
+        std::make_unique<http::Server>(loops_, http::ServerOptions{options_.listen, options_.limits, screen}, handle);
     listening_ = true;
-    chores_[0].post([this] { keep_up(); });
+    upkeep_.emplace("kvatlas-upkeep", upkeep_every, [this] { keep_up(); });
     return server_->port();
   }
 
@@ -82,22 +82,15 @@ class Service::Impl {
   }
 
  private:
-  void handle(const std::shared_ptr<http::Exchange>& exchange) {
-    if (proxy_.serves(exchange->request().path)) {
-      proxy_.handle(exchange);
-    } else if (!routes_.handle(exchange)) {
-      exchange->reply_error(404, "there is no such route; /openapi.json lists them");
-    }
-  }
-
   SelectorOptions selector_options() const {
     SelectorOptions options = options_.selector;
     options.seed = identity_;
     return options;
   }
 
-  DispatcherOptions dispatcher_options() {
-    DispatcherOptions options{.max_tokens = options_.max_tokens, .unknown_models = &unknown_models_};
+  PlannerOptions planner_options() {
+    PlannerOptions options = options_.planner;
+    options.unknown_models = &unknown_models_;
     if (decision_log_) {
       options.on_choice = [this](const Query& query, const Choice& choice) {
         decision_log_->write(api::decision_log_line(query, choice));
@@ -107,34 +100,27 @@ class Service::Impl {
   }
 
   bool first_sync_done() const {
-    const auto replaying = [](const Member* member) {
-      return member->source->feed() == FeedKind::zmq && member->source->vitals().state == SyncState::recovering;
+    const auto replaying = [](const FleetSource* source) {
+      return source->cache->feed() == FeedKind::zmq && source->cache->vitals().state == SyncState::recovering;
     };
     return (!nats_ || nats_->status().first_sync_done) && (!dynamo_ || dynamo_->status().subscribed) &&
-           !peers_.starting() && std::ranges::none_of(fleet_.view()->members, replaying);
+           !peers_.starting() && std::ranges::none_of(fleet_.view()->sources, replaying);
   }
 
   std::string_view unready() {
     if (stopping_) return "the service is stopping";
-    if (!synced_ && (now() - started_ >= options_.ready_timeout || first_sync_done())) synced_ = true;
+    if (!synced_ && (Clock::now() - started_ >= options_.ready_timeout || first_sync_done())) synced_ = true;
     return synced_ ? "" : "the first sync with the workers is under way";
   }
 
   void keep_up() {
-    upkeep_.start(upkeep_every, [this] { keep_up(); });
     registry_.tidy();
     // Also when nothing has changed: a request that chose a source just before it left may have booked on it since.
     std::vector<SourceId> sources;
     for (const auto& source : catalog_.sources()) sources.push_back(source->id());
     selector_.keep_only(sources);
-    selector_.tick(now());
+    selector_.tick(Clock::now());
     monitor_.watch();
-  }
-
-  void stop_upkeep() {
-    chores_.run_on(0, [this] { upkeep_.cancel(); });
-    const std::lock_guard lock(mutex_);
-    listening_ = false;
   }
 
   void report_brokers(Report& report) const {
@@ -156,15 +142,15 @@ class Service::Impl {
   void report_addresses(Report& report) const {
     const std::vector<ZmqWorker> workers = zmq_.workers();
     for (SourceReport& source : report.sources) {
-      if (source.member->source->feed() != FeedKind::zmq) continue;
-      const SourceKey& key = source.member->key();
+      if (source.cache->feed() != FeedKind::zmq) continue;
+      const SourceKey& key = source.key();
       auto worker = std::ranges::lower_bound(workers, key, {}, &ZmqWorker::key);
       if (worker == workers.end() || worker->key != key) {
         // Its batches name another rank than it was registered with.
         worker =
             std::ranges::lower_bound(workers, SourceKey{key.model, key.routing_group, key.worker}, {}, &ZmqWorker::key);
       }
-      if (worker != workers.end() && worker->key.worker == key.worker) source.address = worker->address;
+      if (worker != workers.end() && worker->key.worker == key.worker) source.events = worker->address;
     }
   }
 
@@ -173,8 +159,9 @@ class Service::Impl {
     report.ready = unready().empty();
     report.unknown_models = unknown_models_.recent();
     report.proxy = proxy_.stats();
+    report.tokenizer = planner_.tokenizer().stats(report.now);
     report.dropped_log_lines = (decision_log_ ? decision_log_->dropped() : 0) +
-                               (options_.selector.trace ? options_.selector.trace->dropped() : 0);
+                               (options_.selector.trace ? options_.selector.trace->file().dropped() : 0);
     report_brokers(report);
     report_addresses(report);
     const std::lock_guard lock(mutex_);
@@ -183,8 +170,8 @@ class Service::Impl {
   }
 
   const ServiceOptions options_;
-  const Time started_ = now();
-  const std::uint64_t identity_ = std::uint64_t{std::random_device()()} << 32 | std::random_device()();
+  const Time started_ = Clock::now();
+  const std::uint64_t identity_ = random_word();
   std::atomic<bool> synced_{false};
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
@@ -196,7 +183,7 @@ class Service::Impl {
   Selector selector_{selector_options()};
   UnknownModels unknown_models_;
   std::unique_ptr<LineLog> decision_log_ = make_if<LineLog>(!options_.decision_log.empty(), options_.decision_log);
-  Dispatcher dispatcher_{fleet_, selector_, dispatcher_options()};
+  Planner planner_{fleet_, selector_, planner_options()};
 
   ZmqFeed zmq_{catalog_};
   std::unique_ptr<NatsFeed> nats_ =
@@ -205,35 +192,24 @@ class Service::Impl {
       make_if<DynamoFeed>(!options_.dynamo.subject.empty(), catalog_, options_.nats, options_.dynamo);
   std::unique_ptr<ReplicaLink> replicas_ =
       make_if<ReplicaLink>(nats_ != nullptr, fleet_, selector_, options_.nats, fmt::format("{:016x}", identity_));
-  Peers peers_{zmq_, options_.access.token, options_.proxy.engines.client};
+  Peers peers_{zmq_, options_.access.token, options_.engines.client};
   Registry registry_{{catalog_, fleet_, zmq_, nats_.get(), dynamo_.get(), peers_}, options_.sync.models};
 
   Metrics metrics_;
   Monitor monitor_{fleet_, selector_, [this](Report& report) { complete(report); }};
-  http::LoopPool loops_{options_.threads};
-  Proxy proxy_{loops_, options_.proxy, dispatcher_};
-  /// The first is for changes and upkeep, the second for listings.
-  http::LoopPool chores_{2};
-  HealthChecker health_{loops_, options_.health, fleet_};
-  http::Timer upkeep_{chores_[0]};
-
-  api::Backend backend_{fleet_,
-                        selector_,
-                        dispatcher_,
-                        registry_,
-                        peers_,
-                        zmq_,
-                        proxy_,
-                        monitor_,
-                        metrics_,
-                        {options_.max_tokens, &unknown_models_},
-                        [this] { return unready(); },
-                        chores_[0],
-                        chores_[1]};
+  http::LoopGroup loops_{options_.threads};
+  FrontEnd front_{loops_, planner_, options_.engines, options_.tenant_headers};
+  Proxy proxy_{front_, options_.proxy};
+  HealthChecker health_{loops_[0], options_.health, options_.engines, fleet_};
+  Executor changes_{"kvatlas-change", 1, max_waiting_requests};
+  Executor listings_{"kvatlas-list", 1, max_waiting_requests};
+  api::Backend backend_{fleet_,   selector_, registry_, peers_, zmq_, monitor_, metrics_, [this] { return unready(); },
+                        changes_, listings_};
   api::RouteTable routes_{
       [this](const std::string& route) { return std::bind_front(&RouteMeter::count, metrics_.meter(route)); },
       options_.access};
   std::unique_ptr<http::Server> server_;
+  std::optional<PeriodicTask> upkeep_;
 };
 
 Service::Service(ServiceOptions options) : impl_(std::make_unique<Impl>(std::move(options))) {}

@@ -8,7 +8,7 @@
 #include "measure.hpp"
 #include "net/client.hpp"
 #include "net/socket.hpp"
-#include "proxy/usage_reader.hpp"
+#include "routing/openai/usage_reader.hpp"
 #include "tools/cli/command.hpp"
 #include "tools/workload/generate.hpp"
 
@@ -63,7 +63,6 @@ struct Run {
   Url url;
   Trace requests;
   std::size_t next = 0;
-  std::size_t busy_users = 0;
 
   std::size_t failed = 0;
   std::string failure;
@@ -79,46 +78,41 @@ struct Run {
 };
 
 /// Sends one request after another.
-class User final : http::ReplyReader {
+class User {
  public:
-  explicit User(Run& run) : run_(run) {
-    ++run_.busy_users;
-    send_next();
+  explicit User(Run& run) : run_(run) {}
+
+  http::Task<> send_all() {
+    while (run_.next < run_.requests.size()) {
+      index_ = run_.next++;
+      reply_.clear();
+      try {
+        co_await send_one();
+      } catch (const std::runtime_error& failure) {
+        ++run_.failed;
+        run_.failure = failure.what();
+      }
+      if (!reply_.empty()) --run_.streams;
+    }
   }
 
  private:
-  void send_next() {
-    if (run_.next == run_.requests.size()) {
-      if (--run_.busy_users == 0) run_.loop.stop();
-      return;
+  http::Task<> send_one() {
+    const std::string body = chat_body(run_.requests[index_]);
+    const http::ClientRequest request{"POST", "/v1/chat/completions", {}, body};
+    const double start_s = wall_seconds();
+    http::Call call(run_.client);
+    co_await call.send(run_.url, request);
+    while (!call.done()) {
+      const std::string_view data = co_await call.read();
+      if (reply_.empty() && !data.empty()) {
+        run_.first_token_s.push_back(wall_seconds() - start_s);
+        run_.most_streams = std::max(run_.most_streams, ++run_.streams);
+      }
+      ++run_.reads;
+      reply_ += data;
     }
-    index_ = run_.next++;
-    body_ = chat_body(run_.requests[index_]);
-    reply_.clear();
-    start_s_ = wall_seconds();
-    call_ = run_.client.send(run_.url, {"POST", "/v1/chat/completions", {}, body_}, *this);
-  }
-
-  void on_head(const http::ReplyHead&) override {}
-
-  void on_body(std::string_view data, bool last) override {
-    if (reply_.empty() && !data.empty()) {
-      run_.first_token_s.push_back(wall_seconds() - start_s_);
-      run_.most_streams = std::max(run_.most_streams, ++run_.streams);
-    }
-    ++run_.reads;
-    reply_ += data;
-    if (!last) return;
-    if (!account()) return on_failure({"a wrong reply: " + reply_.substr(0, 300)});
-    --run_.streams;
-    send_next();
-  }
-
-  void on_failure(const http::Failure& failure) override {
-    if (!reply_.empty()) --run_.streams;
-    ++run_.failed;
-    run_.failure = failure.reason;
-    send_next();
+    if (!account()) throw std::runtime_error("a wrong reply: " + reply_.substr(0, 300));
   }
 
   bool account() {
@@ -129,7 +123,7 @@ class User final : http::ReplyReader {
       at += key.size();
       text.append(reply_, at, reply_.find('"', at) - at);
     }
-    proxy::UsageReader reader;
+    UsageReader reader;
     reader.feed(reply_);
     const Usage usage = reader.usage();
     run_.digest += hash_bytes(text, index_ + usage.prompt_tokens.value_or(0));
@@ -141,20 +135,22 @@ class User final : http::ReplyReader {
 
   Run& run_;
   std::size_t index_ = 0;
-  double start_s_ = 0;
-  std::string body_;
   std::string reply_;
-  std::unique_ptr<http::Call> call_;
 };
+
+http::Task<> run_users(Run& run, std::size_t count) {
+  std::list<User> users;
+  http::TaskGroup tasks(run.loop);
+  while (users.size() < count) tasks.spawn(users.emplace_back(run).send_all());
+  co_await tasks.join();
+}
 
 int stream(const Options& options) {
   http::raise_file_limit();
   Run run;
   run.url = Url::parse(options.url);
   run.requests = choose_requests(options);
-  std::list<User> users;
-  while (users.size() < std::min(options.concurrency, options.requests)) users.emplace_back(run);
-  run.loop.run();
+  run.loop.run(run_users(run, std::min(options.concurrency, options.requests)));
   fmt::print(R"({{"requests":{},"failed":{},"failure":{},"digest":"{:016x}","prompt_tokens":{},"cached_tokens":{},)"
              R"("output_tokens":{},"reads":{},"most_streams":{},"first_token_ms":{:.3f}}})"
              "\n",

@@ -8,7 +8,7 @@
 #include <future>
 #include <zmq.hpp>
 
-#include "net/client.hpp"
+#include "net/blocking_client.hpp"
 
 namespace kvatlas::bench {
 namespace {

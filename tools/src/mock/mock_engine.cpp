@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <charconv>
 #include <ctime>
+#include <future>
 
 #include "base/log.hpp"
 #include "base/request_error.hpp"
@@ -14,7 +15,6 @@ namespace kvatlas::mock {
 namespace {
 
 using namespace std::chrono_literals;
-using ExchangePtr = std::shared_ptr<http::Exchange>;
 
 constexpr Duration drain_timeout = 5s;
 constexpr std::uint64_t max_tier_blocks = std::uint64_t{1} << 28;
@@ -41,17 +41,18 @@ class Engine {
     for (std::uint32_t rank = 0; rank < options_.dp_ranks; ++rank) ranks_.emplace_back(loop, options_, rank);
   }
 
-  void handle(const ExchangePtr& exchange) {
+  http::Task<> handle(http::Exchange& exchange) {
     try {
-      route(exchange);
+      if (const std::optional<Api> kind = route(exchange)) co_await complete(exchange, *kind);
     } catch (const RequestError& error) {
-      exchange->reply(error.status(), http::json_type, http::error_body("/v1/", error.status(), error.what()));
+      exchange.reply(error.status(), http::json_type, http::error_body("/v1/", error.status(), error.what()));
     }
   }
 
  private:
-  void route(const ExchangePtr& exchange) {
-    const http::Request& request = exchange->request();
+  /// Answers the request, unless it asks for a completion of some kind.
+  std::optional<Api> route(http::Exchange& exchange) {
+    const http::Request& request = exchange.request();
     if (!options_.api_key.empty() && !http::bearer_matches(request.header("authorization"), options_.api_key)) {
       throw RequestError(401, "the API key is missing or wrong");
     }
@@ -60,18 +61,25 @@ class Engine {
         throw RequestError(405, fmt::format("{} takes {}", path, method));
       return request.path == path;
     };
-    if (is("POST", "/v1/completions")) return complete(exchange, Api::completion);
-    if (is("POST", "/v1/chat/completions")) return complete(exchange, Api::chat);
-    if (is("POST", "/tokenize")) return exchange->reply(200, http::json_type, tokenize(request.body));
-    if (is("GET", "/health")) return exchange->reply(200, {}, {});
-    if (is("GET", "/v1/models")) return exchange->reply(200, http::json_type, models());
-    if (is("GET", "/metrics")) {
-      return exchange->reply(200, "text/plain; version=0.0.4", format_metrics(ranks_, options_.model));
+    if (is("POST", "/v1/completions")) return Api::completion;
+    if (is("POST", "/v1/chat/completions")) return Api::chat;
+    if (is("POST", "/tokenize")) {
+      exchange.reply(200, http::json_type, tokenize(request.body));
+    } else if (is("GET", "/health")) {
+      exchange.reply(200, {}, {});
+    } else if (is("GET", "/v1/models")) {
+      exchange.reply(200, http::json_type, models());
+    } else if (is("GET", "/metrics")) {
+      exchange.reply(200, "text/plain; version=0.0.4", format_metrics(ranks_, options_.model));
+    } else if (is("POST", "/flush")) {
+      exchange.reply(200, http::json_type, flush());
+    } else if (is("POST", "/reset_prefix_cache")) {
+      for (Rank& rank : ranks_) rank.blocks().reset();
+      exchange.reply(200, {}, {});
+    } else {
+      throw RequestError(404, fmt::format("there is no route {}", request.path));
     }
-    if (is("POST", "/flush")) return exchange->reply(200, http::json_type, flush());
-    if (!is("POST", "/reset_prefix_cache")) throw RequestError(404, fmt::format("there is no route {}", request.path));
-    for (Rank& rank : ranks_) rank.blocks().reset();
-    exchange->reply(200, {}, {});
+    return std::nullopt;
   }
 
   std::uint64_t max_model_len() const { return options_.cache_tokens / options_.block_size * options_.block_size; }
@@ -95,16 +103,16 @@ class Engine {
     return ranks_[rank];
   }
 
-  void complete(const ExchangePtr& exchange, Api kind) {
-    Request request = read(exchange->request().body, kind);
+  http::Task<> complete(http::Exchange& exchange, Api kind) {
+    Request request = read(exchange.request().body, kind);
     if (request.prompt.size() > max_model_len()) {
       throw RequestError(400, fmt::format("This model's maximum context length is {} tokens (--cache-tokens), but the "
                                           "prompt has {}.",
                                           max_model_len(), request.prompt.size()));
     }
     const HashSeed seed = hash_seed(request.model == options_.model ? "" : request.model, request.cache_salt);
-    const bool flush_events = exchange->request().header("x-kvatlas-flush") == "1";
-    rank_for(exchange->request()).submit(exchange, std::move(request), kind, seed, flush_events);
+    const bool flush_events = exchange.request().header("x-kvatlas-flush") == "1";
+    return rank_for(exchange.request()).serve(exchange, std::move(request), kind, seed, flush_events);
   }
 
   std::string tokenize(std::string_view body) const {
@@ -157,28 +165,27 @@ int run(const Options& options) {
   if (!options.url.empty()) Url::parse(options.url);
   catch_stop_signals();
 
-  // The port is bound before the worker announces itself, and requests that come in between wait.
-  http::LoopPool loops(1);
+  // The port is bound before the worker announces itself. A request that comes in between starts the engine itself.
+  http::LoopGroup loops(1);
+  std::promise<std::uint16_t> port;
   std::optional<Engine> engine;
-  std::vector<ExchangePtr> early;
+  const auto started = [&, bound = port.get_future().share()]() -> Engine& {
+    if (engine) return *engine;
+    Options announced = options;
+    if (announced.url.empty()) announced.url = "http://" + HostPort{address.host, bound.get()}.text();
+    return engine.emplace(loops[0], std::move(announced));
+  };
   std::optional<http::Server> server;
   server.emplace(loops, http::ServerOptions{address},
-                 [&](const ExchangePtr& exchange) { engine ? engine->handle(exchange) : early.push_back(exchange); });
-  address.port = server->port();
-  loops.run_on(0, [&] {
-    Options announced = options;
-    if (announced.url.empty()) announced.url = "http://" + address.text();
-    engine.emplace(loops[0], std::move(announced));
-    for (const ExchangePtr& exchange : early) {
-      if (exchange->open()) engine->handle(exchange);
-    }
-  });
+                 [&](http::Exchange& exchange) { return started().handle(exchange); });
+  port.set_value(address.port = server->port());
+  loops[0].call([&] { started(); });
   log::info("mock engine {} serves model {} on http://{}", options.worker, options.model, address.text());
 
   wait_for_stop();
   server->drain(drain_timeout);
   server.reset();
-  loops.run_on(0, [&] { engine.reset(); });
+  loops[0].call([&] { engine.reset(); });
   return 0;
 }
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <random>
 
 #include "base/log.hpp"
+#include "base/random.hpp"
 #include "events/block_hashing.hpp"
 
 namespace kvatlas::mock {
@@ -32,8 +32,8 @@ BlockManagerOptions manager_options(const Options& options, std::uint32_t dp_ran
 }  // namespace
 
 struct Rank::Job {
-  Job(const std::shared_ptr<http::Exchange>& exchange, Request parsed, Api kind, std::uint64_t serial)
-      : request(std::move(parsed)), reply(exchange, request, kind, serial) {}
+  Job(http::Exchange& exchange, Request parsed, Api kind, std::uint64_t serial)
+      : request(std::move(parsed)), reply(exchange, request, kind, serial), changed(exchange.loop()) {}
 
   Request request;
   Reply reply;
@@ -51,6 +51,9 @@ struct Rank::Job {
   std::size_t generated_tokens = 0;
   /// Its client does not keep up.
   bool stalled = false;
+  bool finished = false;
+  /// Notified when either of those two is set.
+  http::Event changed;
 };
 
 Rank::Rank(http::EventLoop& loop, const Options& options, std::uint32_t dp_rank)
@@ -59,30 +62,33 @@ Rank::Rank(http::EventLoop& loop, const Options& options, std::uint32_t dp_rank)
                  ? nullptr
                  : std::make_unique<BlockBytes>(options, dp_rank)),
       blocks_(manager_options(options, dp_rank, bytes_.get())),
-      serial_(std::uint64_t{std::random_device()()} << 32),
+      serial_(random_word() << 32),
       timer_(loop) {}
 
 Rank::~Rank() = default;
 
-void Rank::submit(const std::shared_ptr<http::Exchange>& exchange, Request request, Api kind, HashSeed seed,
-                  bool flush_events) {
-  const auto job = waiting_.emplace(waiting_.end(), exchange, std::move(request), kind, serial_++);
-  const std::span<const Token> prompt = job->request.prompt;
+http::Task<> Rank::serve(http::Exchange& exchange, Request request, Api kind, HashSeed seed, bool flush_events) {
+  const std::stop_token hang_up = exchange.hang_up();
+  Job job(exchange, std::move(request), kind, serial_++);
+  const std::span<const Token> prompt = job.request.prompt;
   const auto tail = prompt.last(std::min<std::size_t>(prompt.size(), 64));
-  job->reply_seed = hash_bytes({reinterpret_cast<const char*>(tail.data()), tail.size_bytes()}, prompt.size());
-  job->hash_seed = seed;
-  job->flush_events = flush_events;
-  exchange->release_body();
-  exchange->on_writable([this, job] {
-    job->stalled = false;
+  job.reply_seed = hash_bytes({reinterpret_cast<const char*>(tail.data()), tail.size_bytes()}, prompt.size());
+  job.hash_seed = seed;
+  job.flush_events = flush_events;
+  exchange.release_body();
+  const auto place = waiting_.insert(waiting_.end(), &job);
+
+  while (!job.finished && !hang_up.stop_requested()) {
+    job.stalled = false;
     wake();
-  });
-  exchange->on_hang_up([this, job] {
-    ++stats_.aborted;
-    (job->admitted ? running_ : waiting_).erase(job);
-    report_load();
-    wake();
-  });
+    co_await job.changed.wait(hang_up);
+    if (job.stalled) co_await exchange.flush();
+  }
+  if (job.finished) co_return;
+  ++stats_.aborted;
+  (job.admitted ? running_ : waiting_).erase(place);
+  job.slot.reset();
+  report_load();
   wake();
 }
 
@@ -128,11 +134,11 @@ void Rank::begin_step() {
     budget -= std::min(tokens, budget);
     decoding += left == 0 && !job.stalled;
   };
-  for (Job& job : running_) prefill(job);
+  for (Job* job : running_) prefill(*job);
   // A request is matched only when its turn comes, so it finds what those before it have computed.
-  while (budget > 0 && !waiting_.empty() && admit(waiting_.front())) {
+  while (budget > 0 && !waiting_.empty() && admit(*waiting_.front())) {
     running_.splice(running_.end(), waiting_, waiting_.begin());
-    prefill(running_.back());
+    prefill(*running_.back());
     if (options_.no_delay) break;
   }
   report_load();
@@ -150,7 +156,7 @@ void Rank::begin_step() {
 }
 
 void Rank::end_step() {
-  running_.remove_if([this](Job& job) { return advance(job); });
+  running_.remove_if([this](Job* job) { return advance(*job); });
   begin_step();
 }
 
@@ -180,6 +186,7 @@ bool Rank::advance(Job& job) {
   commit(job, job.slot->token_count() - 1);
   if (job.generated_tokens < job.request.max_tokens) {
     job.stalled = !job.reply.flush();
+    if (job.stalled) job.changed.notify();
     return false;
   }
   job.slot->free();
@@ -187,8 +194,8 @@ bool Rank::advance(Job& job) {
   if (bytes_ && options_.no_delay) blocks_.drain(flush_timeout);
   if (job.flush_events) flush();
   job.reply.finish(job.cached_tokens);
-  // If the client has just gone, its hang-up notice is still to come, and must not find the job.
-  job.reply.exchange().on_hang_up({});
+  job.finished = true;
+  job.changed.notify();
   ++stats_.finished;
   return true;
 }

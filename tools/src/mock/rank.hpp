@@ -31,8 +31,7 @@ class Rank {
   ~Rank();
 
   /// With `flush_events`, the reply ends only once the broker has the request's events.
-  void submit(const std::shared_ptr<http::Exchange>& exchange, Request request, Api kind, HashSeed seed,
-              bool flush_events);
+  http::Task<> serve(http::Exchange& exchange, Request request, Api kind, HashSeed seed, bool flush_events);
   /// Waits for the lower tiers and then for the broker. False if that took too long.
   bool flush();
 
@@ -57,8 +56,8 @@ class Rank {
   /// Null unless there are lower tiers.
   std::unique_ptr<BlockBytes> bytes_;
   BlockManager blocks_;
-  std::list<Job> waiting_;
-  std::list<Job> running_;
+  std::list<Job*> waiting_;
+  std::list<Job*> running_;
   RankStats stats_;
   std::uint64_t serial_;
   bool stepping_ = false;

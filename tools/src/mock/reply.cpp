@@ -7,14 +7,14 @@
 
 namespace kvatlas::mock {
 
-Reply::Reply(std::shared_ptr<http::Exchange> exchange, const Request& request, Api kind, std::uint64_t serial)
-    : exchange_(std::move(exchange)), request_(request), is_chat_(kind == Api::chat) {
+Reply::Reply(http::Exchange& exchange, const Request& request, Api kind, std::uint64_t serial)
+    : exchange_(exchange), request_(request), is_chat_(kind == Api::chat) {
   const char* object = !is_chat_ ? "text_completion" : request.stream ? "chat.completion.chunk" : "chat.completion";
   opening_ = fmt::format(R"("id":"{}-{:032x}","object":"{}","created":{},"model":{})", is_chat_ ? "chatcmpl" : "cmpl",
                          serial, object, std::time(nullptr), json_string(request.model));
   if (!request.stream) return;
-  exchange_->begin(200, "text/event-stream; charset=utf-8");
-  exchange_->write({});
+  exchange_.begin(200, "text/event-stream; charset=utf-8");
+  exchange_.write({});
 }
 
 void Reply::add_event(std::string_view choice) {
@@ -40,7 +40,7 @@ void Reply::add(const Word& word) {
 
 bool Reply::flush() {
   if (!request_.stream) return true;
-  const bool taken = exchange_->write(pending_);
+  const bool taken = exchange_.write(pending_);
   pending_.clear();
   return taken;
 }
@@ -52,7 +52,7 @@ void Reply::finish(std::size_t cached_tokens) {
                                         prompt_tokens, prompt_tokens + words_, words_, cached_tokens);
   if (request_.stream) {
     if (request_.include_usage) pending_ += fmt::format("data: {{{},\"choices\":[],{}}}\n\n", opening_, usage);
-    return exchange_->end(pending_ + "data: [DONE]\n\n");
+    return exchange_.end(pending_ + "data: [DONE]\n\n");
   }
   std::string choice = is_chat_ ? fmt::format(R"("message":{{"role":"assistant","content":"{}"}})", pending_)
                                 : fmt::format(R"("text":"{}")", pending_);
@@ -61,9 +61,9 @@ void Reply::finish(std::size_t cached_tokens) {
     choice += fmt::format(R"(,"token_ids":[{}])", fmt::join(token_ids_, ","));
     (is_chat_ ? after_usage : choice) += fmt::format(R"(,"prompt_token_ids":[{}])", fmt::join(request_.prompt, ","));
   }
-  exchange_->reply(200, http::json_type,
-                   fmt::format(R"({{{},"choices":[{{"index":0,{},"logprobs":null,"finish_reason":"length"}}],{}{}}})",
-                               opening_, choice, usage, after_usage));
+  exchange_.reply(200, http::json_type,
+                  fmt::format(R"({{{},"choices":[{{"index":0,{},"logprobs":null,"finish_reason":"length"}}],{}{}}})",
+                              opening_, choice, usage, after_usage));
 }
 
 }  // namespace kvatlas::mock

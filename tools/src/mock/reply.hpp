@@ -10,18 +10,17 @@ namespace kvatlas::mock {
 class Reply {
  public:
   /// The request must outlive it.
-  Reply(std::shared_ptr<http::Exchange> exchange, const Request& request, Api kind, std::uint64_t serial);
+  Reply(http::Exchange& exchange, const Request& request, Api kind, std::uint64_t serial);
 
-  http::Exchange& exchange() const { return *exchange_; }
   void add(const Word& word);
-  /// Sends a stream's new words. False asks the caller to wait until the exchange is writable.
+  /// Sends a stream's new words. False asks the caller to flush the exchange.
   bool flush();
   void finish(std::size_t cached_tokens);
 
  private:
   void add_event(std::string_view choice);
 
-  std::shared_ptr<http::Exchange> exchange_;
+  http::Exchange& exchange_;
   const Request& request_;
   bool is_chat_;
   /// The members that open every object.

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "base/json.hpp"
-#include "net/server.hpp"
-#include "routing/dispatcher.hpp"
+#include "net/message.hpp"
+#include "routing/planner.hpp"
 
 namespace kvatlas::api {
 
 /// As it was given: a number or a string.
-Json worker_id_json(const Member& member);
+Json worker_id_json(const FleetSource& source);
 
 /// Each of these adds fields to an object.
-void put_source(Json& object, const Member& member);
+void put_source(Json& object, const FleetSource& source);
 void put_load(Json& object, const Load& load);
 void put_decision(Json& object, const Decision& decision);
 

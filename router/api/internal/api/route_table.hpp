@@ -1,6 +1,7 @@
 // Finds the handler of each API request, checks its token, and turns exceptions into error replies.
 #pragma once
 
+#include "api/options.hpp"
 #include "net/server.hpp"
 
 namespace kvatlas::api {
@@ -13,23 +14,17 @@ struct Answer {
   int status = 200;
   std::string body = R"({"status":"ok"})";
   std::string_view type = http::json_type;
+  std::vector<http::Header> headers;
 };
 
-/// One request to a route. It may be copied and answered later, on the exchange's loop.
+/// One request to a route.
 struct Call {
-  std::shared_ptr<http::Exchange> exchange;
+  http::Exchange& exchange;
   /// What stood for {id} in the route's path, decoded.
   std::string id;
-  const RouteMeter* meter = nullptr;
   Time start;
 
-  const http::Request& request() const { return exchange->request(); }
-
-  void answer(const Answer& answer, http::Headers headers = {}) const;
-  /// Answers with what `work` returns, or with the error that it throws.
-  void answer_with(const std::function<Answer()>& work) const;
-  /// The same, with `work` run on another loop, for what would hold up other requests. It must not use this call.
-  void answer_from(http::EventLoop& other, std::function<Answer()> work) const;
+  const http::Request& request() const { return exchange.request(); }
 };
 
 enum class Access : std::uint8_t {
@@ -40,27 +35,25 @@ enum class Access : std::uint8_t {
   guarded,
 };
 
-struct AccessOptions {
-  /// An empty token guards nothing.
-  std::string token;
-  bool guard_queries = false;
-};
-
 /// Fill it before the server starts. After that it is thread-safe.
 class RouteTable {
  public:
-  using Handler = std::function<void(const Call&)>;
+  using Handler = std::function<Answer(const Call&)>;
+  /// If it streams a reply itself, its answer is not sent.
+  using WaitingHandler = std::function<http::Task<Answer>(const Call&)>;
 
   RouteTable(MakeMeter make_meter, AccessOptions access)
       : make_meter_(std::move(make_meter)), access_(std::move(access)) {}
 
-  /// One segment of `path` may be {id}. Both texts are literals.
+  /// One segment of `path` may be {id}. Both texts are literals. The handler runs on the request's event loop.
   void add(std::string_view method, std::string_view path, Access access, Handler handler);
+  void add(std::string_view method, std::string_view path, Access access, WaitingHandler handler);
+  /// For a handler that would hold up other requests. It runs on `executor`, and uses nothing but the request.
+  void add(std::string_view method, std::string_view path, Access access, Executor& executor, Handler handler);
 
   /// Refuses a request that lacks its token, before its body is read.
   void screen(http::Exchange& exchange) const;
-  /// False, with the request left unanswered, if its path is not in the table.
-  bool handle(const std::shared_ptr<http::Exchange>& exchange) const;
+  http::Task<> handle(http::Exchange& exchange) const;
 
  private:
   struct Route {
@@ -69,16 +62,20 @@ class RouteTable {
     std::string_view head;
     std::optional<std::string_view> tail;
     Access access;
-    Handler handler;
     RouteMeter meter;
+    /// One of the two is set.
+    Handler handler;
+    WaitingHandler waiting_handler;
 
     /// The undecoded id, or an empty one, if the path is this route's.
     std::optional<std::string_view> match(std::string_view path) const;
   };
 
+  Route& add_route(std::string_view method, std::string_view path, Access access);
   const Route* find(const http::Request& request) const;
+  void refuse_unknown(http::Exchange& exchange) const;
 
-  MakeMeter make_meter_;
+  const MakeMeter make_meter_;
   const AccessOptions access_;
   std::vector<Route> routes_;
 };

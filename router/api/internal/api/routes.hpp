@@ -1,48 +1,16 @@
-// The routes of the API, which docs/http-api.md and openapi.json describe.
+// The routes for gateways that do their own forwarding. docs/http-api.md and openapi.json describe them.
+// The arguments of each function must outlive the table's use.
 #pragma once
 
 #include "api/route_table.hpp"
-#include "indexer/query/query.hpp"
-#include "routing/dispatcher.hpp"
-
-namespace kvatlas {
-class Metrics;
-class Monitor;
-class Peers;
-class Proxy;
-class Registry;
-class ZmqFeed;
-}  // namespace kvatlas
+#include "front/front_end.hpp"
 
 namespace kvatlas::api {
 
-/// What the routes work on. All of it, and this object, must outlive the table's use.
-struct Backend {
-  Fleet& fleet;
-  Selector& selector;
-  Dispatcher& dispatcher;
-  Registry& registry;
-  Peers& peers;
-  ZmqFeed& zmq;
-  Proxy& proxy;
-  Monitor& monitor;
-  Metrics& metrics;
-  QueryOptions query_options;
-  /// Why the service is not ready; empty if it is.
-  std::function<std::string_view()> unready;
+/// /query, /query_by_hash and /dump. Dumps are rendered on `listings`.
+void add_index_routes(RouteTable& routes, Planner& planner, Executor& listings);
 
-  // Slow work stays off the loops that serve requests, and a long listing does not hold up a registration.
-  http::EventLoop& changes;
-  http::EventLoop& listings;
-};
-
-/// /query, /query_by_hash and /dump.
-void add_index_routes(RouteTable& routes, const Backend& backend);
 /// /select, /select_and_reserve, /reservations and /loads.
-void add_selection_routes(RouteTable& routes, const Backend& backend);
-/// Registering and draining workers, and peers.
-void add_worker_routes(RouteTable& routes, const Backend& backend);
-/// /workers, /status, /metrics, the probes, /openapi.json and the dashboard.
-void add_report_routes(RouteTable& routes, const Backend& backend);
+void add_selection_routes(RouteTable& routes, FrontEnd& front);
 
 }  // namespace kvatlas::api

@@ -1,45 +1,50 @@
-// The OpenAI-compatible proxy: it reads a request's prompt, has a worker chosen, and relays the reply.
-//
-// Create and destroy it from a thread that is not one of the pool's, and destroy the server first. Its other methods
-// are thread-safe; those that take an exchange are called on that exchange's loop.
+// The OpenAI-compatible proxy. It has the planner choose a worker for each request, and relays the reply.
+// forward.cpp tells the life of one request.
 #pragma once
 
-#include "net/server.hpp"
+#include <array>
+#include <atomic>
+
+#include "front/front_end.hpp"
 #include "proxy/options.hpp"
-#include "proxy/stats.hpp"
-#include "routing/dispatcher.hpp"
 
 namespace kvatlas {
 
-namespace proxy {
-struct Context;
-}
-
+/// Every method is thread-safe. Those that take an exchange are called on its loop.
 class Proxy {
  public:
   /// Throws std::invalid_argument for bad options.
-  Proxy(http::LoopPool& loops, ProxyOptions options, Dispatcher& dispatcher);
-  ~Proxy();
+  Proxy(FrontEnd& front, ProxyOptions options);
 
   /// Whether the path is the proxy's: all of /v1/, and the engines' inference routes outside it, such as /tokenize.
   bool serves(std::string_view path) const;
   /// For ServerOptions::screen. Refuses a request without the token, or for a route that is not passed on.
   void screen(http::Exchange& exchange);
   /// For requests that screen() has let through.
-  void handle(const std::shared_ptr<http::Exchange>& exchange);
-
-  /// Turns an OpenAI body into a query, tokenizing it if need be. Trusted headers of the exchange win over `defaults`,
-  /// which gives the routing group, the adapter, and the model and salt for a body that has none.
-  /// `done` runs now or later on the exchange's loop, unless the client hangs up, and the query lasts for that call.
-  /// Throws RequestError for a bad body; one that `done` throws later becomes the reply.
-  void prepare(const std::shared_ptr<http::Exchange>& exchange, std::string body, const Query& defaults,
-               std::function<void(Query)> done);
+  http::Task<> handle(http::Exchange& exchange);
 
   ProxyStats stats() const;
 
  private:
-  http::LoopPool& loops_;
-  std::unique_ptr<proxy::Context> context_;
+  class Forward;
+
+  http::Task<> forward(http::Exchange& exchange, Route route);
+  http::Task<> list_models(http::Exchange& exchange);
+  /// The Authorization header that goes to an engine with a client's request.
+  std::string_view engine_authorization(const http::Request& request) const;
+  void count_reply(const http::Exchange& exchange);
+
+  FrontEnd& front_;
+  const ProxyOptions options_;
+
+  std::atomic<std::uint64_t> next_request_id_;
+  std::atomic<std::uint64_t> active_requests_ = 0;
+  std::atomic<std::uint64_t> retries_ = 0;
+  std::atomic<std::uint64_t> unserved_ = 0;
+  std::atomic<std::uint64_t> hang_ups_ = 0;
+  std::atomic<std::uint64_t> broken_replies_ = 0;
+  /// By status.
+  std::array<std::atomic<std::uint64_t>, 1000> replies_{};
 };
 
 }  // namespace kvatlas

@@ -1,4 +1,4 @@
-// The catalog's sources as places to send requests: their URLs, health, adapters and drain marks.
+// The fleet: the catalog's sources as places to send requests to, with their URLs, health, adapters and drain marks.
 //
 // Every method is thread-safe. Readers get an immutable view, which is rebuilt only after something has changed.
 #pragma once
@@ -7,11 +7,19 @@
 #include <shared_mutex>
 
 #include "base/address.hpp"
+#include "events/engine/engine_description.hpp"
 #include "indexer/catalog.hpp"
 
 namespace kvatlas {
 
-enum class Health : std::uint8_t { unchecked, passing, failing };
+enum class Health : std::uint8_t {
+  unchecked,
+  passing,
+  /// It refuses connections or answers with an error. It may still be finishing its requests.
+  failing,
+  /// It does not answer at all, so its requests are probably stuck.
+  unresponsive,
+};
 
 /// The latest order to drain a source or to stop draining it. Among replicas the larger stamp wins.
 struct DrainMark {
@@ -21,18 +29,21 @@ struct DrainMark {
   friend bool operator==(const DrainMark&, const DrainMark&) = default;
 };
 
-/// What an operator said about a source, as opposed to what the source says about itself.
+/// What an operator registered for a source, as opposed to what the source announces about itself.
 struct Listing {
   bool integer_id = false;
+  EngineKind engine = EngineKind::vllm;
   /// Wins over the source's own, unless it is empty.
   std::string url;
   /// Adapters that it serves, beside those that its engine lists.
   std::optional<std::vector<std::string>> adapters;
 };
 
-/// One source: a rank of a worker.
-struct Member {
-  std::shared_ptr<CatalogSource> source;
+/// One rank of a worker, with all that routing knows about it.
+struct FleetSource {
+  /// What the index knows of its blocks.
+  std::shared_ptr<CatalogSource> cache;
+  const EngineDescription* engine = nullptr;
   /// Whether replies show its worker's id as an integer.
   bool integer_id = false;
   /// As it was given; empty if there is none.
@@ -49,28 +60,30 @@ struct Member {
   /// Unset while nobody has listed them.
   std::optional<std::set<std::string, std::less<>>> adapters;
 
-  const SourceKey& key() const { return source->key(); }
+  SourceId id() const { return cache->id(); }
+  const SourceKey& key() const { return cache->key(); }
+  bool unhealthy() const { return health == Health::failing || health == Health::unresponsive; }
   /// Whether it may get requests, silence aside.
-  bool in_service() const { return health != Health::failing && !awaits_check && !drain.drained; }
+  bool in_service() const { return !unhealthy() && !awaits_check && !drain.drained; }
 };
 
-/// The members of one model and routing group.
-struct Team {
-  std::shared_ptr<const Pool> pool;
-  /// In the order of pool->sources().
-  std::vector<Member> members;
-  /// Every adapter that some member lists.
+/// The sources of one model and routing group.
+struct FleetPool {
+  std::shared_ptr<const Pool> index;
+  /// In the order of index->sources().
+  std::vector<FleetSource> sources;
+  /// Every adapter that some source lists.
   std::set<std::string, std::less<>> adapters;
 };
 
 struct FleetView {
   /// By routing group, then by model.
-  std::map<std::string, std::map<std::string, Team, std::less<>>, std::less<>> groups;
-  /// Every member, in the order of the keys.
-  std::vector<const Member*> members;
+  std::map<std::string, std::map<std::string, FleetPool, std::less<>>, std::less<>> groups;
+  /// Every source, in the order of the keys.
+  std::vector<const FleetSource*> sources;
 
   /// Null if there is none.
-  const Team* team(std::string_view model, std::string_view routing_group) const;
+  const FleetPool* pool(std::string_view model, std::string_view routing_group) const;
 };
 
 /// Whether `id` is an integer of up to 64 bits, written in the one way that JSON allows.
@@ -84,10 +97,10 @@ class Fleet {
   /// Never null. It shows every change that was made before the call.
   std::shared_ptr<const FleetView> view() const;
 
-  /// The outcome of a check of Member::url, or of a request that could not connect. Report every check, changed or
+  /// The outcome of a check of FleetSource::url, or of a request that could not connect. Report every check, changed or
   /// not: a source that is new at a URL counts as unchecked until the next one.
-  void set_health(const std::string& url, bool passing, const std::string& error = {});
-  /// The adapters that the engine at Member::url lists.
+  void set_health(const std::string& url, Health health, const std::string& error = {});
+  /// The adapters that the engine at FleetSource::url lists.
   void set_adapters(const std::string& url, std::vector<std::string> names);
 
   /// A listing holds for whichever source has the key, now or later, and for ranks of its worker that have none.
@@ -96,7 +109,7 @@ class Fleet {
 
   /// Does nothing unless the stamp is larger than that of the source's present mark. The mark ends with the source.
   void mark(const CatalogSource& source, DrainMark mark);
-  /// Replaces the set of sources with Member::feed_cut.
+  /// Replaces the set of sources with FleetSource::feed_cut.
   void set_cut_feeds(std::set<SourceId> sources);
 
   const Catalog& catalog() const { return catalog_; }
@@ -114,7 +127,7 @@ class Fleet {
 
   void rebuild() const;
   const Listing* find_listing(const SourceKey& key) const;
-  Member describe(const std::shared_ptr<CatalogSource>& source) const;
+  FleetSource describe(const std::shared_ptr<CatalogSource>& source) const;
 
   Catalog& catalog_;
   mutable std::shared_mutex mutex_;

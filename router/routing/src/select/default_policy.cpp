@@ -31,18 +31,18 @@ struct Overview {
   Duration oldest_cache{};
 };
 
-Duration age_of_cache(const Account& account, Time now) {
-  return account.joined ? now - *account.joined : Duration::max();
+Duration age_of_cache(const SourceStats& source, Time now) {
+  return source.joined ? now - *source.joined : Duration::max();
 }
 
-Overview overview_of(const Survey& survey) {
-  Overview all{.sources = static_cast<double>(survey.eligible.size())};
-  for (const std::size_t position : survey.eligible) {
-    const Standing& at = survey.standings[position];
+Overview overview_of(const DecisionInput& input) {
+  Overview all{.sources = static_cast<double>(input.eligible.size())};
+  for (const std::size_t position : input.eligible) {
+    const CandidateState& at = input.candidates[position];
     all.mean_requests += static_cast<double>(at.load.requests);
-    all.mean_churn += at.account->churn();
-    all.best_tokens = std::max(all.best_tokens, survey.hit(at));
-    all.oldest_cache = std::max(all.oldest_cache, age_of_cache(*at.account, survey.now));
+    all.mean_churn += at.source->churn();
+    all.best_tokens = std::max(all.best_tokens, input.hit(at));
+    all.oldest_cache = std::max(all.oldest_cache, age_of_cache(*at.source, input.now));
   }
   all.mean_requests /= all.sources;
   all.mean_churn /= all.sources;
@@ -51,31 +51,31 @@ Overview overview_of(const Survey& survey) {
 
 /// What one more request in a batch costs over a whole reply. It is bounded by the size of the prompts, so that odd
 /// timings can make neither load nor prefixes count for nothing.
-double price_of_company(const Survey& survey, const Overview& all) {
-  const PoolAccount& pool = *survey.pool;
-  const double prompt = std::max(pool.prompt_tokens.empty() ? survey.prompt->length : pool.prompt_tokens.value(), 1.0);
+double price_of_company(const DecisionInput& input, const Overview& all) {
+  const PoolStats& pool = *input.pool;
+  const double prompt = std::max(pool.prompt_tokens.empty() ? input.prompt->length : pool.prompt_tokens.value(), 1.0);
   const double rate = pool.prefill_rate();
   if (rate == 0 || pool.decode_s.empty()) return prompt / 4;
   return std::clamp(rate * pool.decode_s.value() / (all.mean_requests + batch_parts), prompt / 64, prompt);
 }
 
-bool is_flooded_newcomer(const Survey& survey, const Overview& all, const Standing& at) {
-  const Account& account = *at.account;
+bool is_flooded_newcomer(const DecisionInput& input, const Overview& all, const CandidateState& at) {
+  const SourceStats& source = *at.source;
   // Where all caches are about as young, as after a reset of the fleet, none draws more than its share.
-  if (age_of_cache(account, survey.now) >= std::min(warm_up, all.oldest_cache / 2)) return false;
+  if (age_of_cache(source, input.now) >= std::min(warm_up, all.oldest_cache / 2)) return false;
   const auto requests = static_cast<double>(at.load.requests);
   if (requests > 0 && requests + 1 > newcomer_limit * (all.mean_requests + 1 / all.sources)) return true;
-  return account.request_share > newcomer_limit && survey.hit(at) < survey.prompt->length / 2;
+  return source.request_share > newcomer_limit && input.hit(at) < input.prompt->length / 2;
 }
 
 }  // namespace
 
-void add_default_costs(const Survey& survey, Ballot& ballot) {
-  const Overview all = overview_of(survey);
-  const PrefixPrices prices(survey, all.best_tokens, all.mean_requests);
+void add_default_costs(const DecisionInput& input, CostTable& costs) {
+  const Overview all = overview_of(input);
+  const PrefixPrices prices(input, all.best_tokens, all.mean_requests);
   const double best_price = prices.up_to(all.best_tokens);
-  const double fresh_tokens = survey.prompt->length - all.best_tokens;
-  const double company = price_of_company(survey, all);
+  const double fresh_tokens = input.prompt->length - all.best_tokens;
+  const double company = price_of_company(input, all);
   // In an idle pool, neither cache space nor a faster source may part a conversation from its own prefix.
   const std::uint32_t own_tokens = all.best_tokens - prices.shared_tokens();
   const double most_pull = own_tokens > 0 ? own_tokens : barred;
@@ -83,30 +83,30 @@ void add_default_costs(const Survey& survey, Ballot& ballot) {
   const double busyness = 1 + all.mean_requests;
   const double space = std::min(eviction_price * std::max(fresh_tokens, 1.0) / (busyness * busyness), most_pull);
 
-  for (const std::size_t position : survey.eligible) {
-    const Standing& at = survey.standings[position];
-    const double slowness = at.account->slowness();
+  for (const std::size_t position : input.eligible) {
+    const CandidateState& at = input.candidates[position];
+    const double slowness = at.source->slowness();
     const auto requests = static_cast<double>(at.load.requests);
-    const double device = prices.up_to(survey.hit(at, at.device_tokens));
-    const double host = prices.up_to(survey.hit(at, at.host_tokens));
-    const double disk = prices.up_to(survey.hit(at));
-    const double churn = at.account->churn() * (1 + churn_jitter * ballot.draw());
+    const double device = prices.up_to(input.hit(at, at.device_tokens));
+    const double host = prices.up_to(input.hit(at, at.host_tokens));
+    const double disk = prices.up_to(input.hit(at));
+    const double churn = at.source->churn() * (1 + churn_jitter * costs.draw());
 
-    const double wait = slowness * at.account->backlog_tokens(survey.now);
+    const double wait = slowness * at.source->backlog_tokens(input.now);
     const double batch = slowness * requests * (company + fresh_tokens / batch_parts);
     const double pace = std::clamp((slowness - 1) * (fresh_tokens + company), -most_pull, most_pull);
     const double recompute = best_price - disk;
     const double lower_tiers = host_cost * (host - device) + disk_cost * (disk - host);
     const double eviction = churn > 0 ? space * churn / (churn + all.mean_churn) : 0;
-    const double warming = is_flooded_newcomer(survey, all, at) ? barred : 0;
-    ballot.add(position, wait + batch + pace + recompute + lower_tiers + eviction + warming,
-               {{"wait", wait},
-                {"batch", batch},
-                {"pace", pace},
-                {"recompute", recompute},
-                {"lower_tiers", lower_tiers},
-                {"eviction", eviction},
-                {"warming", warming}});
+    const double warming = is_flooded_newcomer(input, all, at) ? barred : 0;
+    costs.add(position, wait + batch + pace + recompute + lower_tiers + eviction + warming,
+              {{"wait", wait},
+               {"batch", batch},
+               {"pace", pace},
+               {"recompute", recompute},
+               {"lower_tiers", lower_tiers},
+               {"eviction", eviction},
+               {"warming", warming}});
   }
 }
 

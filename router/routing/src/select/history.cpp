@@ -26,24 +26,24 @@ std::uint64_t key_under(const Node* parent, LocalHash first) {
   return key_under(reinterpret_cast<std::uintptr_t>(parent), first);
 }
 
-std::vector<Visit>::iterator visit_of(Node& node, const Account& account) {
-  return std::ranges::find_if(node.visits, [&](const Visit& visit) { return visit.account.get() == &account; });
+std::vector<Visit>::iterator visit_of(Node& node, const SourceStats& source) {
+  return std::ranges::find_if(node.visits, [&](const Visit& visit) { return visit.source.get() == &source; });
 }
 
 void mark_served(Node& node, Visit& visit, std::optional<Time> served) {
   if (!served) return;
   node.served = true;
   visit.served = std::max(served, visit.served);
-  visit.written_tokens = visit.account->written_tokens;
+  visit.written_tokens = visit.source->written_tokens;
 }
 
 }  // namespace
 
-double Node::recent_forks(const PoolAccount& pool) const {
+double Node::recent_forks(const PoolStats& pool) const {
   return forks > 0 ? forks * std::exp(forks_as_of - pool.turnovers) : 0;
 }
 
-void History::find(const Prompt& prompt, const PoolAccount& pool, std::vector<Step>& path) {
+void History::find(const Prompt& prompt, const PoolStats& pool, std::vector<Step>& path) {
   path.clear();
   const std::span<const LocalHash> hashes = prompt.hashes;
   const Node* parent = nullptr;
@@ -60,8 +60,8 @@ void History::find(const Prompt& prompt, const PoolAccount& pool, std::vector<St
   }
 }
 
-Node* History::begin(const Prompt& prompt, std::span<const Step> path, const std::shared_ptr<Account>& account) {
-  const PoolAccount& pool = *account->pool;
+Node* History::begin(const Prompt& prompt, std::span<const Step> path, const std::shared_ptr<SourceStats>& source) {
+  const PoolStats& pool = *source->pool;
   // Only unfinished requests can take it this far. Further ones are then routed without being remembered.
   if (bytes_ > max_bytes_ && idle_.empty()) return nullptr;
 
@@ -83,35 +83,35 @@ Node* History::begin(const Prompt& prompt, std::span<const Step> path, const std
 
   for (Node* node = last; node; node = node->parent) {
     if (node->active++ == 0) idle_.erase(node->place);
-    auto visit = visit_of(*node, *account);
+    auto visit = visit_of(*node, *source);
     if (visit == node->visits.end()) {
       bytes_ -= size_of(*node);
-      std::erase_if(node->visits, [](const Visit& old) { return old.account->gone && old.active == 0; });
-      visit = node->visits.insert(node->visits.end(), {account});
+      std::erase_if(node->visits, [](const Visit& old) { return old.source->gone && old.active == 0; });
+      visit = node->visits.insert(node->visits.end(), {source});
       bytes_ += size_of(*node);
     }
-    if (visit->active++ == 0) account->own.decode_blocks += node->hashes.size();
+    if (visit->active++ == 0) source->own.decode_blocks += node->hashes.size();
     ++visit->pending;
-    visit->announced_blocks = account->announced_blocks;
+    visit->announced_blocks = source->announced_blocks;
   }
   evict();
   return last;
 }
 
-void History::end_prefill(Node* last, const Account& account, std::optional<Time> served) {
+void History::end_prefill(Node* last, const SourceStats& source, std::optional<Time> served) {
   for (Node* node = last; node; node = node->parent) {
-    Visit& visit = *visit_of(*node, account);
+    Visit& visit = *visit_of(*node, source);
     --visit.pending;
     mark_served(*node, visit, served);
   }
 }
 
-void History::end(Node* last, Account& account, std::optional<Time> served) {
+void History::end(Node* last, SourceStats& source, std::optional<Time> served) {
   for (Node* node = last; node; node = node->parent) {
-    const auto visit = visit_of(*node, account);
+    const auto visit = visit_of(*node, source);
     mark_served(*node, *visit, served);
     if (--visit->active == 0) {
-      account.own.decode_blocks -= node->hashes.size();
+      source.own.decode_blocks -= node->hashes.size();
       if (!visit->served) node->visits.erase(visit);
     }
     if (--node->active == 0) node->place = idle_.insert(idle_.end(), node);

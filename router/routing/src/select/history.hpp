@@ -9,15 +9,15 @@
 #include <list>
 #include <unordered_map>
 
-#include "account.hpp"
+#include "source_stats.hpp"
 
 namespace kvatlas::routing {
 
 class History {
  public:
-  /// One source's dealings with a node.
+  /// What one source was sent of a node's blocks.
   struct Visit {
-    std::shared_ptr<Account> account;
+    std::shared_ptr<SourceStats> source;
     /// Its unfinished requests through the node, and those of them that have no first token yet.
     std::uint32_t active = 0;
     std::uint32_t pending = 0;
@@ -33,17 +33,18 @@ class History {
     std::uint64_t key = 0;
     std::vector<LocalHash> hashes;
     std::vector<Visit> visits;
-    /// Unfinished requests through it. While there are none it has a place in the order of eviction.
+    /// The unfinished requests whose prompts pass through it. It can be evicted only while there are none.
     std::uint32_t active = 0;
     std::list<Node*>::iterator place;
     /// Some source has computed it.
     bool served = false;
-    /// How many prompts matched up to here and no further, as of this many turnovers of the pool. Each turn of a
-    /// conversation counts once at a node of its own; a system prompt counts every conversation.
+    /// How many prompts matched up to here and no further, which tells how widely the prefix is shared. A system prompt
+    /// gets a fork from every conversation, while each turn of one conversation forks at a node of its own.
+    /// The count fades with the pool's turnovers, and `forks_as_of` is their number when it was last updated.
     double forks = 0;
     double forks_as_of = 0;
 
-    double recent_forks(const PoolAccount& pool) const;
+    double recent_forks(const PoolStats& pool) const;
   };
 
   /// A node on a prompt's path, and the prompt's blocks that match up to its end or up to a difference within it.
@@ -54,14 +55,14 @@ class History {
 
   explicit History(std::size_t max_bytes) : max_bytes_(max_bytes) {}
 
-  void find(const Prompt& prompt, const PoolAccount& pool, std::vector<Step>& path);
+  void find(const Prompt& prompt, const PoolStats& pool, std::vector<Step>& path);
 
-  /// Starts a request, and adds the blocks that it does not share to the account's load. `path` is what find() just
+  /// Starts a request, and adds the blocks that it does not share to the source's load. `path` is what find() just
   /// gave. Returns the request's last node, which may be null, for the calls below.
-  Node* begin(const Prompt& prompt, std::span<const Step> path, const std::shared_ptr<Account>& account);
+  Node* begin(const Prompt& prompt, std::span<const Step> path, const std::shared_ptr<SourceStats>& source);
   /// `served` is nothing if the source did not compute the prompt.
-  void end_prefill(Node* last, const Account& account, std::optional<Time> served);
-  void end(Node* last, Account& account, std::optional<Time> served);
+  void end_prefill(Node* last, const SourceStats& source, std::optional<Time> served);
+  void end(Node* last, SourceStats& source, std::optional<Time> served);
 
   std::size_t size_bytes() const { return bytes_; }
 

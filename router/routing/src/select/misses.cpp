@@ -6,40 +6,38 @@ namespace kvatlas::routing {
 namespace {
 
 /// Whether the source's events would have shown an eviction. Those of a partial source do, if it sends any.
-bool reports_evictions(const Account& account) {
-  const SourceVitals& vitals = account.vitals;
-  return account.in_sync() || (vitals.state == SyncState::partial && !vitals.silent && account.announced_blocks > 0);
+bool reports_evictions(const SourceStats& source) {
+  const SourceVitals& vitals = source.vitals;
+  return source.in_sync() || (vitals.state == SyncState::partial && !vitals.silent && source.announced_blocks > 0);
 }
 
 /// Why the source that last served a node is not known to hold it any more.
 MissCause cause_of_loss(const History::Node& node) {
   const auto last = std::ranges::max_element(node.visits, {}, &History::Visit::served);
-  if (last == node.visits.end() || last->account->gone) return MissCause::evicted;
-  const Account& account = *last->account;
-  const bool heard_from_since = account.announced_blocks != last->announced_blocks || last->served < account.emptied;
-  return reports_evictions(account) && heard_from_since ? MissCause::evicted : MissCause::out_of_sync;
+  if (last == node.visits.end() || last->source->gone) return MissCause::evicted;
+  const SourceStats& source = *last->source;
+  const bool heard_from_since = source.announced_blocks != last->announced_blocks || last->served < source.emptied;
+  return reports_evictions(source) && heard_from_since ? MissCause::evicted : MissCause::out_of_sync;
 }
 
 }  // namespace
 
-MissEvidence::MissEvidence(const Survey& survey, const Decision& decision)
-    : prompt_tokens_(decision.prompt_tokens), text_only_(survey.prompt->text_only || decision.prompt_tokens == 0) {
-  const Standing& winner = survey.standings[decision.candidate];
-  if (text_only_ || winner.candidate->vitals.silent) {
+MissEvidence::MissEvidence(const DecisionInput& input, const Decision& decision)
+    : prompt_tokens_(decision.prompt_tokens), text_only_(input.prompt->text_only || decision.prompt_tokens == 0) {
+  const CandidateState& winner = input.candidates[decision.candidate];
+  if (text_only_ || winner.match->vitals.silent) {
     // The index was of no use, so there is no telling what it would have shown.
     rest_ = text_only_ ? MissCause::tokens_unavailable : MissCause::out_of_sync;
     expected_ = {decision.cached_tokens, rest_};
     return;
   }
 
-  expected_ = {decision.cached_tokens,
-               reports_evictions(*winner.account) ? MissCause::evicted : MissCause::out_of_sync};
-  const Standing& holder = *std::ranges::max_element(survey.standings, {}, &Standing::disk_tokens);
-  elsewhere_ = {survey.hit(holder), holder.candidate->vitals.silent ? MissCause::out_of_sync : MissCause::passed_over};
-  const auto served = std::find_if(survey.path.rbegin(), survey.path.rend(),
-                                   [](const History::Step& step) { return step.node->served; });
-  if (served != survey.path.rend())
-    seen_ = {survey.hit(winner, survey.tokens_of(*served)), cause_of_loss(*served->node)};
+  expected_ = {decision.cached_tokens, reports_evictions(*winner.source) ? MissCause::evicted : MissCause::out_of_sync};
+  const CandidateState& holder = *std::ranges::max_element(input.candidates, {}, &CandidateState::disk_tokens);
+  elsewhere_ = {input.hit(holder), holder.match->vitals.silent ? MissCause::out_of_sync : MissCause::passed_over};
+  const auto served =
+      std::find_if(input.path.rbegin(), input.path.rend(), [](const History::Step& step) { return step.node->served; });
+  if (served != input.path.rend()) seen_ = {input.hit(winner, input.tokens_of(*served)), cause_of_loss(*served->node)};
 }
 
 Traffic MissEvidence::settle(const Usage& usage) const {

@@ -1,14 +1,15 @@
 // Says why the tokens of a request were not cached.
 #pragma once
 
-#include "survey.hpp"
+#include "decision_input.hpp"
 
 namespace kvatlas::routing {
 
-/// What was known at the decision. The split waits for the end of the request, when the engine has told its hit.
+/// Keeps what was known when a request was routed. Once the engine has reported its real hit, settle() gives each
+/// missed token a cause.
 class MissEvidence {
  public:
-  MissEvidence(const Survey& survey, const Decision& decision);
+  MissEvidence(const DecisionInput& input, const Decision& decision);
 
   /// The request's share of the totals.
   Traffic settle(const Usage& usage) const;
@@ -22,7 +23,7 @@ class MissEvidence {
 
   std::uint32_t prompt_tokens_;
   bool text_only_;
-  /// Expected at the winner, held by another source, and routed before.
+  /// The prefix that the winner was expected to hold, the one that any source held, and the one that was routed before.
   Stretch expected_;
   Stretch elsewhere_;
   Stretch seen_;

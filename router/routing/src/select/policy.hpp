@@ -3,15 +3,15 @@
 
 #include <random>
 
-#include "survey.hpp"
+#include "decision_input.hpp"
 
 namespace kvatlas::routing {
 
 /// Collects the costs of one decision, and keeps the lowest. Ties are broken at random.
-class Ballot {
+class CostTable {
  public:
-  Ballot(const Survey& survey, std::mt19937_64& random, bool explain)
-      : survey_(survey), random_(random), explain_(explain) {}
+  CostTable(const DecisionInput& input, std::mt19937_64& random, bool explain)
+      : input_(input), random_(random), explain_(explain) {}
 
   void add(std::size_t position, double cost, std::initializer_list<CostTerm> terms);
   /// From 0 to 1.
@@ -21,7 +21,7 @@ class Ballot {
   std::vector<CandidateCost> take_costs() { return std::move(costs_); }
 
  private:
-  const Survey& survey_;
+  const DecisionInput& input_;
   std::mt19937_64& random_;
   const bool explain_;
   std::size_t winner_ = 0;
@@ -30,9 +30,9 @@ class Ballot {
   std::vector<CandidateCost> costs_;
 };
 
-void add_default_costs(const Survey& survey, Ballot& ballot);
+void add_default_costs(const DecisionInput& input, CostTable& costs);
 
 /// At least one candidate must be eligible.
-Decision decide(PolicyKind policy, const Survey& survey, std::mt19937_64& random, bool explain);
+Decision decide(PolicyKind policy, const DecisionInput& input, std::mt19937_64& random, bool explain);
 
 }  // namespace kvatlas::routing

@@ -5,14 +5,14 @@
 // spread over the requests that will use it.
 #pragma once
 
-#include "survey.hpp"
+#include "decision_input.hpp"
 
 namespace kvatlas::routing {
 
 class PrefixPrices {
  public:
   /// `best_tokens` is the longest hit among the eligible sources, and `mean_requests` their mean load.
-  PrefixPrices(const Survey& survey, std::uint32_t best_tokens, double mean_requests);
+  PrefixPrices(const DecisionInput& input, std::uint32_t best_tokens, double mean_requests);
 
   /// Of the first `tokens` tokens.
   double up_to(std::uint32_t tokens) const;
@@ -28,7 +28,7 @@ class PrefixPrices {
 
   double shared_price(const History::Node& node, double forks, std::uint32_t end) const;
 
-  const Survey& survey_;
+  const DecisionInput& input_;
   const std::uint32_t best_tokens_;
   const double mean_requests_;
   const double full_price_;

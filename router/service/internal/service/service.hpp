@@ -1,19 +1,26 @@
 // `kvatlas serve`: the catalog with its feeds, the selector, the API and the proxy, joined into one service.
 #pragma once
 
-#include "api/route_table.hpp"
-#include "routing/dispatcher.hpp"
+#include "api/options.hpp"
+#include "front/options.hpp"
+#include "proxy/options.hpp"
+#include "routing/planner.hpp"
 #include "service/monitor/report.hpp"
-#include "service/workers/health_checker.hpp"
 #include "service/workers/registry.hpp"
 
 namespace kvatlas {
 
+struct HealthOptions {
+  /// A new worker is checked at once, and a failing one four times as often.
+  Duration interval = std::chrono::seconds(2);
+  Duration timeout = std::chrono::seconds(5);
+};
+
 struct ServiceOptions {
-  http::ServerOptions server;
+  HostPort listen;
+  http::ServerLimits limits;
   std::size_t threads = 1;
   api::AccessOptions access;
-  std::size_t max_tokens = default_max_tokens;
   /// /ready waits for the first sync no longer than this.
   Duration ready_timeout = std::chrono::seconds(15);
 
@@ -29,6 +36,9 @@ struct ServiceOptions {
   std::vector<std::string> peers;
 
   SelectorOptions selector;
+  PlannerOptions planner;
+  EngineAccess engines;
+  TenantHeaders tenant_headers;
   ProxyOptions proxy;
   HealthOptions health;
   /// Empty for none.

@@ -50,19 +50,18 @@ bool is_routine_skip(std::string_view reason) {
 }
 
 void examine_engine(SourceReport& source) {
-  const Member& member = *source.member;
-  if (member.health == Health::failing) {
+  if (source.unhealthy()) {
     add(source.problems, "unhealthy",
-        with_detail(fmt::format("{} fails its health check", member.url), member.health_error),
+        with_detail(fmt::format("{} fails its health check", source.url), source.health_error),
         "It gets no requests until a check passes. Check that the engine is up and that the URL is right");
   }
-  if (member.awaits_check) {
+  if (source.awaits_check) {
     add(source.problems, "not_checked",
-        fmt::format("its relay is up, but {} has not passed a health check", member.url),
+        fmt::format("its relay is up, but {} has not passed a health check", source.url),
         "It gets requests once the engine has started", true);
   }
-  if (!member.url.empty() && !member.address) {
-    add(source.problems, "bad_url", fmt::format("\"{}\" is not an HTTP URL, so the proxy cannot use it", member.url),
+  if (!source.url.empty() && !source.address) {
+    add(source.problems, "bad_url", fmt::format("\"{}\" is not an HTTP URL, so the proxy cannot use it", source.url),
         "Give the worker a URL like http://host:8000");
   }
   if (!source.info.problem.empty()) source.problems.push_back(split_problem("reported", source.info.problem));
@@ -70,8 +69,8 @@ void examine_engine(SourceReport& source) {
 
 void examine_block_sizes(Report& report) {
   for (SourceReport& source : report.sources) {
-    const SourceKey& key = source.member->key();
-    const auto& sizes = report.view->team(key.model, key.routing_group)->pool->block_sizes();
+    const SourceKey& key = source.key();
+    const auto& sizes = report.view->pool(key.model, key.routing_group)->index->block_sizes();
     const auto other = std::ranges::find_if(sizes, [&](std::uint32_t size) { return size != source.info.block_size; });
     if (source.info.block_size == 0 || sizes.size() < 2) continue;
     add(source.problems, "mixed_block_sizes",
@@ -89,8 +88,8 @@ void examine_models(Report& report) {
     return;
   }
   for (const auto& asked : report.unknown_models) {
-    if (report.now - asked.last > lately || report.view->team(asked.model, asked.routing_group) != nullptr) continue;
-    const SourceKey& served = report.sources.front().member->key();
+    if (report.now - asked.last > lately || report.view->pool(asked.model, asked.routing_group) != nullptr) continue;
+    const SourceKey& served = report.sources.front().key();
     add(report.problems, "unknown_model",
         fmt::format("{} requests asked for model \"{}\" in routing group \"{}\", which no worker serves",
                     asked.requests, asked.model, asked.routing_group),
@@ -100,10 +99,10 @@ void examine_models(Report& report) {
 }
 
 void examine_traffic(Report& report) {
-  if (report.proxy.tokenizer.failing) {
+  if (report.tokenizer.failing) {
     add(report.problems, "tokenizer_down",
         with_detail("prompts cannot be tokenized, so they are routed by the history of their text",
-                    report.proxy.tokenizer.last_error),
+                    report.tokenizer.last_error),
         "Check /tokenize on the workers, or --tokenizer-url, and the engines' API key");
   }
   const Traffic& recent = report.recent;
@@ -148,7 +147,7 @@ bool Diagnosis::Counter::rose_lately(std::uint64_t value, Time now) {
 }
 
 void Diagnosis::examine_link(SourceReport& source, History& history, const Report& report) {
-  const FeedKind feed = source.member->source->feed();
+  const FeedKind feed = source.cache->feed();
   const FeedStatus& status = source.status;
   auto& problems = source.problems;
   if (status.batches != history.batches) {
@@ -174,15 +173,15 @@ void Diagnosis::examine_link(SourceReport& source, History& history, const Repor
         "It gets no requests, and will be forgotten. Check the worker, its relay and its link to the broker");
   } else if (feed == FeedKind::zmq && !status.connected) {
     source.feed_cut = true;
-    const std::string plain = fmt::format("no engine is connected at {}", source.address.endpoint);
+    const std::string plain = fmt::format("no engine is connected at {}", source.events.endpoint);
     problems.push_back(split_problem("not_connected", status.last_error.empty() ? plain : status.last_error));
     if (problems.back().remedy.empty()) problems.back().remedy = enable_events;
   } else if (feed == FeedKind::zmq && status.batches == 0 && status.undecodable == 0) {
     source.feed_cut = stalled;
     add(problems, "no_events",
-        requests == 0 ? fmt::format("{} is connected, but no event has come yet", source.address.endpoint)
-                      : fmt::format("it has served {} requests, but no event has come from {}", requests,
-                                    source.address.endpoint),
+        requests == 0
+            ? fmt::format("{} is connected, but no event has come yet", source.events.endpoint)
+            : fmt::format("it has served {} requests, but no event has come from {}", requests, source.events.endpoint),
         requests == 0 ? fmt::format("An idle engine sends none. Otherwise: {}", enable_events)
                       : std::string(enable_events),
         requests == 0);
@@ -270,7 +269,7 @@ void Diagnosis::examine_brokers(Report& report) {
 void Diagnosis::examine(Report& report) {
   std::map<SourceId, History> kept;
   for (SourceReport& source : report.sources) {
-    const SourceId id = source.member->source->id();
+    const SourceId id = source.id();
     History& history = kept[id] = histories_[id];
     examine_link(source, history, report);
     examine_engine(source);

@@ -79,8 +79,7 @@ void add_feed(Samples& out, const SourceReport& source, const Labels& labels) {
 }
 
 void add_source(Samples& out, const SourceReport& source) {
-  const Member& member = *source.member;
-  const SourceKey& key = member.key();
+  const SourceKey& key = source.key();
   const Labels labels{{"model", key.model},
                       {"routing_group", key.routing_group},
                       {"worker", key.worker},
@@ -88,8 +87,8 @@ void add_source(Samples& out, const SourceReport& source) {
   add_feed(out, source, labels);
   add_problems(out, source.problems, labels);
   out.add("worker_in_service", "0 while the worker is unhealthy, drained or silent", labels,
-          member.in_service() && !source.status.silent);
-  out.add("worker_drained", "1 while the worker is drained", labels, member.drain.drained);
+          source.in_service() && !source.status.silent);
+  out.add("worker_drained", "1 while the worker is drained", labels, source.drain.drained);
   out.add("worker_active_requests", "Requests in flight, from all replicas", labels, source.load.requests);
   out.add("worker_active_prefill_tokens", "Prompt tokens yet to be computed", labels, source.load.prefill_tokens);
   out.add("worker_requests_total", "Requests that this replica routed there", labels, source.traffic.requests);
@@ -144,7 +143,8 @@ void add_service(Samples& out, const Report& report) {
   out.add("http_slow_clients_total", "Clients cut off as slow", {}, server.slow_clients);
 }
 
-void add_proxy(Samples& out, const ProxyStats& proxy) {
+void add_proxy(Samples& out, const Report& report) {
+  const ProxyStats& proxy = report.proxy;
   out.add("proxy_active_requests", "Requests in the proxy", {}, proxy.active_requests);
   for (const auto& [status, count] : proxy.replies) {
     out.add("proxy_requests_total", "Proxied requests that have ended; 499 is a client that left",
@@ -154,7 +154,7 @@ void add_proxy(Samples& out, const ProxyStats& proxy) {
   out.add("proxy_unserved_total", "Requests for which no worker was left", {}, proxy.unserved);
   out.add("proxy_hang_ups_total", "Clients that left before the end", {}, proxy.hang_ups);
   out.add("proxy_broken_replies_total", "Replies that a worker broke off", {}, proxy.broken_replies);
-  const TokenizerStats& tokenizer = proxy.tokenizer;
+  const TokenizerStats& tokenizer = report.tokenizer;
   out.add("tokenizer_calls_total", "Calls to /tokenize", {}, tokenizer.calls);
   out.add("tokenizer_failures_total", "Calls to /tokenize that failed", {}, tokenizer.failures);
   out.add("tokenizer_fallbacks_total", "Requests left without tokens by a failure", {}, tokenizer.fallbacks);
@@ -196,11 +196,11 @@ RouteMeter Metrics::meter(const std::string& route) {
 std::string Metrics::render(const Report& report) const {
   Samples samples;
   add_service(samples, report);
-  add_proxy(samples, report.proxy);
+  add_proxy(samples, report);
   std::map<std::string, Traffic> models = report.selector.models;
   for (const SourceReport& source : report.sources) {
     add_source(samples, source);
-    models.try_emplace(source.member->key().model);
+    models.try_emplace(source.key().model);
   }
   for (const auto& [model, traffic] : models) add_model(samples, model, traffic);
   std::vector<prometheus::MetricFamily> families = families_->registry.Collect();

@@ -40,11 +40,12 @@ Report Monitor::report() {
 
   std::map<SourceId, const Traffic*> traffic;
   for (const SourceTraffic& each : report.selector.sources) traffic[each.source] = &each.traffic;
-  for (const Member* member : report.view->members) {
-    const CatalogSource& source = *member->source;
-    const Traffic* served = traffic[source.id()];
-    report.sources.push_back({member, source.info(), source.status(), source.counts(), selector_.load(source.id()),
+  for (const FleetSource* source : report.view->sources) {
+    const CatalogSource& cache = *source->cache;
+    const Traffic* served = traffic[cache.id()];
+    report.sources.push_back({*source, cache.info(), cache.status(), cache.counts(), selector_.load(cache.id()),
                               served != nullptr ? *served : Traffic{}});
+    report.sources.back().feed_cut = false;  // the diagnosis decides that anew
   }
   complete_(report);
   diagnosis_.examine(report);
@@ -64,8 +65,8 @@ void Monitor::watch() {
   std::set<SourceId> cut;
   for (const Problem& problem : now.problems) note("service", problem);
   for (const SourceReport& source : now.sources) {
-    if (source.feed_cut) cut.insert(source.member->source->id());
-    for (const Problem& problem : source.problems) note(describe(source.member->key()), problem);
+    if (source.feed_cut) cut.insert(source.id());
+    for (const Problem& problem : source.problems) note(describe(source.key()), problem);
   }
   for (const auto& [topic, count] : looks_) {
     if (count >= looks_before_logging && !looks.contains(topic))

@@ -77,10 +77,9 @@ void put_events(Json& json, const SourceReport& source) {
 }
 
 Json rank_json(const SourceReport& source, Time now) {
-  constexpr std::array health_names{"unchecked", "passing", "failing"};
-  const Member& member = *source.member;
+  constexpr std::array health_names{"unchecked", "passing", "failing", "failing"};
   Json json;
-  json["dp_rank"] = member.key().dp_rank;
+  json["dp_rank"] = source.key().dp_rank;
   json["state"] = to_string(source.status.state);
   json["block_size"] = source.info.block_size;
   json["blocks"] = tiers_json(source.counts.blocks);
@@ -91,10 +90,10 @@ Json rank_json(const SourceReport& source, Time now) {
   json["last_event_s"] = age_json(source.status.last_event, now);
   json["connected"] = source.status.connected;
   json["silent"] = source.status.silent;
-  json["url"] = text_or_null(member.url);
-  json["health"] = health_names.at(static_cast<std::size_t>(member.health));
-  json["drained"] = member.drain.drained;
-  json["in_service"] = member.in_service() && !source.status.silent;
+  json["url"] = text_or_null(source.url);
+  json["health"] = health_names.at(static_cast<std::size_t>(source.health));
+  json["drained"] = source.drain.drained;
+  json["in_service"] = source.in_service() && !source.status.silent;
   put_load(json, source.load);
   put_events(json, source);
   json["traffic"] = traffic_json(source.traffic);
@@ -109,32 +108,31 @@ void put_listeners(Json& json, Ranks ranks) {
   json["listeners"] = Json::object();
   json["status"] = "active";
   for (const SourceReport& source : ranks) {
-    const bool pending = !source.status.connected && source.member->source->feed() != FeedKind::none;
+    const bool pending = !source.status.connected && source.cache->feed() != FeedKind::none;
     if (pending) json["status"] = "pending";
-    if (source.address.endpoint.empty()) continue;
-    const std::string rank = std::to_string(source.member->key().dp_rank);
-    json["endpoints"][rank] = source.address.endpoint;
+    if (source.events.endpoint.empty()) continue;
+    const std::string rank = std::to_string(source.key().dp_rank);
+    json["endpoints"][rank] = source.events.endpoint;
     Json& listener = json["listeners"][rank];
-    listener["endpoint"] = source.address.endpoint;
+    listener["endpoint"] = source.events.endpoint;
     listener["status"] = pending ? "pending" : "active";
     if (!source.status.last_error.empty()) listener["last_error"] = source.status.last_error;
   }
 }
 
 Json worker_json(Ranks ranks, Time now) {
-  const Member& first = *ranks.front().member;
+  const FleetSource& first = ranks.front();
   Json json;
   json["instance_id"] = json["worker_id"] = worker_id_json(first);
   json["model_name"] = first.key().model;
   json["routing_group"] = first.key().routing_group;
-  json["source"] = to_string(first.source->feed());
+  json["source"] = to_string(first.cache->feed());
   json["block_size"] = ranks.front().info.block_size;
   json["url"] = text_or_null(first.url);
   json["adapters"] = first.adapters ? Json(*first.adapters) : Json();
-  json["healthy"] = std::ranges::none_of(ranks, [](const SourceReport& rank) {
-    return rank.member->health == Health::failing || rank.member->awaits_check;
-  });
-  json["drained"] = std::ranges::all_of(ranks, [](const SourceReport& rank) { return rank.member->drain.drained; });
+  json["healthy"] =
+      std::ranges::none_of(ranks, [](const SourceReport& rank) { return rank.unhealthy() || rank.awaits_check; });
+  json["drained"] = std::ranges::all_of(ranks, [](const SourceReport& rank) { return rank.drain.drained; });
   put_listeners(json, ranks);
   for (const SourceReport& source : ranks) json["ranks"].push_back(rank_json(source, now));
   return json;
@@ -143,9 +141,9 @@ Json worker_json(Ranks ranks, Time now) {
 Json worker_list(const Report& report, const std::function<bool(const SourceKey&)>& wanted) {
   Json workers = Json::array();
   for (auto first = report.sources.begin(); first != report.sources.end();) {
-    const SourceKey& key = first->member->key();
+    const SourceKey& key = first->key();
     const auto end = std::find_if(first, report.sources.end(), [&](const SourceReport& source) {
-      const SourceKey& other = source.member->key();
+      const SourceKey& other = source.key();
       return other.worker != key.worker || other.model != key.model || other.routing_group != key.routing_group;
     });
     if (wanted(key)) workers.push_back(worker_json({first, end}, report.now));
@@ -162,7 +160,7 @@ Json problem_list(const Report& report) {
     }
     for (const SourceReport& source : report.sources) {
       for (const Problem& problem : source.problems) {
-        if (problem.notice == notices) put_source(problems.emplace_back(problem_json(problem)), *source.member);
+        if (problem.notice == notices) put_source(problems.emplace_back(problem_json(problem)), source);
       }
     }
   }
@@ -171,12 +169,12 @@ Json problem_list(const Report& report) {
 
 Json decision_list(const Report& report, const Selector& selector) {
   Json decisions = Json::array();
-  const auto& members = report.view->members;
+  const auto& sources = report.view->sources;
   for (const RecentDecision& recent : selector.recent_decisions()) {
     Json& json = decisions.emplace_back();
-    const auto member = std::ranges::lower_bound(members, recent.source, {}, &Member::key);
-    const bool present = member != members.end() && (*member)->key() == recent.source;
-    json["worker_id"] = present ? worker_id_json(**member) : Json(recent.source.worker);
+    const auto source = std::ranges::lower_bound(sources, recent.source, {}, &FleetSource::key);
+    const bool present = source != sources.end() && (*source)->key() == recent.source;
+    json["worker_id"] = present ? worker_id_json(**source) : Json(recent.source.worker);
     json["dp_rank"] = recent.source.dp_rank;
     json["model_name"] = recent.source.model;
     json["age_s"] = age_json(recent.time, report.now);
@@ -219,9 +217,9 @@ std::string status_json(const Report& report, const Selector& selector) {
     entry["url"] = broker.url;
     entry["connected"] = broker.connected;
   }
-  json["tokenizer"]["failing"] = report.proxy.tokenizer.failing;
-  json["tokenizer"]["fallbacks"] = report.proxy.tokenizer.fallbacks;
-  json["tokenizer"]["untokenizable"] = report.proxy.tokenizer.untokenizable;
+  json["tokenizer"]["failing"] = report.tokenizer.failing;
+  json["tokenizer"]["fallbacks"] = report.tokenizer.fallbacks;
+  json["tokenizer"]["untokenizable"] = report.tokenizer.untokenizable;
   json["workers"] = worker_list(report, [](const SourceKey&) { return true; });
   json["problems"] = problem_list(report);
   json["traffic"] = traffic_json(report.selector.total);

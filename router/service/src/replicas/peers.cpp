@@ -91,17 +91,20 @@ bool Peers::restore_from(const std::string& url, const SourceKey& key) {
 
 void Peers::start_from_sibling(const SourceKey& key) {
   ++starting_;
-  thread_[0].post([this, key] {
+  const bool queued = thread_.post([this, key] {
     const auto restore = [&](const std::string& url) { return restore_from(url, key); };
     if (std::ranges::none_of(urls(), restore)) feed_.restore(key, {});
     --starting_;
   });
+  // The feed gives up waiting for a checkpoint by itself.
+  if (!queued) --starting_;
 }
 
 void Peers::pass_on(std::string target, std::string body) {
-  thread_[0].post([this, target = std::move(target), body = std::move(body)] {
+  const bool queued = thread_.post([this, target = std::move(target), body = std::move(body)] {
     for (const std::string& url : urls()) ask(url, {.method = "POST", .target = target, .body = body});
   });
+  if (!queued) log::warn("too many calls to peers are waiting, so one is dropped");
 }
 
 }  // namespace kvatlas

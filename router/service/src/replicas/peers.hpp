@@ -4,8 +4,9 @@
 // It is thread-safe, and talks to the siblings on a thread of its own.
 #pragma once
 
+#include "base/executor.hpp"
 #include "feeds/zmq_feed.hpp"
-#include "net/client.hpp"
+#include "net/blocking_client.hpp"
 
 namespace kvatlas {
 
@@ -42,7 +43,8 @@ class Peers {
   // These belong to the thread.
   http::BlockingClient client_;
   std::map<std::string, Time> failed_at_;
-  http::LoopPool thread_{1};
+  static constexpr std::size_t max_waiting_calls = 1 << 16;
+  Executor thread_{"kvatlas-peers", 1, max_waiting_calls};
 };
 
 }  // namespace kvatlas

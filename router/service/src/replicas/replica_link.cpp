@@ -31,14 +31,12 @@ ReplicaLink::ReplicaLink(Fleet& fleet, Selector& selector, const NatsOptions& na
       subject_(fmt::format("kvatlas.{}.replicas", wire::subject_token(nats.name_space))),
       connection_(nats, "kvatlas replica " + name_, max_queue_bytes) {
   connection_.subscribe(subject_, [this](const NatsMessage& message) { receive(message.data); });
-  thread_[0].post([this] { report_when_due(); });
+  reporter_.emplace("kvatlas-replica", look_every, [this] { report_when_due(); });
 }
 
 ReplicaLink::~ReplicaLink() {
-  thread_.run_on(0, [this] {
-    timer_.cancel();
-    send({});
-  });
+  reporter_.reset();
+  send({});
   if (connection_.connected()) connection_.flush(500ms);
 }
 
@@ -47,23 +45,22 @@ std::vector<ReplicaReport::Entry> ReplicaLink::gather() const {
   for (const SourceLoad& each : selector_.own_loads()) loads.emplace(each.source, each.load);
   std::vector<ReplicaReport::Entry> entries;
   const auto view = fleet_.view();
-  for (const Member* member : view->members) {
-    const auto load = loads.find(member->source->id());
-    if (load == loads.end() && member->drain.stamp == 0) continue;
-    entries.push_back({member->key(), load == loads.end() ? Load{} : load->second, member->drain});
+  for (const FleetSource* source : view->sources) {
+    const auto load = loads.find(source->id());
+    if (load == loads.end() && source->drain.stamp == 0) continue;
+    entries.push_back({source->key(), load == loads.end() ? Load{} : load->second, source->drain});
   }
   return entries;
 }
 
 void ReplicaLink::report_when_due() {
   std::vector<ReplicaReport::Entry> entries = gather();
-  const Time now = thread_[0].now();
+  const Time now = Clock::now();
   if (entries != sent_ || now - sent_at_ >= repeat_every) {
     send(entries);
     sent_ = std::move(entries);
     sent_at_ = now;
   }
-  timer_.start(look_every, [this] { report_when_due(); });
 }
 
 void ReplicaLink::send(const std::vector<ReplicaReport::Entry>& entries) {

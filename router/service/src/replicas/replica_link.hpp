@@ -4,7 +4,7 @@
 // It is thread-safe and runs on threads of its own.
 #pragma once
 
-#include "net/event_loop.hpp"
+#include "base/periodic_task.hpp"
 #include "replica_report.hpp"
 #include "routing/select/selector.hpp"
 #include "transport/nats_connection.hpp"
@@ -48,8 +48,7 @@ class ReplicaLink {
   std::uint32_t sent_parts_ = 0;
 
   NatsConnection connection_;
-  http::LoopPool thread_{1};
-  http::Timer timer_{thread_[0]};
+  std::optional<PeriodicTask> reporter_;
 };
 
 }  // namespace kvatlas

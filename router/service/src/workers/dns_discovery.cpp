@@ -1,7 +1,7 @@
 #include "dns_discovery.hpp"
 
 #include <algorithm>
-#include <condition_variable>
+#include <utility>
 
 #include "base/log.hpp"
 #include "net/socket.hpp"
@@ -11,14 +11,8 @@ namespace kvatlas {
 DnsDiscovery::DnsDiscovery(std::string name, Duration interval, Listener listener)
     : name_(std::move(name)), listener_(std::move(listener)) {
   look_up();
-  thread_ = std::jthread([this, interval](const std::stop_token& stop) {
-    std::condition_variable_any sleeper;
-    while (true) {
-      std::unique_lock lock(mutex_);
-      if (sleeper.wait_for(lock, stop, interval, [&] { return stop.stop_requested(); })) return;
-      lock.unlock();
-      look_up();
-    }
+  task_.emplace("kvatlas-dns", interval, [this] {
+    if (!std::exchange(first_step_, false)) look_up();
   });
 }
 

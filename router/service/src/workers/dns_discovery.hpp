@@ -1,12 +1,12 @@
 // Resolves a name again and again, such as that of a Kubernetes headless Service, on a thread of its own.
 #pragma once
 
-#include "base/time.hpp"
+#include "base/periodic_task.hpp"
 
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 namespace kvatlas {
@@ -30,7 +30,8 @@ class DnsDiscovery {
   Listener listener_;
   mutable std::mutex mutex_;
   std::string problem_;
-  std::jthread thread_;
+  bool first_step_ = true;
+  std::optional<PeriodicTask> task_;
 };
 
 }  // namespace kvatlas

@@ -61,7 +61,7 @@ void Registry::add_locked(const WorkerSpec& spec, Origin origin) {
     }
     if (ask_peers) parts_.peers.start_from_sibling(spec.key);
   }
-  parts_.fleet.list(spec.key, {spec.integer_id, spec.url, spec.adapters});
+  parts_.fleet.list(spec.key, {spec.integer_id, spec.engine.kind, spec.url, spec.adapters});
   entries_.insert_or_assign(spec.key, Entry{spec, origin});
   log::info("registered {}", describe(spec.key));
 }
@@ -143,10 +143,10 @@ void Registry::drop_superseded() {
   const auto view = parts_.fleet.view();
   using Place = std::tuple<std::string_view, std::string_view, std::uint32_t, std::string_view>;
   std::map<Place, std::vector<CatalogSource*>> places;
-  for (const Member* member : view->members) {
-    if (member->source->feed() != FeedKind::nats || member->url.empty()) continue;
-    const SourceKey& key = member->key();
-    places[{key.model, key.routing_group, key.dp_rank, member->url}].push_back(member->source.get());
+  for (const FleetSource* source : view->sources) {
+    if (source->cache->feed() != FeedKind::nats || source->url.empty()) continue;
+    const SourceKey& key = source->key();
+    places[{key.model, key.routing_group, key.dp_rank, source->url}].push_back(source->cache.get());
   }
   for (const auto& [place, sources] : places) {
     if (sources.size() < 2) continue;

@@ -2,10 +2,12 @@
 
 #include <charconv>
 
-#include "api/routes.hpp"
+#include "admin_routes.hpp"
+#include "base/json.hpp"
 #include "base/log.hpp"
 #include "indexer/query/json_body.hpp"
 #include "replicas/peers.hpp"
+#include "routing/select/selector.hpp"
 #include "service/workers/registry.hpp"
 
 namespace kvatlas::api {
@@ -82,35 +84,32 @@ RequestError no_such_worker(const WorkerFilter& filter) {
                    filter.model || filter.routing_group || filter.dp_rank ? " with that model, group and rank" : "")};
 }
 
-void unregister(const Call& call, const Backend& backend, WorkerFilter filter) {
-  call.answer_from(backend.changes, [&backend, filter = std::move(filter)] {
-    if (!backend.registry.remove(filter)) throw no_such_worker(filter);
-    return Answer{};
-  });
+Answer unregister(const Backend& backend, const WorkerFilter& filter) {
+  if (!backend.registry.remove(filter)) throw no_such_worker(filter);
+  return {};
 }
 
-void drain(const Call& call, const Backend& backend, bool drained) {
+Answer drain(const Call& call, const Backend& backend, bool drained) {
   const WorkerFilter filter = read_filter(JsonBody(call.request().body));
-  const auto clock = std::chrono::system_clock::now().time_since_epoch();
-  const auto now_us = static_cast<std::uint64_t>(std::chrono::duration_cast<std::chrono::microseconds>(clock).count());
+  const auto now_us = static_cast<std::uint64_t>(unix_time() / std::chrono::microseconds(1));
   std::optional<std::uint64_t> active_requests;
   const auto view = backend.fleet.view();
-  for (const Member* member : view->members) {
-    if (!filter.matches(member->key())) continue;
+  for (const FleetSource* source : view->sources) {
+    if (!filter.matches(source->key())) continue;
     // It must beat the last order even if that came from a replica whose clock is ahead.
-    backend.fleet.mark(*member->source, {drained, std::max(now_us, member->drain.stamp + 1)});
-    if (drained != member->drain.drained)
-      log::info("{} {}", drained ? "draining" : "no longer draining", describe(member->key()));
-    active_requests = active_requests.value_or(0) + backend.selector.load(member->source->id()).requests;
+    backend.fleet.mark(*source->cache, {drained, std::max(now_us, source->drain.stamp + 1)});
+    if (drained != source->drain.drained)
+      log::info("{} {}", drained ? "draining" : "no longer draining", describe(source->key()));
+    active_requests = active_requests.value_or(0) + backend.selector.load(source->id()).requests;
   }
   if (!active_requests) throw no_such_worker(filter);
   if (!call.request().parameter("local")) {
     backend.peers.pass_on(fmt::format("{}?local=1", call.request().path), std::string(call.request().body));
   }
-  call.answer({200, fmt::format(R"({{"status":"ok","active_requests":{}}})", *active_requests)});
+  return {200, to_text({{"status", "ok"}, {"active_requests", *active_requests}})};
 }
 
-void send_checkpoint(const Call& call, const Backend& backend) {
+Answer send_checkpoint(const Call& call, const Backend& backend) {
   const auto parameter = [&](std::string_view name, const char* fallback) {
     return call.request().parameter(name).value_or(fallback);
   };
@@ -119,54 +118,46 @@ void send_checkpoint(const Call& call, const Backend& backend) {
   std::from_chars(rank.data(), rank.data() + rank.size(), key.dp_rank);
   if (rank != std::to_string(key.dp_rank)) throw RequestError(400, "dp_rank must be an integer from 0 to 4294967295");
   validate(key);
-  call.answer_from(backend.listings, [&backend, key] {
-    std::string bytes = backend.zmq.checkpoint(key);
-    if (bytes.empty()) throw RequestError(404, fmt::format("there is no checkpoint of {}", describe(key)));
-    return Answer{200, std::move(bytes), "application/octet-stream"};
-  });
+  std::string bytes = backend.zmq.checkpoint(key);
+  if (bytes.empty()) throw RequestError(404, fmt::format("there is no checkpoint of {}", describe(key)));
+  return {200, std::move(bytes), "application/octet-stream"};
 }
 
 void add_peer_routes(RouteTable& routes, const Backend& backend) {
   const auto url_in = [](const Call& call) { return std::string(JsonBody(call.request().body).required_text("url")); };
   routes.add("POST", "/register_peer", Access::guarded, [&backend, url_in](const Call& call) {
     backend.peers.add(url_in(call));
-    call.answer({201});
+    return Answer{201};
   });
   routes.add("POST", "/deregister_peer", Access::guarded, [&backend, url_in](const Call& call) {
     if (!backend.peers.remove(url_in(call))) throw RequestError(404, "there is no such peer; GET /peers lists them");
-    call.answer({});
+    return Answer{};
   });
-  routes.add("GET", "/peers", Access::guarded, [&backend](const Call& call) {
-    std::vector<std::string> urls = backend.peers.urls();
-    for (std::string& url : urls) url = json_string(url);
-    call.answer({200, fmt::format("[{}]", fmt::join(urls, ","))});
-  });
-  routes.add("GET", "/checkpoint", Access::guarded, [&backend](const Call& call) { send_checkpoint(call, backend); });
+  routes.add("GET", "/peers", Access::guarded,
+             [&backend](const Call&) { return Answer{200, to_text(backend.peers.urls())}; });
+  routes.add("GET", "/checkpoint", Access::guarded, backend.listings,
+             [&backend](const Call& call) { return send_checkpoint(call, backend); });
 }
 
 }  // namespace
 
 void add_worker_routes(RouteTable& routes, const Backend& backend) {
-  routes.add("POST", "/register", Access::guarded, [&backend](const Call& call) {
-    call.answer_from(backend.changes, [&backend, spec = read_registration(JsonBody(call.request().body))] {
-      backend.registry.add(spec, Registry::Origin::api);
-      return Answer{201};
-    });
+  routes.add("POST", "/register", Access::guarded, backend.changes, [&backend](const Call& call) {
+    backend.registry.add(read_registration(JsonBody(call.request().body)), Registry::Origin::api);
+    return Answer{201};
   });
-  routes.add("POST", "/unregister", Access::guarded, [&backend](const Call& call) {
+  routes.add("POST", "/unregister", Access::guarded, backend.changes, [&backend](const Call& call) {
     const JsonBody body(call.request().body);
     body.require("model_name");
-    unregister(call, backend, read_filter(body));
+    return unregister(backend, read_filter(body));
   });
-  routes.add("POST", "/workers", Access::guarded, [&backend](const Call& call) {
-    call.answer_from(backend.changes, [&backend, specs = read_whole_worker(JsonBody(call.request().body))] {
-      return replace_whole_worker(backend, specs);
-    });
+  routes.add("POST", "/workers", Access::guarded, backend.changes, [&backend](const Call& call) {
+    return replace_whole_worker(backend, read_whole_worker(JsonBody(call.request().body)));
   });
-  routes.add("DELETE", "/workers/{id}", Access::guarded,
-             [&backend](const Call& call) { unregister(call, backend, {call.id}); });
-  routes.add("POST", "/drain", Access::guarded, [&backend](const Call& call) { drain(call, backend, true); });
-  routes.add("POST", "/undrain", Access::guarded, [&backend](const Call& call) { drain(call, backend, false); });
+  routes.add("DELETE", "/workers/{id}", Access::guarded, backend.changes,
+             [&backend](const Call& call) { return unregister(backend, {call.id}); });
+  routes.add("POST", "/drain", Access::guarded, [&backend](const Call& call) { return drain(call, backend, true); });
+  routes.add("POST", "/undrain", Access::guarded, [&backend](const Call& call) { return drain(call, backend, false); });
   add_peer_routes(routes, backend);
 }
 

@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "net/client.hpp"
+#include "net/blocking_client.hpp"
 #include "routing/select/decision.hpp"
 #include "tools/demo/child.hpp"
 

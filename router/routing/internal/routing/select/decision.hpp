@@ -57,7 +57,7 @@ struct Decision {
   std::uint32_t prompt_tokens = 0;
   /// The hit that the engine is expected to report. It allows for the engine recomputing the last token's block.
   std::uint32_t cached_tokens = 0;
-  /// The part of it that the history expects and the index does not show.
+  /// The part of cached_tokens that comes from the history of routed prompts, and that no event has confirmed yet.
   std::uint32_t provisional_tokens = 0;
   /// prompt_tokens - cached_tokens
   std::uint32_t effective_prefill_tokens = 0;
@@ -121,7 +121,7 @@ struct SelectorStatistics {
   /// These keep the share of sources that have left.
   std::map<std::string, Traffic> models;
   std::vector<SourceTraffic> sources;
-  /// Held now, by id or by guard.
+  /// Those held now, whether by id or through a Reservation.
   std::uint64_t reservations = 0;
   std::uint64_t expired_reservations = 0;
   std::uint64_t history_bytes = 0;

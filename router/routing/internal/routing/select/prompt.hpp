@@ -1,4 +1,5 @@
-// What selection knows of a request, and of the sources that could serve it. Making these takes no shared lock.
+// The selector's inputs: a request's prompt as block hashes, and the sources that could serve it with their matches.
+// Hashing and lookups happen here, before the selector's lock is taken.
 #pragma once
 
 #include "indexer/catalog.hpp"
@@ -29,6 +30,7 @@ Prompt hash_prompt(const Pool& pool, std::vector<LocalHash> hashes, std::uint32_
 /// A request that nothing is known of is a default Prompt, which is routed by load alone.
 Prompt text_prompt(std::string_view text, HashSeed seed);
 
+/// A source as it is considered for one request.
 struct Candidate {
   SourceId id{};
   /// Valid while the pool is held.
@@ -41,7 +43,8 @@ struct Candidate {
   std::uint32_t disk_tokens = 0;
   /// Clear it for a source that must not get this request: unhealthy, drained, without the adapter, already tried.
   bool eligible = true;
-  /// If its cache is empty, the blocks that it has stored so far; else 0. So each clear or restart gives a new value.
+  /// While its cache is empty, this is the number of blocks that it has ever stored, and otherwise 0. A larger value
+  /// than before tells the selector that the cache was cleared or the worker restarted.
   std::uint64_t emptied_after_blocks = 0;
 };
 

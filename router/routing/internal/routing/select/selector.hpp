@@ -17,7 +17,7 @@
 namespace kvatlas {
 
 namespace routing {
-class Ledger;
+class SelectorState;
 }
 class TrafficTrace;
 
@@ -73,11 +73,11 @@ class Reservation {
 
  private:
   friend class Selector;
-  Reservation(std::shared_ptr<routing::Ledger> ledger, std::uint64_t ticket)
-      : ledger_(std::move(ledger)), ticket_(ticket) {}
+  Reservation(std::shared_ptr<routing::SelectorState> state, std::uint64_t number)
+      : state_(std::move(state)), number_(number) {}
 
-  std::shared_ptr<routing::Ledger> ledger_;
-  std::uint64_t ticket_ = 0;
+  std::shared_ptr<routing::SelectorState> state_;
+  std::uint64_t number_ = 0;
 };
 
 struct Routed {
@@ -141,7 +141,7 @@ class Selector {
   std::vector<TrafficSample> timeline() const;
 
  private:
-  std::shared_ptr<routing::Ledger> ledger_;
+  std::shared_ptr<routing::SelectorState> state_;
 };
 
 }  // namespace kvatlas

@@ -3,11 +3,12 @@
 
 #include <memory>
 
+#include "base/line_log.hpp"
 #include "routing/select/prompt.hpp"
 
 namespace kvatlas {
 
-/// Thread-safe. A thread of its own writes the file, so no caller waits for the disk.
+/// Thread-safe. No caller waits for the disk.
 class TrafficTrace {
  public:
   /// Appends to `path`, or throws std::runtime_error. Traces written with one `key` can be merged; an empty key means
@@ -16,17 +17,17 @@ class TrafficTrace {
   /// Writes what is still queued.
   ~TrafficTrace();
 
-  /// One hash for each 512 tokens and one for the rest, each covering all before it. They are not keyed yet.
-  static std::vector<std::uint64_t> prefix_hashes(const Prompt& prompt, std::string_view model);
+  /// The prompt's `hash_ids` as text: one for each 512 tokens and one for the rest, each covering all before it.
+  std::string prefix_ids(const Prompt& prompt, std::string_view model);
+  void add(Time arrival, std::uint32_t input_tokens, std::uint32_t output_tokens, std::string_view prefix_ids);
 
-  void add(Time arrival, std::uint32_t input_tokens, std::uint32_t output_tokens, std::vector<std::uint64_t> hashes);
-
-  /// Requests lost to a full queue or a failed write.
-  std::uint64_t dropped() const;
+  LineLog& file() { return file_; }
 
  private:
-  class Writer;
-  std::unique_ptr<Writer> writer_;
+  class KeyedIds;
+  std::unique_ptr<KeyedIds> keyed_;
+  const Duration to_unix_time_ = unix_time() - Clock::now().time_since_epoch();
+  LineLog file_;
 };
 
 }  // namespace kvatlas

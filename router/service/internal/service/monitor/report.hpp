@@ -3,10 +3,11 @@
 
 #include "indexer/query/unknown_models.hpp"
 #include "indexer/sync_options.hpp"
-#include "net/server.hpp"
-#include "proxy/stats.hpp"
+#include "net/options.hpp"
+#include "proxy/options.hpp"
 #include "routing/fleet.hpp"
 #include "routing/select/decision.hpp"
+#include "routing/tokenizer.hpp"
 #include "transport/zmq/engine_address.hpp"
 
 namespace kvatlas {
@@ -25,19 +26,17 @@ struct Problem {
   std::string_view severity() const { return notice ? "notice" : "warning"; }
 };
 
-struct SourceReport {
-  const Member* member = nullptr;
+struct SourceReport : FleetSource {
   SourceInfo info;
   FeedStatus status;
   SourceCounts counts;
   Load load;
   Traffic traffic;
   /// Empty unless it is read over ZMQ.
-  EngineAddress address;
+  EngineAddress events;
 
   // The diagnosis.
   std::vector<Problem> problems;
-  bool feed_cut = false;
 };
 
 struct BrokerReport {
@@ -61,7 +60,7 @@ struct Report {
   /// Of the decision log and the traffic trace.
   std::uint64_t dropped_log_lines = 0;
 
-  /// Keeps the members alive.
+  /// Keeps the sources alive.
   std::shared_ptr<const FleetView> view;
   /// In the order of their keys, so a worker's ranks are neighbours.
   std::vector<SourceReport> sources;
@@ -72,6 +71,7 @@ struct Report {
   Traffic recent;
   http::ServerStats server;
   ProxyStats proxy;
+  TokenizerStats tokenizer;
 
   /// Those of the service as a whole.
   std::vector<Problem> problems;

@@ -1,0 +1,37 @@
+// A log file that no writer waits for: a background thread does the writing. Every method is thread-safe.
+#pragma once
+
+#include <atomic>
+#include <cstdio>
+#include <mutex>
+#include <string>
+
+#include "base/executor.hpp"
+
+namespace kvatlas {
+
+class LineLog {
+ public:
+  /// Appends to `path`, or to standard output for "-". Throws std::runtime_error.
+  explicit LineLog(std::string path);
+
+  /// Takes whole lines, with their ends. They are dropped if 16 MiB are waiting already.
+  void write(std::string_view lines);
+  /// Opens the path again, after the file was moved away. Throws std::runtime_error.
+  void reopen();
+
+  /// Lines lost to a full queue or a failed write.
+  std::uint64_t dropped() const { return dropped_; }
+
+ private:
+  void flush();
+
+  const std::string path_;
+  std::atomic<std::uint64_t> dropped_{0};
+  std::mutex mutex_;
+  std::string waiting_;
+  std::shared_ptr<std::FILE> file_;
+  Executor writer_{"kvatlas-log", 1, 1};
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,56 @@
+#include "base/line_log.hpp"
+
+#include <algorithm>
+#include <fstream>
+#include <system_error>
+#include <utility>
+
+#include "base/log.hpp"
+
+namespace kvatlas {
+namespace {
+
+/// A writer that was killed may have left half a line.
+bool ends_mid_line(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  return file.seekg(-1, std::ios::end) && file.get() > '\n';
+}
+
+}  // namespace
+
+LineLog::LineLog(std::string path) : path_(std::move(path)) { reopen(); }
+
+void LineLog::reopen() {
+  std::FILE* file = path_ == "-" ? stdout : std::fopen(path_.c_str(), "ae");
+  if (file == nullptr) throw std::system_error(errno, std::generic_category(), "cannot write to " + path_);
+  if (file != stdout) {
+    // Each batch is one write, so replicas that share the file do not mix their lines.
+    std::setvbuf(file, nullptr, _IONBF, 0);
+    if (ends_mid_line(path_)) std::fputc('\n', file);
+  }
+  const std::lock_guard lock(mutex_);
+  file_.reset(file, [](std::FILE* done) { return done == stdout ? 0 : std::fclose(done); });
+}
+
+void LineLog::write(std::string_view lines) {
+  constexpr std::size_t max_waiting_bytes = 16 << 20;
+  const std::lock_guard lock(mutex_);
+  if (waiting_.empty() ? writer_.post([this] { flush(); }) : waiting_.size() < max_waiting_bytes) {
+    waiting_ += lines;
+  } else {
+    ++dropped_;
+  }
+}
+
+void LineLog::flush() {
+  std::unique_lock lock(mutex_);
+  const std::string lines = std::exchange(waiting_, {});
+  const auto file = file_;
+  lock.unlock();
+  if (std::fwrite(lines.data(), 1, lines.size(), file.get()) == lines.size() && std::fflush(file.get()) == 0) return;
+  const std::string cause = std::generic_category().message(errno);
+  const auto lost = static_cast<std::uint64_t>(std::ranges::count(lines, '\n'));
+  if (dropped_.fetch_add(lost) == 0) log::error("cannot write to {}: {}", path_, cause);
+}
+
+}  // namespace kvatlas

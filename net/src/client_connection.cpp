@@ -1,0 +1,209 @@
+#include "client_connection.hpp"
+
+#include <fmt/core.h>
+#include <sys/ioctl.h>
+
+#include <boost/asio/ssl/context.hpp>
+#include <boost/asio/ssl/error.hpp>
+#include <boost/asio/ssl/stream.hpp>
+#include <boost/asio/write.hpp>
+
+namespace kvatlas::http {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration name_lifetime = 5s;
+constexpr std::size_t max_write_bytes = std::size_t{1} << 20;
+
+bool is_numeric(const std::string& host) {
+  ErrorCode error;
+  asio::ip::make_address(host, error);
+  return !error;
+}
+
+}  // namespace
+
+struct ClientConnection::Tls : asio::ssl::stream<Socket&> {
+  using stream::stream;
+};
+
+ClientConnection::ClientConnection(ConnectionPool& pool)
+    : pool_(pool), socket_(pool.loop.context()), writing_ended_(pool.loop) {}
+
+ClientConnection::~ClientConnection() = default;
+
+void ClientConnection::close() {
+  closed_ = true;
+  if (lookup_) lookup_->changed.cancel();
+  ErrorCode ignored;
+  socket_.close(ignored);
+}
+
+Task<std::string> ClientConnection::connect(const Url& url) {
+  Timer limit(pool_.loop);
+  limit.start(pool_.options.connect_timeout, [this] { close(); });
+  std::string failure = co_await connect_socket(url.address);
+  if (failure.empty() && url.tls) failure = co_await shake_hands(url.address.host);
+  co_return closed_ ? "timed out" : failure;
+}
+
+Task<std::string> ClientConnection::connect_socket(const HostPort& address) {
+  ErrorCode error;
+  lookup_ = pool_.look_up(address.host);
+  while (!lookup_->finished && !closed_) co_await lookup_->changed.async_wait(into(error));
+  if (lookup_->error == asio::error::host_not_found) co_return fmt::format("the name {} is not known", address.host);
+  if (lookup_->error) co_return fmt::format("cannot resolve {}: {}", address.host, lookup_->error.message());
+
+  for (const asio::ip::address& ip : lookup_->addresses) {
+    const tcp::endpoint endpoint(ip, address.port);
+    socket_.close(error);
+    if (!closed_) socket_.open(endpoint.protocol(), error);
+    if (closed_ || error) continue;
+    tune_socket(socket_.native_handle());
+    socket_.non_blocking(true, error);
+    co_await socket_.async_connect(endpoint, into(error));
+    if (!error) co_return "";
+  }
+  co_return error.message();
+}
+
+Task<std::string> ClientConnection::shake_hands(const std::string& host) {
+  tls_ = std::make_unique<Tls>(socket_, pool_.tls_context());
+  SSL* session = tls_->native_handle();
+  const bool expects_host =
+      is_numeric(host) ? X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(session), host.c_str()) == 1
+                       : SSL_set_tlsext_host_name(session, host.c_str()) && SSL_set1_host(session, host.c_str());
+  if (!expects_host) co_return "TLS: the host's name cannot be checked";
+  ErrorCode error;
+  co_await tls_->async_handshake(Tls::client, into(error));
+  if (const long verdict = SSL_get_verify_result(session); verdict != X509_V_OK) {
+    co_return fmt::format("its TLS certificate is not trusted: {}", X509_verify_cert_error_string(verdict));
+  }
+  co_return error ? "TLS: " + error.message() : "";
+}
+
+void ClientConnection::start_writing(std::string_view head, std::string_view body) {
+  std::array<asio::const_buffer, 2> parts{asio::buffer(head), asio::buffer(body)};
+  if (ErrorCode ignored; !tls_) {
+    // The socket usually takes all of it at once. If this fails, so does the write below.
+    const std::size_t sent = socket_.write_some(parts, ignored);
+    parts = {parts[0] + sent, parts[1] + (sent - std::min(sent, head.size()))};
+  }
+  if (asio::buffer_size(parts) == 0) return;
+
+  writing_ = Writing::under_way;
+  const auto next_size = [this](ErrorCode error, std::size_t) {
+    return error || writing_ == Writing::stopping ? 0 : max_write_bytes;
+  };
+  const auto ended = [this, size = asio::buffer_size(parts)](ErrorCode, std::size_t written) {
+    writing_ = written == size ? Writing::done : Writing::failed;
+    writing_ended_.notify();
+  };
+  tls_ ? asio::async_write(*tls_, parts, next_size, ended) : asio::async_write(socket_, parts, next_size, ended);
+}
+
+Task<bool> ClientConnection::stop_writing() {
+  if (writing_ == Writing::under_way) writing_ = Writing::stopping;
+  // TLS may start one more write on the socket after a cancellation, so that is repeated until it takes.
+  for (ErrorCode ignored; writing_ == Writing::stopping;) {
+    socket_.cancel(ignored);
+    co_await writing_ended_.wait(std::stop_token(), 10ms);
+  }
+  co_return writing_ == Writing::done;
+}
+
+Task<std::size_t> ClientConnection::read(std::span<char> space, ErrorCode& error) {
+  const auto buffer = asio::buffer(space.data(), space.size());
+  if (!tls_) return socket_.async_read_some(buffer, into(error));
+  return [](Tls& tls, asio::mutable_buffer bytes, ErrorCode& failure) -> Task<std::size_t> {
+    const std::size_t size = co_await tls.async_read_some(bytes, into(failure));
+    if (failure == asio::ssl::error::stream_truncated) failure = asio::error::eof;
+    co_return size;
+  }(*tls_, buffer, error);
+}
+
+bool ClientConnection::is_quiet() {
+  char byte = 0;
+  ErrorCode error;
+  socket_.receive(asio::buffer(&byte, 1), Socket::message_peek, error);
+  return error == asio::error::would_block;
+}
+
+bool ClientConnection::closed_before_delivery() {
+  int unacknowledged = 0;
+  return ioctl(socket_.native_handle(), TIOCOUTQ, &unacknowledged) == 0 && unacknowledged > 0;
+}
+
+ConnectionPool::ConnectionPool(EventLoop& event_loop, ClientOptions client_options)
+    : loop(event_loop), options(std::move(client_options)) {
+  if (!options.tls_ca_file.empty()) tls_context();
+}
+
+ConnectionPool::~ConnectionPool() = default;
+
+std::unique_ptr<ClientConnection> ConnectionPool::take(const std::string& origin) {
+  const auto place = idle_.find(origin);
+  while (place != idle_.end() && !place->second.empty()) {
+    auto connection = std::move(place->second.back());
+    place->second.pop_back();
+    if (Clock::now() - connection->idle_since < options.idle_timeout && connection->is_quiet()) return connection;
+  }
+  return nullptr;
+}
+
+void ConnectionPool::keep(const std::string& origin, std::unique_ptr<ClientConnection> connection) {
+  if (idle_.empty()) sweep_timer_.start(options.idle_timeout / 4, [this] { close_stale(); });
+  connection->idle_since = Clock::now();
+  auto& connections = idle_[origin];
+  if (connections.size() < options.max_idle_per_origin) connections.push_back(std::move(connection));
+}
+
+void ConnectionPool::close_stale() {
+  const Time oldest = Clock::now() - options.idle_timeout;
+  for (auto& [origin, connections] : idle_) {
+    std::erase_if(connections, [&](const auto& connection) { return connection->idle_since < oldest; });
+  }
+  std::erase_if(idle_, [](const auto& entry) { return entry.second.empty(); });
+  if (!idle_.empty()) sweep_timer_.start(options.idle_timeout / 4, [this] { close_stale(); });
+}
+
+std::shared_ptr<NameLookup> ConnectionPool::look_up(const std::string& host) {
+  const Time now = Clock::now();
+  std::erase_if(lookups_, [&](const auto& entry) {
+    return entry.second->finished && (entry.second->error || now - *entry.second->finished > name_lifetime);
+  });
+  if (const auto known = lookups_.find(host); known != lookups_.end()) return known->second;
+
+  const auto lookup = std::make_shared<NameLookup>(Alarm(loop.context(), Time::max()));
+  if (is_numeric(host)) {
+    lookup->addresses = {asio::ip::make_address(host)};
+    lookup->finished = now;
+    return lookup;
+  }
+  resolver_.async_resolve(host, "0", tcp::resolver::numeric_service, [lookup](ErrorCode error, const auto& found) {
+    for (const auto& entry : found) lookup->addresses.push_back(entry.endpoint().address());
+    lookup->error = error;
+    lookup->finished = Clock::now();
+    lookup->changed.cancel();
+  });
+  return lookups_[host] = lookup;
+}
+
+asio::ssl::context& ConnectionPool::tls_context() {
+  if (tls_context_) return *tls_context_;
+  auto context = std::make_unique<asio::ssl::context>(asio::ssl::context::tls_client);
+  SSL_CTX_set_min_proto_version(context->native_handle(), TLS1_2_VERSION);
+  context->set_options(SSL_OP_NO_RENEGOTIATION);
+  context->set_verify_mode(asio::ssl::verify_peer);
+  ErrorCode error;
+  options.tls_ca_file.empty() ? context->set_default_verify_paths()
+                              : context->load_verify_file(options.tls_ca_file, error);
+  if (error) {
+    throw std::invalid_argument(
+        fmt::format("cannot read PEM certificates from {}: {}", options.tls_ca_file, error.message()));
+  }
+  return *(tls_context_ = std::move(context));
+}
+
+}  // namespace kvatlas::http

@@ -1,0 +1,93 @@
+// A client's connections: resolving, connecting, TLS, bytes in and out, and the pool of idle ones. Nothing here knows
+// about HTTP.
+#pragma once
+
+#include <unordered_map>
+
+#include "asio.hpp"
+#include "net/client.hpp"
+
+namespace boost::asio::ssl {
+class context;
+}
+
+namespace kvatlas::http {
+
+/// A name that is being resolved, or was a moment ago. All who connect to that name share it.
+struct NameLookup {
+  /// It never rings: cancelling it wakes those who wait.
+  Alarm changed;
+  std::optional<Time> finished;
+  std::vector<asio::ip::address> addresses;
+  ErrorCode error;
+};
+
+class ClientConnection {
+ public:
+  explicit ClientConnection(ConnectionPool& pool);
+  ~ClientConnection();
+
+  /// Returns why it failed, or nothing.
+  Task<std::string> connect(const Url& url);
+  /// Ends whatever is being waited for.
+  void close();
+
+  /// Sends both parts while the caller reads, since a server may answer without taking the whole request. They must
+  /// last until stop_writing() has returned.
+  void start_writing(std::string_view head, std::string_view body);
+  /// Returns whether all of it had been written.
+  Task<bool> stop_writing();
+  /// An orderly close is asio::error::eof.
+  Task<std::size_t> read(std::span<char> space, ErrorCode& error);
+
+  /// For an idle connection: whether the server has neither closed it nor sent anything.
+  bool is_quiet();
+  /// After an orderly close: whether the server closed before all that was written had reached it.
+  bool closed_before_delivery();
+
+  Time idle_since;
+
+ private:
+  struct Tls;
+  Task<std::string> connect_socket(const HostPort& address);
+  Task<std::string> shake_hands(const std::string& host);
+
+  ConnectionPool& pool_;
+  Socket socket_;
+  std::unique_ptr<Tls> tls_;
+  std::shared_ptr<NameLookup> lookup_;
+  bool closed_ = false;
+
+  enum class Writing { done, under_way, stopping, failed };
+  Writing writing_ = Writing::done;
+  Event writing_ended_;
+};
+
+/// What the connections of one client share.
+class ConnectionPool {
+ public:
+  /// Throws std::invalid_argument if the CA file cannot be used.
+  ConnectionPool(EventLoop& event_loop, ClientOptions client_options);
+  ~ConnectionPool();
+
+  /// The newest idle connection to the origin, so that a surplus times out. Null if there is none.
+  std::unique_ptr<ClientConnection> take(const std::string& origin);
+  void keep(const std::string& origin, std::unique_ptr<ClientConnection> connection);
+
+  std::shared_ptr<NameLookup> look_up(const std::string& host);
+  asio::ssl::context& tls_context();
+
+  EventLoop& loop;
+  const ClientOptions options;
+
+ private:
+  void close_stale();
+
+  std::unique_ptr<asio::ssl::context> tls_context_;
+  asio::ip::basic_resolver<tcp, LoopExecutor> resolver_{loop.context()};
+  std::unordered_map<std::string, std::shared_ptr<NameLookup>> lookups_;
+  std::unordered_map<std::string, std::vector<std::unique_ptr<ClientConnection>>> idle_;
+  Timer sweep_timer_{loop};
+};
+
+}  // namespace kvatlas::http

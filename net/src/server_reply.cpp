@@ -1,0 +1,120 @@
+// The sending half of a ServerConnection.
+
+#include <charconv>
+
+#include "server_connection.hpp"
+
+namespace kvatlas::http {
+
+void Exchange::reply(int status, std::string_view content_type, std::string_view body, Headers headers) {
+  begin(status, content_type, headers, body.size());
+  end(body);
+}
+
+void Exchange::reply_error(int status, std::string_view message, Headers headers) {
+  reply(status, json_type, error_body(request().path, status, message), headers);
+}
+
+std::stop_token ServerConnection::hang_up() {
+  if (turn_.hang_up.stop_possible()) return turn_.hang_up.get_token();
+  turn_.hang_up = std::stop_source();
+  // A client sends nothing while it waits, so a read ends only if it leaves. (One that pipelines a request is not
+  // watched any further. If it leaves, the next write fails.) The callback may outlive the connection.
+  thread_local char ignored_byte;
+  socket_.async_receive(asio::buffer(&ignored_byte, 1), Socket::message_peek,
+                        [hang_up = turn_.hang_up](ErrorCode error, std::size_t) mutable {
+                          if (error && error != asio::error::operation_aborted) hang_up.request_stop();
+                        });
+  return turn_.hang_up.get_token();
+}
+
+void ServerConnection::begin(int status, std::string_view content_type, Headers headers,
+                             std::optional<std::uint64_t> content_length) {
+  if (turn_.status != 0 || turn_.hang_up.stop_requested()) return;
+  turn_.status = status;
+  turn_.keep_alive = turn_.head.keep_alive && !turn_.unread && !shard_.draining;
+  std::string& head = turn_.reply_head;
+  head.reserve(256);
+  head.append("HTTP/1.1 ").append(std::to_string(status)).append(" ").append(reason_phrase(status)).append("\r\n");
+  if (!content_type.empty()) append_header(head, "content-type", content_type);
+  for (const Header& header : headers) append_header(head, header.name, header.value);
+  if (status == 204 || status == 304) {
+    turn_.omit_body = true;
+  } else if (content_length) {
+    append_header(head, "content-length", std::to_string(*content_length));
+  } else if (turn_.head.http_1_1) {
+    turn_.chunked_reply = true;
+    head += "transfer-encoding: chunked\r\n";
+  } else {
+    turn_.keep_alive = false;
+  }
+  if (!turn_.keep_alive) {
+    head += "connection: close\r\n";
+  } else if (!turn_.head.http_1_1) {
+    head += "connection: keep-alive\r\n";
+  }
+  head += "\r\n";
+}
+
+void ServerConnection::end(std::string_view last_data) {
+  send_body(last_data, true);
+  turn_.ended = turn_.status != 0;
+}
+
+bool ServerConnection::send_body(std::string_view data, bool last) {
+  if (turn_.ended || turn_.status == 0) return false;
+  if (turn_.omit_body) data = {};
+  char size_line[20];
+  char* size_end = size_line;
+  std::string_view tail;
+  if (turn_.chunked_reply && !turn_.omit_body) {
+    if (data.empty()) {
+      tail = last ? "0\r\n\r\n" : "";
+    } else {
+      size_end = std::copy_n("\r\n", 2, std::to_chars(size_line, size_line + 16, data.size(), 16).ptr);
+      tail = last ? "\r\n0\r\n\r\n" : "\r\n";
+    }
+  }
+  const bool taken = send({turn_.reply_head, {size_line, size_end}, data, tail});
+  if (!turn_.reply_head.empty()) std::string().swap(turn_.reply_head);
+  return taken;
+}
+
+/// The socket nearly always has room. Writing directly saves each streamed token a trip through the event loop.
+bool ServerConnection::send(const std::array<std::string_view, 4>& parts) {
+  std::size_t sent = 0;
+  if (output_.empty()) {
+    std::array<asio::const_buffer, 4> buffers;
+    std::ranges::transform(parts, buffers.begin(), [](std::string_view part) { return asio::buffer(part); });
+    ErrorCode error;
+    sent = socket_.write_some(buffers, error);
+    if (error && error != asio::error::would_block) {
+      close();
+      return false;
+    }
+    if (sent == asio::buffer_size(buffers)) return true;
+    deadline_ = Clock::now() + limits().client_timeout;
+  }
+  for (const std::string_view part : parts) {
+    const std::size_t skipped = std::min(sent, part.size());
+    output_ += part.substr(skipped);
+    sent -= skipped;
+  }
+  return false;
+}
+
+Task<bool> ServerConnection::flush() {
+  ErrorCode error;
+  // The bytes are read only in the direct write, since more may be added to them during the wait.
+  for (std::size_t sent = 0; sent < output_.size() && !error;) {
+    co_await socket_.async_wait(Socket::wait_write, into(error));
+    if (!error) sent += socket_.write_some(asio::buffer(output_) + sent, error);
+    if (!error) deadline_ = Clock::now() + limits().client_timeout;
+    if (error == asio::error::would_block) error.clear();
+  }
+  std::string().swap(output_);
+  if (error) close();
+  co_return socket_.is_open();
+}
+
+}  // namespace kvatlas::http

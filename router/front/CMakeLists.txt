@@ -1,0 +1,1 @@
+kvatlas_module(front kvatlas::routing kvatlas::net)

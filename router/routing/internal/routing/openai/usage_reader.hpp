@@ -1,0 +1,22 @@
+// Finds the engine's `usage` in a reply as it passes, whole or streamed, in constant memory.
+#pragma once
+
+#include "routing/select/selector.hpp"
+
+namespace kvatlas {
+
+class UsageReader {
+ public:
+  /// The pieces may be cut anywhere.
+  void feed(std::string_view piece);
+  /// From the last usage object, in the shape of OpenAI's completions or responses or of Anthropic's messages.
+  Usage usage() const;
+
+ private:
+  /// The end of the last piece, where the key may have begun.
+  std::string seam_;
+  /// The start of the object, and whatever follows it.
+  std::string object_;
+};
+
+}  // namespace kvatlas

@@ -1,0 +1,43 @@
+// All that a policy knows at one decision: the index's matches joined with the history and the load.
+#pragma once
+
+#include "history.hpp"
+#include "routing/select/selector.hpp"
+
+namespace kvatlas::routing {
+
+/// One candidate, with its load and with what the history adds to its match.
+struct CandidateState {
+  const Candidate* match = nullptr;
+  SourceStats* source = nullptr;
+  Load load;
+  /// The prefix that it should hold, by the index or by the history: device <= host <= disk.
+  std::uint32_t device_tokens = 0;
+  std::uint32_t host_tokens = 0;
+  std::uint32_t disk_tokens = 0;
+  /// The prefix that its unfinished requests share with this one.
+  std::uint32_t in_use_tokens = 0;
+};
+
+struct DecisionInput {
+  const Prompt* prompt = nullptr;
+  PoolStats* pool = nullptr;
+  Time now;
+  /// In the order of the candidates.
+  std::vector<CandidateState> candidates;
+  /// The positions of the eligible ones.
+  std::vector<std::size_t> eligible;
+  std::vector<History::Step> path;
+
+  std::uint32_t tokens_of(const History::Step& step) const;
+  std::uint32_t block_size(const CandidateState& candidate) const;
+  /// The hit that a match of this many tokens gives: whole blocks, and never the prompt's last token.
+  std::uint32_t hit(const CandidateState& candidate, std::uint32_t matched_tokens) const;
+  std::uint32_t hit(const CandidateState& candidate) const { return hit(candidate, candidate.disk_tokens); }
+
+  /// Raises each candidate's prefix to what the history says that it was sent and should still hold. `decision` is the
+  /// present decision's number, which tells the candidates from other sources on the path.
+  void add_history(std::uint64_t decision, const SelectorOptions& options);
+};
+
+}  // namespace kvatlas::routing

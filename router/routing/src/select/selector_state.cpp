@@ -1,0 +1,215 @@
+#include "selector_state.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "policy.hpp"
+#include "routing/select/traffic_trace.hpp"
+
+namespace kvatlas::routing {
+namespace {
+
+constexpr std::size_t max_replicas = 1024;
+
+}  // namespace
+
+SelectorState::SelectorState(const SelectorOptions& options)
+    : options_(options), random_(options.seed), history_(options.max_history_bytes) {}
+
+SourceStats& SelectorState::stats_of(const Candidate& candidate, Time now) {
+  std::shared_ptr<SourceStats>& source = sources_[candidate.id];
+  if (source) return *source;
+  std::weak_ptr<PoolStats>& known = pools_[{candidate.key->model, candidate.key->routing_group}];
+  std::shared_ptr<PoolStats> pool = known.lock();
+  if (!pool) known = pool = std::make_shared<PoolStats>(PoolStats{.salt = random_()});
+  source = std::make_shared<SourceStats>(
+      SourceStats{.id = candidate.id, .key = *candidate.key, .pool = pool, .replicas = replica_load(candidate.id)});
+  if (pool->at_work()) source->joined = now;
+  return *source;
+}
+
+std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
+                                              const SelectOptions& options) {
+  if (std::ranges::none_of(candidates, &Candidate::eligible)) return std::nullopt;
+  ++decisions_;
+  input_.candidates.clear();
+  input_.eligible.clear();
+  input_sources_.clear();
+  for (const Candidate& candidate : candidates) {
+    SourceStats& source = stats_of(candidate, now);
+    source.decision = decisions_;
+    source.position = input_sources_.size();
+    if (candidate.eligible) {
+      input_.eligible.push_back(source.position);
+    } else if (source.joined && source.written_tokens == 0) {
+      // Its warm-up starts when it is ready for requests.
+      source.joined = now;
+    }
+    input_sources_.push_back(&source);
+    input_.candidates.push_back({&candidate, &source, source.own + source.replicas, candidate.device_tokens,
+                                 candidate.host_tokens, candidate.disk_tokens});
+  }
+  observe_vitals(candidates, input_sources_, now);
+  input_.prompt = &prompt;
+  input_.pool = input_sources_.front()->pool.get();
+  input_.now = now;
+  history_.find(prompt, *input_.pool, input_.path);
+  input_.add_history(decisions_, options_);
+
+  Decision decision = decide(options_.policy, input_, random_, options.explain);
+  traffic_.decided(decisions_, input_, decision, options.request_id);
+  return decision;
+}
+
+std::uint64_t SelectorState::book(const Decision& decision, std::string trace_ids) {
+  const std::shared_ptr<SourceStats>& source = sources_.at(input_sources_[decision.candidate]->id);
+  const MissEvidence evidence(input_, decision);
+  observe_dispatch(input_sources_, *source, decision, input_.now);
+  ++source->own.requests;
+  source->own.prefill_tokens += decision.effective_prefill_tokens;
+  open_.emplace(decisions_, OpenReservation{.source = source,
+                                            .last_node = history_.begin(*input_.prompt, input_.path, source),
+                                            .evidence = evidence,
+                                            .started = input_.now,
+                                            .prefill_tokens = decision.effective_prefill_tokens,
+                                            .prompt_tokens = decision.prompt_tokens,
+                                            .trace_ids = std::move(trace_ids)});
+  return decisions_;
+}
+
+void SelectorState::prefill_complete(std::uint64_t number, Time now) {
+  OpenReservation& request = open_.at(number);
+  if (request.first_token) return;
+  request.first_token = now;
+  request.source->own.prefill_tokens -= request.prefill_tokens;
+  history_.end_prefill(request.last_node, *request.source, now);
+  observe_first_token(*request.source, request.prefill_tokens, request.started, now);
+}
+
+void SelectorState::end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage) {
+  const auto entry = open_.extract(number);
+  OpenReservation& request = entry.mapped();
+  SourceStats& source = *request.source;
+  const std::optional<Time> served =
+      ending == Ending::cancelled ? std::nullopt : std::optional(now.value_or(input_.now));
+  if (!request.first_token) {
+    source.own.prefill_tokens -= request.prefill_tokens;
+    history_.end_prefill(request.last_node, source, served);
+  } else if (ending == Ending::finished) {
+    source.pool->decode_s.add(std::chrono::duration<double>(*served - *request.first_token).count());
+  }
+  history_.end(request.last_node, source, served);
+  --source.own.requests;
+  if (ending == Ending::cancelled) return;
+
+  traffic_.count(source, request.evidence.settle(usage));
+  if (usage.cached_tokens) traffic_.reported(number, *usage.cached_tokens);
+  if (!request.trace_ids.empty()) {
+    options_.trace->add(request.started, request.prompt_tokens, usage.output_tokens.value_or(1), request.trace_ids);
+  }
+}
+
+void SelectorState::check_new_id(std::string_view id) const {
+  if (named_by_id_.contains(id)) {
+    throw DuplicateReservation(fmt::format("the reservation \"{}\" exists; free it or choose another id", id));
+  }
+  if (named_.size() >= options_.max_reservations) {
+    throw TooManyReservations(
+        fmt::format("{} reservations are held, which is the limit; free each when its request ends", named_.size()));
+  }
+}
+
+void SelectorState::keep(std::string_view id, std::uint64_t number, Time now) {
+  const auto kept = named_.insert(named_.end(), {std::string(id), number, now + options_.reservation_ttl});
+  named_by_id_.emplace(kept->id, kept);
+}
+
+std::optional<std::uint64_t> SelectorState::renew(std::string_view id, Time now) {
+  const auto found = named_by_id_.find(id);
+  if (found == named_by_id_.end()) return std::nullopt;
+  found->second->deadline = now + options_.reservation_ttl;
+  named_.splice(named_.end(), named_, found->second);
+  return found->second->number;
+}
+
+std::optional<std::uint64_t> SelectorState::release(std::string_view id) {
+  const auto entry = named_by_id_.extract(id);
+  if (!entry) return std::nullopt;
+  const std::uint64_t number = entry.mapped()->number;
+  named_.erase(entry.mapped());
+  return number;
+}
+
+void SelectorState::expire(Time now) {
+  while (!named_.empty() && named_.front().deadline <= now) {
+    const Time last_heard = named_.front().deadline - options_.reservation_ttl;
+    end(*release(named_.front().id), Ending::given_up, last_heard, {});
+    ++expired_;
+  }
+  std::erase_if(reports_, [&](const auto& entry) {
+    const bool old = now - entry.second.time >= options_.replica_ttl;
+    if (old) count_report(entry.second, false);
+    return old;
+  });
+}
+
+void SelectorState::keep_only(std::span<const SourceId> sources) {
+  const std::unordered_set<SourceId> staying(sources.begin(), sources.end());
+  std::erase_if(sources_, [&](const auto& entry) { return entry.second->gone = !staying.contains(entry.first); });
+  std::erase_if(pools_, [](const auto& entry) { return entry.second.expired(); });
+}
+
+void SelectorState::set_replica_loads(std::string_view replica, std::span<const SourceLoad> loads, Time now) {
+  auto found = reports_.find(replica);
+  if (found == reports_.end()) {
+    if (reports_.size() >= max_replicas) return;
+    found = reports_.emplace(replica, ReplicaLoads{}).first;
+  }
+  count_report(found->second, false);
+  found->second = {now, {loads.begin(), loads.end()}};
+  count_report(found->second, true);
+}
+
+void SelectorState::count_report(const ReplicaLoads& report, bool add) {
+  const auto change = [add](std::uint64_t& sum, std::uint64_t part) { sum = add ? sum + part : sum - part; };
+  for (const auto& [id, load] : report.loads) {
+    Load& sum = replica_loads_[id];
+    change(sum.requests, load.requests);
+    change(sum.prefill_tokens, load.prefill_tokens);
+    change(sum.decode_blocks, load.decode_blocks);
+    if (const auto source = sources_.find(id); source != sources_.end()) source->second->replicas = sum;
+    if (sum == Load{}) replica_loads_.erase(id);
+  }
+}
+
+Load SelectorState::own_load(SourceId source) const {
+  const auto found = sources_.find(source);
+  return found == sources_.end() ? Load{} : found->second->own;
+}
+
+Load SelectorState::replica_load(SourceId source) const {
+  const auto found = replica_loads_.find(source);
+  return found == replica_loads_.end() ? Load{} : found->second;
+}
+
+std::vector<SourceLoad> SelectorState::own_loads() const {
+  std::vector<SourceLoad> loads;
+  for (const auto& [id, source] : sources_) {
+    if (source->own.requests > 0) loads.push_back({id, source->own});
+  }
+  return loads;
+}
+
+SelectorStatistics SelectorState::statistics() const {
+  SelectorStatistics statistics{.total = traffic_.total(),
+                                .models = traffic_.models(),
+                                .reservations = open_.size(),
+                                .expired_reservations = expired_,
+                                .history_bytes = history_.size_bytes()};
+  for (const auto& [id, source] : sources_) statistics.sources.push_back({id, source->key, source->traffic});
+  return statistics;
+}
+
+}  // namespace kvatlas::routing

@@ -1,0 +1,99 @@
+// The selector's state: statistics for each source, and a reservation for each unfinished request.
+// A reservation is known by the number of the decision that made it, and also by an id if a gateway holds it.
+// Callers hold `mutex` around every call.
+#pragma once
+
+#include <mutex>
+#include <random>
+
+#include "misses.hpp"
+#include "traffic_stats.hpp"
+
+namespace kvatlas::routing {
+
+enum class Ending : std::uint8_t { finished, given_up, cancelled };
+
+class SelectorState {
+ public:
+  explicit SelectorState(const SelectorOptions& options);
+
+  std::mutex mutex;
+
+  const SelectorOptions& options() const { return options_; }
+  TrafficStats& traffic() { return traffic_; }
+
+  std::optional<Decision> choose(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
+                                 const SelectOptions& options);
+  /// Starts the request that choose() has just decided on, and returns its number.
+  std::uint64_t book(const Decision& decision, std::string trace_ids);
+  void prefill_complete(std::uint64_t number, Time now);
+  /// Without `now`, the time of the last decision is used.
+  void end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage);
+
+  /// Throws if a reservation with this id could not be kept.
+  void check_new_id(std::string_view id) const;
+  void keep(std::string_view id, std::uint64_t number, Time now);
+  /// Both return the number of the reservation with this id. renew() puts off its expiry, and release() frees the id.
+  std::optional<std::uint64_t> renew(std::string_view id, Time now);
+  std::optional<std::uint64_t> release(std::string_view id);
+
+  /// Ends abandoned reservations and drops old reports.
+  void expire(Time now);
+  void keep_only(std::span<const SourceId> sources);
+  void set_replica_loads(std::string_view replica, std::span<const SourceLoad> loads, Time now);
+
+  Load own_load(SourceId source) const;
+  Load load(SourceId source) const { return own_load(source) + replica_load(source); }
+  std::vector<SourceLoad> own_loads() const;
+  SelectorStatistics statistics() const;
+
+ private:
+  struct OpenReservation {
+    std::shared_ptr<SourceStats> source;
+    History::Node* last_node;
+    MissEvidence evidence;
+    Time started;
+    std::optional<Time> first_token;
+    std::uint32_t prefill_tokens;
+    std::uint32_t prompt_tokens;
+    std::string trace_ids;
+  };
+  struct NamedReservation {
+    std::string id;
+    std::uint64_t number;
+    Time deadline;
+  };
+  struct ReplicaLoads {
+    Time time;
+    std::vector<SourceLoad> loads;
+  };
+
+  SourceStats& stats_of(const Candidate& candidate, Time now);
+  void count_report(const ReplicaLoads& report, bool add);
+  Load replica_load(SourceId source) const;
+
+  const SelectorOptions options_;
+  std::mt19937_64 random_;
+  History history_;
+  TrafficStats traffic_;
+
+  std::unordered_map<SourceId, std::shared_ptr<SourceStats>> sources_;
+  std::map<std::pair<std::string, std::string>, std::weak_ptr<PoolStats>> pools_;
+
+  /// The count of decisions, and the input of the last one. Its vectors are reused, so a decision allocates nothing.
+  std::uint64_t decisions_ = 0;
+  DecisionInput input_;
+  std::vector<SourceStats*> input_sources_;
+
+  /// By the number of their decision.
+  std::unordered_map<std::uint64_t, OpenReservation> open_;
+  /// In the order of their deadlines.
+  std::list<NamedReservation> named_;
+  std::unordered_map<std::string_view, std::list<NamedReservation>::iterator> named_by_id_;
+  std::uint64_t expired_ = 0;
+
+  std::map<std::string, ReplicaLoads, std::less<>> reports_;
+  std::unordered_map<SourceId, Load> replica_loads_;
+};
+
+}  // namespace kvatlas::routing
