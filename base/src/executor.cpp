@@ -74,6 +74,10 @@ bool Executor::post(std::function<void()>&& task) {
   return true;
 }
 
+void Executor::post_or_throw(std::function<void()> task) {
+  if (!post(std::move(task))) throw std::runtime_error(fmt::format("cannot start the thread {}", state_->name));
+}
+
 void Executor::close() {
   std::vector<std::thread> threads;
   {

@@ -1,7 +1,7 @@
 #include "courier.hpp"
 
 #include "base/log.hpp"
-#include "base/time.hpp"
+#include "shard.hpp"
 
 namespace kvatlas::blockmgr {
 namespace {
@@ -10,50 +10,35 @@ constexpr std::chrono::seconds warning_interval{10};
 
 }  // namespace
 
-Courier::Courier(Ledger& ledger, std::shared_ptr<TierStorage> storage) : ledger_(ledger), storage_(std::move(storage)) {
-  if (storage_) thread_ = std::thread([this] { run(); });
-}
-
 Courier::~Courier() {
-  if (!thread_.joinable()) return;
+  if (!storage_) return;
   Lock lock(ledger_.mutex);
   close(lock);
 }
 
 void Courier::send(Job job) {
   ++jobs_under_way_;
-  if (storage_ && !closed_) {
-    outbox_.push_back(std::make_shared<Job>(std::move(job)));
-    outbox_changed_.notify_one();
-    return;
-  }
-  CopyResult result;
-  for (std::uint32_t i = 0; closed_ && i < job.copies.size(); ++i) result.failed.push_back(i);
-  finish(job, result);
+  if (!storage_ && !closed_) return finish(job, {});
+  const auto shared = std::make_shared<Job>(std::move(job));
+  if (!closed_ && thread_.post([this, job = shared]() mutable { start(std::move(job)); })) return;
+  finish(*shared, total_failure(shared->copies.size(), {}));
 }
 
-void Courier::run() {
+void Courier::start(std::shared_ptr<Job> job) {
+  CopyOrder order{.from = job->from, .to = job->to};
+  order.blocks.reserve(job->copies.size());
   Lock lock(ledger_.mutex);
-  while (true) {
-    outbox_changed_.wait(lock, [&] { return closed_ || !outbox_.empty(); });
-    if (outbox_.empty()) return;
-    std::shared_ptr<Job> job = std::move(outbox_.front());
-    outbox_.pop_front();
-    CopyOrder order{.from = job->from, .to = job->to};
-    order.blocks.reserve(job->copies.size());
-    for (const Copy& copy : job->copies) {
-      const BlockKey key =
-          copy.source != no_node ? ledger_.key(job->from, copy.source) : ledger_.key(job->to, copy.target);
-      order.blocks.push_back({copy.from, copy.to, key});
-    }
-    lock.unlock();
-    storage_->copy(std::move(order), [this, job = std::move(job)](const CopyResult& result) {
-      const Lock finishing(ledger_.mutex);
-      if (!result.failed.empty()) report(*job, result);
-      finish(*job, result);
-    });
-    lock.lock();
+  for (const Copy& copy : job->copies) {
+    const BlockKey key =
+        copy.source != no_node ? ledger_.key(job->from, copy.source) : ledger_.key(job->to, copy.target);
+    order.blocks.push_back({copy.from, copy.to, key});
   }
+  lock.unlock();
+  storage_->copy(std::move(order), [this, job = std::move(job)](const CopyResult& result) {
+    const Lock finishing(ledger_.mutex);
+    if (!result.failed.empty()) report(*job, result);
+    finish(*job, result);
+  });
 }
 
 void Courier::report(const Job& job, const CopyResult& result) {
@@ -96,10 +81,9 @@ void Courier::finish(Job& job, const CopyResult& result) {
 
 void Courier::close(Lock& lock) {
   closed_ = true;
-  outbox_changed_.notify_one();
   ledger_.changed.wait(lock, [&] { return jobs_under_way_ == 0; });
   lock.unlock();
-  if (thread_.joinable()) thread_.join();
+  thread_.close();
   lock.lock();
   std::shared_ptr<TierStorage> storage = std::move(storage_);
   lock.unlock();

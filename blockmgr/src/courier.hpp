@@ -4,10 +4,9 @@
 // them to the storage, so that no engine thread waits for a driver or a socket. Without a storage they end at once.
 #pragma once
 
+#include "base/executor.hpp"
+#include "base/time.hpp"
 #include "ledger.hpp"
-
-#include <deque>
-#include <thread>
 
 namespace kvatlas::blockmgr {
 
@@ -32,7 +31,7 @@ struct Job {
 /// Every method needs the ledger's lock.
 class Courier {
  public:
-  Courier(Ledger& ledger, std::shared_ptr<TierStorage> storage);
+  Courier(Ledger& ledger, std::shared_ptr<TierStorage> storage) : ledger_(ledger), storage_(std::move(storage)) {}
   /// Closes it, if that has not been done. The caller does not hold the lock.
   ~Courier();
 
@@ -47,18 +46,17 @@ class Courier {
   void close(Lock& lock);
 
  private:
-  void run();
+  /// Runs on the courier's thread, and takes the lock itself.
+  void start(std::shared_ptr<Job> job);
   void finish(Job& job, const CopyResult& result);
   void report(const Job& job, const CopyResult& result);
 
   Ledger& ledger_;
   std::shared_ptr<TierStorage> storage_;
-  std::deque<std::shared_ptr<Job>> outbox_;
-  std::condition_variable outbox_changed_;
   std::size_t jobs_under_way_ = 0;
   bool closed_ = false;
-  std::chrono::steady_clock::time_point quiet_until_;
-  std::thread thread_;
+  Time quiet_until_;
+  Executor thread_{"kvatlas-copy", 1, max_tier_blocks};
 };
 
 }  // namespace kvatlas::blockmgr

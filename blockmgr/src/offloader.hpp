@@ -9,6 +9,8 @@
 #include "courier.hpp"
 #include "use_filter.hpp"
 
+#include <deque>
+
 namespace kvatlas::blockmgr {
 
 inline constexpr std::size_t max_queued_offloads = std::size_t{1} << 18;

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <fstream>
 #include <system_error>
-#include <thread>
 
 #include "alignment.hpp"
+#include "base/executor.hpp"
 #include "gpu/driver.hpp"
 
 namespace kvatlas::gpu {
@@ -30,12 +30,11 @@ std::size_t memory_limit_bytes() {
 void touch_pages(std::byte* memory, std::size_t bytes) {
   constexpr std::size_t max_threads = 8, min_share_bytes = std::size_t{64} << 20;
   const std::size_t share = round_up(std::max(bytes / max_threads, min_share_bytes), huge_page_bytes);
-  std::vector<std::jthread> threads;
-  for (std::size_t begin = 0; begin < bytes; begin += share) {
-    threads.emplace_back([=, step = page_bytes()] {
-      for (std::size_t at = begin; at < std::min(begin + share, bytes); at += step) memory[at] = std::byte{0};
-    });
-  }
+  run_in_parallel("kvatlas-pages", (bytes + share - 1) / share, max_threads,
+                  [=, step = page_bytes()](std::size_t part) {
+                    const std::size_t end = std::min((part + 1) * share, bytes);
+                    for (std::size_t at = part * share; at < end; at += step) memory[at] = std::byte{0};
+                  });
 }
 
 }  // namespace

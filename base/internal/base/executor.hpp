@@ -19,6 +19,8 @@ class Executor {
 
   /// Returns false, and leaves `task` as it was, if the queue is full or closed or no thread can be started.
   [[nodiscard]] bool post(std::function<void()>&& task);
+  /// Posts a task that its owner cannot do without, such as an I/O loop. Throws std::runtime_error if it is refused.
+  void post_or_throw(std::function<void()> task);
 
   /// Refuses further tasks, and returns once the others have run. Called from a task, it waits for the other threads.
   void close();

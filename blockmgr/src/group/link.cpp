@@ -1,7 +1,8 @@
 #include "link.hpp"
 
 #include "base/log.hpp"
-#include "base/time.hpp"
+#include "base/periodic_task.hpp"
+#include "base/random.hpp"
 #include "messages.hpp"
 #include "transport/zmq/zmq_socket.hpp"
 
@@ -10,9 +11,8 @@
 
 #include <atomic>
 #include <mutex>
-#include <random>
+#include <optional>
 #include <system_error>
-#include <thread>
 #include <utility>
 #include <zmq.hpp>
 
@@ -40,8 +40,7 @@ class Link::Impl {
       socket_.bind(address);
     } else {
       // The name outlasts a broken connection but not the process, whose host tier goes with it.
-      std::random_device random;
-      socket_.set(zmq::sockopt::routing_id, fmt::format("{:08x}{:08x}", random(), random()));
+      socket_.set(zmq::sockopt::routing_id, fmt::format("{:016x}", random_word()));
       socket_.set(zmq::sockopt::immediate, true);
       socket_.connect(address);
     }
@@ -55,14 +54,15 @@ class Link::Impl {
   }
 
   void start(Handlers handlers) {
-    thread_ = std::thread([this, handlers = std::move(handlers)] {
+    // The step returns only on a failure, after which the loop rests for the interval.
+    loop_.emplace("kvatlas-group", std::chrono::seconds(1), [this, handlers = std::move(handlers)] {
       while (!stopping_) {
         try {
           turn(handlers);
         } catch (const zmq::error_t& error) {
           if (error.num() == EINTR) continue;
           log::error("the link between the leader and its workers failed: {}", error.what());
-          std::this_thread::sleep_for(std::chrono::seconds(1));
+          return;
         }
       }
     });
@@ -71,7 +71,7 @@ class Link::Impl {
   void stop() {
     stopping_ = true;
     eventfd_write(wake_, 1);
-    if (thread_.joinable()) thread_.join();
+    loop_.reset();
   }
 
   void send(std::string peer, std::string message) {
@@ -118,9 +118,9 @@ class Link::Impl {
   int wake_ = -1;
   std::mutex mutex_;
   std::vector<std::pair<std::string, std::string>> outbox_;
-  std::chrono::steady_clock::time_point next_tick_;
+  Time next_tick_;
   std::atomic<bool> stopping_ = false;
-  std::thread thread_;
+  std::optional<PeriodicTask> loop_;
 };
 
 Link::Link(Role role, const std::string& address) {

@@ -7,10 +7,11 @@
 #include <deque>
 #include <optional>
 #include <random>
-#include <thread>
 #include <utility>
 
+#include "base/executor.hpp"
 #include "base/log.hpp"
+#include "base/random.hpp"
 #include "base/time.hpp"
 #include "nats_link.hpp"
 
@@ -43,7 +44,7 @@ class NatsConnection::Impl {
   Impl(const NatsOptions& options, std::string_view name, std::size_t max_queue_bytes)
       : options_(options), name_(name), urls_(split_nats_urls(options.url)), max_queue_bytes_(max_queue_bytes) {
     check_nats_options(options);
-    thread_ = std::thread([this] { run(); });
+    thread_.post_or_throw([this] { run(); });
   }
 
   ~Impl() {
@@ -52,7 +53,7 @@ class NatsConnection::Impl {
       stopping_ = true;
     }
     work_.notify_one();
-    thread_.join();
+    thread_.close();
     for (const auto& subscription : subscriptions_) {
       const std::lock_guard guard(subscription->mutex);
       subscription->handler = nullptr;
@@ -63,7 +64,7 @@ class NatsConnection::Impl {
   friend class NatsConnection;
 
   void run() {
-    std::minstd_rand random(std::random_device{}());
+    std::minstd_rand random(random_word());
     std::vector<std::string> servers = urls_;
     std::unique_lock lock(mutex_);
     while (!stopping_) {
@@ -201,7 +202,7 @@ class NatsConnection::Impl {
   std::string last_error_;
   std::size_t max_payload_ = 1 << 20;
   Stats stats_;
-  std::thread thread_;
+  Executor thread_{"kvatlas-nats", 1, 1};
 };
 
 NatsConnection::NatsConnection(const NatsOptions& options, std::string_view name, std::size_t max_queue_bytes)

@@ -5,11 +5,11 @@
 #include <atomic>
 #include <charconv>
 #include <condition_variable>
-#include <random>
-#include <thread>
 
 #include "base/environment.hpp"
+#include "base/executor.hpp"
 #include "base/log.hpp"
+#include "base/random.hpp"
 #include "events/announcer.hpp"
 #include "transport/nats_connection.hpp"
 
@@ -27,11 +27,6 @@ constexpr auto goodbye_wait = 2s;
 constexpr std::size_t max_backlog_bytes = 64 << 20;
 // A queue this long takes much more room at once, since doubling would make the engine copy it again and again.
 constexpr std::size_t flood_bytes = 256 << 10;
-
-wire::Epoch random_epoch() {
-  std::random_device device;
-  return wire::Epoch{std::uint64_t{device()} << 32 | device()};
-}
 
 const PublisherOptions& checked(const PublisherOptions& options) {
   validate(options.source);
@@ -65,7 +60,7 @@ class Publisher::Impl {
  public:
   explicit Impl(const PublisherOptions& options)
       : say_goodbye_(options.say_goodbye),
-        epoch_(random_epoch()),
+        epoch_(wire::Epoch{random_word()}),
         subject_(wire::events_subject(options.nats.name_space, options.source)),
         info_(options.info),
         announcer_(options.source, options.info, epoch_, options.count_copies,
@@ -74,7 +69,7 @@ class Publisher::Impl {
     announcer_.tick(Clock::now());
     nats_.subscribe(wire::snapshot_subject(options.nats.name_space, epoch_),
                     [this](const NatsMessage& request) { answer(request); });
-    thread_ = std::thread([this] { run(); });
+    thread_.post_or_throw([this] { run(); });
   }
 
   ~Impl() {
@@ -83,7 +78,7 @@ class Publisher::Impl {
       stopping_ = true;
     }
     wake_.notify_one();
-    thread_.join();
+    thread_.close();
     caught_up([&] { say_goodbye_ ? announcer_.goodbye() : announcer_.heartbeat(); });
     if (nats_.connected() || nats_.last_error().empty()) nats_.flush(goodbye_wait);
   }
@@ -173,7 +168,7 @@ class Publisher::Impl {
   std::uint64_t connections_ = 0;
 
   NatsConnection nats_;  // after the announcer, which its handler uses
-  std::thread thread_;
+  Executor thread_{"kvatlas-publish", 1, 1};
 };
 
 Publisher::Publisher(const PublisherOptions& options) : impl_(std::make_unique<Impl>(checked(options))) {}

@@ -1,11 +1,10 @@
 #include "feeds/dynamo_feed.hpp"
 
-#include <condition_variable>
 #include <set>
-#include <thread>
 #include <utility>
 
 #include "base/decode_error.hpp"
+#include "base/periodic_task.hpp"
 #include "events/block_hashing.hpp"
 #include "events/dynamo/dynamo_stream.hpp"
 #include "stream_status.hpp"
@@ -13,6 +12,8 @@
 
 namespace kvatlas {
 namespace {
+
+constexpr auto watch_interval = std::chrono::milliseconds(100);
 
 const DynamoOptions& checked(const DynamoOptions& options) {
   validate(SourceKey{options.model, options.routing_group, "any"});
@@ -27,7 +28,7 @@ class DynamoFeed::Impl {
   Impl(Catalog& catalog, const NatsOptions& nats, const DynamoOptions& options)
       : catalog_(catalog), options_(checked(options)), connection_(nats, "kvatlas Dynamo feed") {
     connection_.subscribe(options.subject, [this](const NatsMessage& message) { receive(message.data); });
-    thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
+    watch_.emplace("kvatlas-dynamo", watch_interval, [this] { watch(); });
   }
 
   void remove(const SourceKey& key) {
@@ -121,29 +122,27 @@ class DynamoFeed::Impl {
     });
   }
 
-  void watch(const std::stop_token& stop) {
-    std::condition_variable_any stopped;
-    for (std::uint64_t connections = 0; !stop.stop_requested();) {
-      if (!subscribed_) subscribed_ = connection_.flush(std::chrono::milliseconds(100));
-      const bool connected = connection_.connected();
-      const std::uint64_t before = std::exchange(connections, connection_.stats().connections);
-      const bool interrupted = !connected || (before != 0 && before != connections);
-      const Time now = Clock::now();
-      std::unique_lock lock(mutex_);
-      for (auto at = entries_.begin(); at != entries_.end();) {
-        Entry& entry = at->second;
-        if (connected && now - entry.last_event > options_.forget_after) catalog_.close(*entry.source);
-        entry.unchecked = entry.unchecked || interrupted;
-        if (entry.unchecked) report(entry, connected);
-        at = entry.source->closed() ? entries_.erase(at) : std::next(at);
-      }
-      stopped.wait_for(lock, stop, std::chrono::milliseconds(subscribed_ ? 500 : 10), [] { return false; });
+  /// Closes the sources that have been quiet for too long, and marks all as partial after a break in the connection.
+  void watch() {
+    if (!subscribed_) subscribed_ = connection_.flush(watch_interval);
+    const bool connected = connection_.connected();
+    const std::uint64_t before = std::exchange(connections_, connection_.stats().connections);
+    const bool interrupted = !connected || (before != 0 && before != connections_);
+    const Time now = Clock::now();
+    const std::lock_guard lock(mutex_);
+    for (auto at = entries_.begin(); at != entries_.end();) {
+      Entry& entry = at->second;
+      if (connected && now - entry.last_event > options_.forget_after) catalog_.close(*entry.source);
+      entry.unchecked = entry.unchecked || interrupted;
+      if (entry.unchecked) report(entry, connected);
+      at = entry.source->closed() ? entries_.erase(at) : std::next(at);
     }
   }
 
   Catalog& catalog_;
   const DynamoOptions options_;
   std::atomic<bool> subscribed_{false};
+  std::uint64_t connections_ = 0;  // as watch() last saw them
 
   mutable std::mutex mutex_;
   RouterEventDecoder decoder_;
@@ -155,9 +154,9 @@ class DynamoFeed::Impl {
   std::uint64_t messages_ = 0;
   SyncTotals totals_;
 
-  // These two call the rest, so they go first.
+  // These two call the rest, so they are destroyed first.
   NatsConnection connection_;
-  std::jthread thread_;
+  std::optional<PeriodicTask> watch_;
 };
 
 DynamoFeed::DynamoFeed(Catalog& catalog, const NatsOptions& nats, const DynamoOptions& options)

@@ -1,9 +1,10 @@
 #include "feeds/nats_feed.hpp"
 
 #include <condition_variable>
-#include <thread>
 
+#include "base/executor.hpp"
 #include "base/log.hpp"
+#include "base/random.hpp"
 #include "events/announcer.hpp"
 #include "fair_inbox.hpp"
 #include "indexer/sync.hpp"
@@ -23,11 +24,6 @@ constexpr auto probe_overdue_after = 1500ms;
 // Long enough for a heartbeat from every publisher.
 constexpr auto roll_call = Announcer::heartbeat_interval + 250ms;
 
-std::uint64_t random_word() {
-  std::random_device device;
-  return std::uint64_t{device()} << 32 | device();
-}
-
 }  // namespace
 
 class NatsFeed::Impl {
@@ -46,7 +42,7 @@ class NatsFeed::Impl {
     for (const std::string& model : options.models)
       nats_.subscribe(wire::events_pattern(nats.name_space, model), receive);
     nats_.subscribe(inbox_subject_, receive);
-    thread_ = std::thread([this] { run(); });
+    thread_.post_or_throw([this] { run(); });
   }
 
   ~Impl() {
@@ -55,7 +51,7 @@ class NatsFeed::Impl {
       stopping_ = true;
     }
     arrived_.notify_one();
-    thread_.join();
+    thread_.close();
   }
 
  private:
@@ -131,7 +127,7 @@ class NatsFeed::Impl {
   Time roll_call_ends_ = Clock::now() + roll_call;
 
   NatsConnection nats_;  // after all that its handlers use
-  std::thread thread_;
+  Executor thread_{"kvatlas-sync", 1, 1};
 };
 
 NatsFeed::NatsFeed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options, SyncObserver* observer)

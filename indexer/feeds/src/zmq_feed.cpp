@@ -1,9 +1,9 @@
 #include "feeds/zmq_feed.hpp"
 
 #include <future>
-#include <thread>
 #include <utility>
 
+#include "base/executor.hpp"
 #include "base/log.hpp"
 #include "transport/zmq/engine_reader.hpp"
 #include "zmq_sources.hpp"
@@ -26,11 +26,13 @@ class ZmqFeed::Impl {
     Time last_connected = Clock::now();
   };
 
-  explicit Impl(Catalog& catalog) : catalog_(catalog), thread_([this] { run(); }) {}
+  explicit Impl(Catalog& catalog) : catalog_(catalog) {
+    thread_.post_or_throw([this] { run(); });
+  }
 
   ~Impl() {
     call([this] { stopping_ = true; });
-    thread_.join();
+    thread_.close();
   }
 
   /// Runs `work` on the feed's thread, which alone touches the reader and the entries.
@@ -147,7 +149,7 @@ class ZmqFeed::Impl {
   bool stopping_ = false;
   std::mutex mutex_;
   std::vector<std::function<void()>> tasks_;
-  std::thread thread_;
+  Executor thread_{"kvatlas-zmq", 1, 1};
 };
 
 ZmqFeed::ZmqFeed(Catalog& catalog) : impl_(std::make_unique<Impl>(catalog)) {}
