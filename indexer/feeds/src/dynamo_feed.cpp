@@ -48,7 +48,11 @@ class DynamoFeed::Impl {
 
   Status status() const {
     const std::lock_guard lock(mutex_);
-    return {connection_.connected(), connection_.last_error(), subscribed_, messages_, totals_};
+    return {.first_sync_done = subscribed_,
+            .has_broker = true,
+            .connected = connection_.connected(),
+            .last_error = connection_.last_error(),
+            .totals = totals_};
   }
 
  private:
@@ -62,7 +66,6 @@ class DynamoFeed::Impl {
 
   void receive(std::string_view bytes) {
     const std::lock_guard lock(mutex_);
-    ++messages_;
     try {
       decoder_.read_message(bytes, [this](const RouterEvent& event) { take(event); });
     } catch (const DecodeError& error) {
@@ -151,7 +154,6 @@ class DynamoFeed::Impl {
   /// Whose events `events_` holds, during receive().
   Entry* current_ = nullptr;
   EventBatch events_;
-  std::uint64_t messages_ = 0;
   SyncTotals totals_;
 
   // These two call the rest, so they are destroyed first.

@@ -95,7 +95,7 @@ class NatsFeed::Impl {
   }
 
   void tick(Time now, std::optional<Time> broker_heard) {
-    Status status{.connected = nats_.connected(), .last_error = nats_.last_error()};
+    Status status{.has_broker = true, .connected = nats_.connected(), .last_error = nats_.last_error()};
     if (status.connected && now >= next_probe_) {
       next_probe_ = now + probe_interval;
       nats_.publish(inbox_subject_, {});
@@ -118,7 +118,7 @@ class NatsFeed::Impl {
   std::condition_variable arrived_;
   FairInbox inbox_{max_waiting_bytes_for_a_source, max_waiting_bytes};
   std::optional<Time> broker_heard_;
-  Status status_;  // only this class's thread writes it
+  Status status_{.has_broker = true};  // only this class's thread writes it
   bool stopping_ = false;
 
   std::mutex sync_mutex_;  // taken before mutex_

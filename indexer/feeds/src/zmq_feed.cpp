@@ -1,5 +1,6 @@
 #include "feeds/zmq_feed.hpp"
 
+#include <algorithm>
 #include <future>
 #include <utility>
 
@@ -84,7 +85,7 @@ class ZmqFeed::Impl {
     return entries[worker.key] = std::move(entry);
   }
 
-  bool remove(const SourceKey& key) {
+  void remove(const SourceKey& key) {
     auto found = entries.find(key);
     SourceKey first_rank = key;
     first_rank.dp_rank = 0;
@@ -92,9 +93,14 @@ class ZmqFeed::Impl {
       if (other->first.worker != key.worker) break;
       if (other->second.sources->has_source(key)) found = other;
     }
-    if (found == entries.end()) return false;
-    erase(found);
-    return true;
+    if (found != entries.end()) erase(found);
+  }
+
+  /// It reads only the catalog, so any thread may call it.
+  bool any_recovering() const {
+    return std::ranges::any_of(catalog_.sources(), [](const auto& source) {
+      return source->feed() == FeedKind::zmq && source->vitals().state == SyncState::recovering;
+    });
   }
 
   void discover(const ZmqWorker& worker) {
@@ -108,7 +114,7 @@ class ZmqFeed::Impl {
     }
   }
 
-  // The reader calls into the entries, so it goes first.
+  // The reader calls into the entries, so it is destroyed first.
   std::map<SourceKey, Entry> entries;
   EngineReader reader;
 
@@ -159,9 +165,11 @@ void ZmqFeed::add(const ZmqWorker& worker, bool await_checkpoint) {
   impl_->call([&] { impl_->add(worker, await_checkpoint); });
 }
 
-bool ZmqFeed::remove(const SourceKey& key) {
-  return impl_->call([&] { return impl_->remove(key); });
+void ZmqFeed::remove(const SourceKey& key) {
+  impl_->call([&] { impl_->remove(key); });
 }
+
+Feed::Status ZmqFeed::status() const { return {.first_sync_done = !impl_->any_recovering()}; }
 
 void ZmqFeed::listen(const std::string& endpoint, const EngineOptions& engine) {
   validate(SourceInfo{.block_size = engine.block_size});

@@ -8,6 +8,7 @@
 #include "api/json_shapes.hpp"
 #include "api/routes.hpp"
 #include "base/log.hpp"
+#include "feeds/nats_feed.hpp"
 #include "line_log.hpp"
 #include "monitor/monitor.hpp"
 #include "proxy/proxy.hpp"
@@ -106,12 +107,14 @@ class Service::Impl {
     return options;
   }
 
+  std::vector<Feed*> running_feeds() {
+    std::vector<Feed*> feeds{&zmq_, nats_.get(), dynamo_.get()};
+    std::erase(feeds, nullptr);
+    return feeds;
+  }
+
   bool first_sync_done() const {
-    const auto replaying = [](const Member* member) {
-      return member->source->feed() == FeedKind::zmq && member->source->vitals().state == SyncState::recovering;
-    };
-    return (!nats_ || nats_->status().first_sync_done) && (!dynamo_ || dynamo_->status().subscribed) &&
-           !peers_.starting() && std::ranges::none_of(fleet_.view()->members, replaying);
+    return !peers_.starting() && std::ranges::all_of(feeds_, [](Feed* feed) { return feed->status().first_sync_done; });
   }
 
   std::string_view unready() {
@@ -139,17 +142,16 @@ class Service::Impl {
 
   void report_brokers(Report& report) const {
     const std::string url = without_secrets(options_.nats.url);
-    if (nats_) {
-      NatsFeed::Status status = nats_->status();
-      const ReplicaLink::Status link = replicas_->status();
-      report.other_replicas = link.other_replicas;
-      status.totals.undecodable += link.undecodable;
-      if (status.totals.last_error.empty()) status.totals.last_error = link.last_error;
-      report.brokers.push_back({to_string(FeedKind::nats), url, status.connected, status.last_error, status.totals});
-    }
-    if (dynamo_) {
-      const DynamoFeed::Status status = dynamo_->status();
-      report.brokers.push_back({to_string(FeedKind::dynamo), url, status.connected, status.last_error, status.totals});
+    for (const Feed* feed : feeds_) {
+      Feed::Status status = feed->status();
+      if (!status.has_broker) continue;
+      if (feed == nats_.get()) {
+        const ReplicaLink::Status link = replicas_->status();
+        report.other_replicas = link.other_replicas;
+        status.totals.undecodable += link.undecodable;
+        if (status.totals.last_error.empty()) status.totals.last_error = link.last_error;
+      }
+      report.brokers.push_back({to_string(feed->kind()), url, status.connected, status.last_error, status.totals});
     }
   }
 
@@ -203,10 +205,11 @@ class Service::Impl {
       make_if<NatsFeed>(!options_.nats.url.empty(), catalog_, options_.nats, options_.sync);
   std::unique_ptr<DynamoFeed> dynamo_ =
       make_if<DynamoFeed>(!options_.dynamo.subject.empty(), catalog_, options_.nats, options_.dynamo);
+  const std::vector<Feed*> feeds_ = running_feeds();
   std::unique_ptr<ReplicaLink> replicas_ =
       make_if<ReplicaLink>(nats_ != nullptr, fleet_, selector_, options_.nats, fmt::format("{:016x}", identity_));
   Peers peers_{zmq_, options_.access.token, options_.proxy.engines.client};
-  Registry registry_{{catalog_, fleet_, zmq_, nats_.get(), dynamo_.get(), peers_}, options_.sync.models};
+  Registry registry_{{catalog_, fleet_, zmq_, feeds_, peers_}, options_.sync.models};
 
   Metrics metrics_;
   Monitor monitor_{fleet_, selector_, [this](Report& report) { complete(report); }};

@@ -1,35 +1,27 @@
-// Keeps a catalog in step with the kvatlas publishers on a NATS connection: it discovers them from their heartbeats,
-// fetches snapshots, and drops those that leave or stay silent. It runs on threads of its own and is thread-safe.
+// The feed for kvatlas's own publishers on NATS. It discovers them by their heartbeats, fetches their snapshots, and
+// drops those that say goodbye or stay silent. The decisions are made by Sync (indexer/sync.hpp).
 #pragma once
 
 #include <kvatlas/transport/nats_options.hpp>
 
-#include "indexer/sync_options.hpp"
+#include "feeds/feed.hpp"
 
 namespace kvatlas {
 
-class NatsFeed {
+class NatsFeed final : public Feed {
  public:
-  struct Status {
-    /// Whether the broker answers, and if not, why.
-    bool connected = false;
-    std::string last_error;
-    /// True from the time that every publisher has had time for a heartbeat and no snapshot was under way.
-    bool first_sync_done = false;
-    SyncTotals totals;
-  };
-
   /// Connects in the background. Throws std::invalid_argument for bad options.
   /// The catalog and the observer, which may be null, must outlive this object.
   NatsFeed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options = {},
            SyncObserver* observer = nullptr);
-  ~NatsFeed();
+  ~NatsFeed() override;
 
-  /// Closes the source before it returns. Nothing from the same run of its publisher brings it back, until readmit().
-  void remove(const SourceKey& key);
-  void readmit(const SourceKey& key);
-
-  Status status() const;
+  FeedKind kind() const override { return FeedKind::nats; }
+  /// A publisher that restarts has a new epoch, and comes back without readmit().
+  void remove(const SourceKey& key) override;
+  void readmit(const SourceKey& key) override;
+  /// The first sync is done once every publisher has had time for a heartbeat and no snapshot is under way.
+  Status status() const override;
 
  private:
   class Impl;

@@ -1,13 +1,12 @@
-// Keeps a catalog in step with engines' own ZMQ streams. It runs on a thread of its own and is thread-safe.
+// The feed for stock engines' ZMQ streams. One thread reads them all. Every method but kind(), readmit() and status()
+// waits for that thread.
 //
-// It reports through each source's FeedStatus: `connected`, the totals, `skipped`
-// (events/internal/events/engine/skips.hpp) and `last_error`, which says why nothing is connected or else what last
-// went wrong. SourceInfo::problem names a wrong block size, model or topic and a dead replay socket, each with its
-// remedy.
+// Trouble is reported for each source. FeedStatus::last_error says why nothing is connected, or else what last went
+// wrong. SourceInfo::problem names a wrong block size, model or topic, or a dead replay socket, with the remedy.
 #pragma once
 
 #include "events/engine/engine_options.hpp"
-#include "indexer/catalog.hpp"
+#include "feeds/feed.hpp"
 #include "transport/zmq/engine_address.hpp"
 
 namespace kvatlas {
@@ -23,19 +22,24 @@ struct ZmqWorker {
   friend bool operator==(const ZmqWorker&, const ZmqWorker&) = default;
 };
 
-class ZmqFeed {
+class ZmqFeed final : public Feed {
  public:
   /// The catalog must outlive this object.
   explicit ZmqFeed(Catalog& catalog);
-  ~ZmqFeed();
+  ~ZmqFeed() override;
+
+  FeedKind kind() const override { return FeedKind::zmq; }
+  /// `key` is the one that was added, or that of an open source.
+  void remove(const SourceKey& key) override;
+  /// Does nothing, because this feed keeps no record of removed workers.
+  void readmit(const SourceKey&) override {}
+  /// The first sync counts as done while no source is recovering.
+  Status status() const override;
 
   /// Opens the source before it returns, and connects in the background. Adding a key again keeps its blocks if only
   /// the URL differs, and otherwise starts afresh. With `await_checkpoint`, batches wait up to 5 seconds for restore().
   /// Throws std::invalid_argument for bad values, CatalogFull, or std::runtime_error if the endpoint cannot be bound.
   void add(const ZmqWorker& worker, bool await_checkpoint = false);
-
-  /// Closes the source before it returns. `key` is the one that was added, or that of an open source. False if neither.
-  bool remove(const SourceKey& key);
 
   /// Binds `endpoint`, and adds a worker for each topic "kv@WORKER@MODEL" that is heard there. Such a worker is removed
   /// a minute after its connection breaks. Throws as add() does.
@@ -44,10 +48,10 @@ class ZmqFeed {
   /// The workers as they were added or heard, in the order of their keys.
   std::vector<ZmqWorker> workers() const;
 
-  /// Bytes from which a sibling replica can start. Empty if the key was not added or there is nothing to start from.
+  /// The worker's checkpoint, for another replica. Empty if the key was not added or there is nothing to start from.
   std::string checkpoint(const SourceKey& key) const;
-  /// Starts an added worker from a sibling's checkpoint, and says whether that was of use. Pass empty bytes if no
-  /// sibling has one. Throws DecodeError if they are damaged or the sibling reads the engine with other options.
+  /// Starts an added worker from a peer's checkpoint, and returns whether it could be used. Pass empty bytes if no
+  /// peer has one. Throws DecodeError if they are damaged or the peer reads the engine with other options.
   bool restore(const SourceKey& key, std::string_view checkpoint);
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/route_table.hpp"
+#include "feeds/dynamo_feed.hpp"
 #include "routing/dispatcher.hpp"
 #include "service/monitor/report.hpp"
 #include "service/workers/health_checker.hpp"

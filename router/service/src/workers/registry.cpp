@@ -49,8 +49,7 @@ void Registry::add_locked(const WorkerSpec& spec, Origin origin) {
   if (spec.events.endpoint.empty()) {
     if (before != nullptr && !before->events.endpoint.empty()) parts_.zmq.remove(spec.key);
     open_without_events(spec);
-    if (parts_.nats != nullptr) parts_.nats->readmit(spec.key);
-    if (parts_.dynamo != nullptr) parts_.dynamo->readmit(spec.key);
+    for (Feed* feed : parts_.feeds) feed->readmit(spec.key);
   } else {
     const bool afresh = before == nullptr || before->events != spec.events || before->engine != spec.engine;
     const bool ask_peers = afresh && !parts_.peers.urls().empty();
@@ -80,10 +79,9 @@ void Registry::forget(const WorkerSpec& spec) {
   log::info("unregistered {}", describe(spec.key));
 }
 
-void Registry::close(CatalogSource& source) {
-  if (source.feed() == FeedKind::nats && parts_.nats != nullptr) parts_.nats->remove(source.key());
-  if (source.feed() == FeedKind::dynamo && parts_.dynamo != nullptr) parts_.dynamo->remove(source.key());
-  if (source.feed() == FeedKind::zmq) parts_.zmq.remove(source.key());
+Feed* Registry::feed_of(const CatalogSource& source) const {
+  const auto found = std::ranges::find(parts_.feeds, source.feed(), &Feed::kind);
+  return found == parts_.feeds.end() ? nullptr : *found;
 }
 
 bool Registry::remove(const WorkerFilter& filter) {
@@ -91,7 +89,7 @@ bool Registry::remove(const WorkerFilter& filter) {
   bool found = false;
   for (const auto& source : parts_.catalog.sources()) {
     if (!filter.matches(source->key())) continue;
-    close(*source);
+    if (Feed* feed = feed_of(*source)) feed->remove(source->key());
     found = true;
   }
   const auto forgotten = std::erase_if(entries_, [&](const auto& entry) {
@@ -155,9 +153,10 @@ void Registry::drop_superseded() {
     for (CatalogSource* source : sources) {
       if (newest_heard - source->status().last_heard.value_or(newest_heard) < lead) continue;
       log::info("dropping {}: it has gone quiet, and a newer worker has its address", describe(source->key()));
-      close(*source);
+      Feed& feed = *feed_of(*source);
+      feed.remove(source->key());
       // If it was only paused, its next heartbeat brings it back.
-      parts_.nats->readmit(source->key());
+      feed.readmit(source->key());
     }
   }
 }

@@ -5,8 +5,6 @@
 #pragma once
 
 #include "base/request_error.hpp"
-#include "feeds/dynamo_feed.hpp"
-#include "feeds/nats_feed.hpp"
 #include "feeds/zmq_feed.hpp"
 #include "routing/fleet.hpp"
 #include "service/workers/worker_spec.hpp"
@@ -25,13 +23,13 @@ class Registry {
  public:
   enum class Origin : std::uint8_t { api, flag, file, dns };
 
-  /// Each must outlive the registry. The pointers may be null.
+  /// Each must outlive the registry.
   struct Parts {
     Catalog& catalog;
     Fleet& fleet;
     ZmqFeed& zmq;
-    NatsFeed* nats;
-    DynamoFeed* dynamo;
+    /// Every feed that runs, including `zmq`.
+    std::vector<Feed*> feeds;
     Peers& peers;
   };
 
@@ -48,8 +46,8 @@ class Registry {
   /// Makes `specs` the registrations of this origin, leaving out other models. Returns why some could not be added.
   std::vector<std::string> replace_all(Origin origin, const std::vector<WorkerSpec>& specs);
 
-  /// Call it about once a second. It gives a registration its source back after a publisher of that key has left, and
-  /// drops dead workers whose address another has taken.
+  /// Call it about once a second. It reopens a registered worker's source if a publisher with the same key has left and
+  /// closed it. It also drops a publisher that has gone quiet once a newer one announces the same URL.
   void tidy();
 
  private:
@@ -63,7 +61,8 @@ class Registry {
   void add_locked(const WorkerSpec& spec, Origin origin);
   void open_without_events(const WorkerSpec& spec);
   void forget(const WorkerSpec& spec);
-  void close(CatalogSource& source);
+  /// Null for a source without events.
+  Feed* feed_of(const CatalogSource& source) const;
   void drop_superseded();
 
   Parts parts_;
