@@ -20,14 +20,14 @@ MutableBlock& MutableBlock::operator=(MutableBlock&& other) noexcept {
 
 MutableBlock::~MutableBlock() {
   if (!cache_) return;
-  const Lock lock(cache_->ledger.mutex);
-  cache_->ledger.pool(tier_).give_back(id_);
-  cache_->ledger.changed.notify_all();
+  const Lock lock(cache_->tiers.mutex);
+  cache_->tiers.pool(tier_).give_back(id_);
+  cache_->tiers.changed.notify_all();
 }
 
 Block::Block(std::shared_ptr<blockmgr::Cache> cache, Tier tier, blockmgr::NodeId node)
     : cache_(std::move(cache)), tier_(tier), node_(node) {
-  blockmgr::Pool& pool = cache_->ledger.pool(tier);
+  blockmgr::BlockPool& pool = cache_->tiers.pool(tier);
   pool.pin(node);
   id_ = pool[node].block;
   hash_ = pool[node].hash;
@@ -36,8 +36,8 @@ Block::Block(std::shared_ptr<blockmgr::Cache> cache, Tier tier, blockmgr::NodeId
 Block::Block(const Block& other)
     : cache_(other.cache_), tier_(other.tier_), node_(other.node_), id_(other.id_), hash_(other.hash_) {
   if (!cache_) return;
-  const Lock lock(cache_->ledger.mutex);
-  cache_->ledger.pool(tier_).pin(node_);
+  const Lock lock(cache_->tiers.mutex);
+  cache_->tiers.pool(tier_).pin(node_);
 }
 
 Block& Block::operator=(Block other) noexcept {
@@ -51,9 +51,9 @@ Block& Block::operator=(Block other) noexcept {
 
 Block::~Block() {
   if (!cache_) return;
-  const Lock lock(cache_->ledger.mutex);
-  cache_->ledger.pool(tier_).unpin(node_);
-  cache_->ledger.changed.notify_all();
+  const Lock lock(cache_->tiers.mutex);
+  cache_->tiers.pool(tier_).unpin(node_);
+  cache_->tiers.changed.notify_all();
 }
 
 }  // namespace kvatlas

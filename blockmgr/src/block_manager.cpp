@@ -8,11 +8,11 @@
 namespace kvatlas {
 namespace {
 
+using blockmgr::BlockPool;
 using blockmgr::Capacities;
 using blockmgr::Lock;
 using blockmgr::no_node;
 using blockmgr::NodeId;
-using blockmgr::Pool;
 
 Capacities checked_capacities(const BlockManagerOptions& options) {
   check_block_size(options.block_size);
@@ -54,31 +54,31 @@ BlockManager::BlockManager(const BlockManagerOptions& options) {
   cache_ = std::make_shared<blockmgr::Cache>(options, capacities, publisher_ ? publisher_.get() : options.events);
   if (!options.storage) return;
   const std::vector<SavedBlock> saved = options.storage->saved();
-  const Lock lock(cache_->ledger.mutex);
-  cache_->ledger.restore(saved);
+  const Lock lock(cache_->tiers.mutex);
+  cache_->tiers.restore(saved);
 }
 
 BlockManager::~BlockManager() {
-  Lock lock(cache_->ledger.mutex);
+  Lock lock(cache_->tiers.mutex);
   cache_->close(lock);
 }
 
 void BlockManager::reclaim(std::span<const BlockId> device_blocks) {
   cache_->check_device_blocks(device_blocks);
-  Lock lock(cache_->ledger.mutex);
+  Lock lock(cache_->tiers.mutex);
   cache_->offloader.reclaim(lock, device_blocks);
 }
 
 CacheHit BlockManager::lookup(std::span<const LocalHash> chain) const {
-  const Lock lock(cache_->ledger.mutex);
-  const Pool& device = cache_->ledger.pool(Tier::device);
+  const Lock lock(cache_->tiers.mutex);
+  const BlockPool& device = cache_->tiers.pool(Tier::device);
   CacheHit match;
   std::optional<SequenceHash> hash;
   for (const LocalHash local : chain) {
     hash = sequence_hash(hash, local);
     if (device.find_held(*hash) != no_node) {
       ++match.device_blocks;
-    } else if (const blockmgr::Source source = cache_->find_below(*hash); source.node != no_node) {
+    } else if (const blockmgr::LowerBlock source = cache_->find_below(*hash); source.node != no_node) {
       ++(source.tier == Tier::host ? match.host_blocks : match.disk_blocks);
     } else {
       break;
@@ -93,21 +93,21 @@ std::optional<std::vector<MutableBlock>> BlockManager::allocate(Tier tier, std::
   if (tier != Tier::device && tier != Tier::host) {
     throw std::invalid_argument("only device and host blocks can be allocated: the disk fills by offloading");
   }
-  blockmgr::Ledger& ledger = cache_->ledger;
-  const Pool& pool = ledger.pool(tier);
+  blockmgr::TierPools& tiers = cache_->tiers;
+  const BlockPool& pool = tiers.pool(tier);
   if (count > pool.capacity()) return std::nullopt;
   std::vector<BlockId> ids;
   std::uint64_t generation = 0;
   {
-    Lock lock(ledger.mutex);
+    Lock lock(tiers.mutex);
     const auto has_room = [&] { return pool.available() >= count; };
-    if (!has_room() && (timeout.count() <= 0 || !ledger.changed.wait_for(lock, timeout, has_room))) return std::nullopt;
+    if (!has_room() && (timeout.count() <= 0 || !tiers.changed.wait_for(lock, timeout, has_room))) return std::nullopt;
     if (tier == Tier::device) {
       cache_->take_device_blocks(lock, count, ids);
     } else {
-      ledger.take(tier, count, ids);
+      tiers.take(tier, count, ids);
     }
-    generation = ledger.generation();
+    generation = tiers.generation();
   }
   std::vector<MutableBlock> blocks;
   blocks.reserve(count);
@@ -123,16 +123,16 @@ Block BlockManager::register_block(MutableBlock block, const Block* parent, Loca
   const std::optional<SequenceHash> parent_hash = parent != nullptr ? std::optional(parent->hash_) : std::nullopt;
   const SequenceHash hash = sequence_hash(parent_hash, local);
   const NodeId parent_node = parent != nullptr ? parent->node_ : no_node;
-  Pool& pool = cache_->ledger.pool(block.tier_);
+  BlockPool& pool = cache_->tiers.pool(block.tier_);
 
-  const Lock lock(cache_->ledger.mutex);
+  const Lock lock(cache_->tiers.mutex);
   block.cache_.reset();
   pool.pin(parent_node);
   // What was begun before a reset may come from other weights.
-  const NodeId node = block.generation_ == cache_->ledger.generation() ? pool.extend(parent_node, hash, local, priority)
-                                                                       : pool.extend_detached(parent_node, hash, local);
-  cache_->ledger.fill(block.tier_, node, block.id_);
-  cache_->ledger.flush();
+  const NodeId node = block.generation_ == cache_->tiers.generation() ? pool.extend(parent_node, hash, local, priority)
+                                                                      : pool.extend_detached(parent_node, hash, local);
+  cache_->tiers.fill(block.tier_, node, block.id_);
+  cache_->tiers.flush();
   Block registered(cache_, block.tier_, node);
   pool.unpin(node);
   if (!pool[node].detached) {
@@ -141,7 +141,7 @@ Block BlockManager::register_block(MutableBlock block, const Block* parent, Loca
     cache_->offloader.offer({{parent_hash, {&local, 1}, {&hash, 1}}, on_device, priority}, trail);
     cache_->offloader.release(trail);
   }
-  cache_->ledger.changed.notify_all();
+  cache_->tiers.changed.notify_all();
   return registered;
 }
 
@@ -149,34 +149,34 @@ std::vector<Block> BlockManager::match(std::span<const LocalHash> chain, Tier ti
   const std::vector<SequenceHash> hashes = sequence_hashes(chain);
   std::vector<Block> blocks;
   blocks.reserve(hashes.size());
-  const Lock lock(cache_->ledger.mutex);
-  const Pool& pool = cache_->ledger.pool(tier);
+  const Lock lock(cache_->tiers.mutex);
+  const BlockPool& pool = cache_->tiers.pool(tier);
   NodeId node = no_node;
   for (const SequenceHash hash : hashes) {
     node = pool.find_child(node, hash);
     if (node == no_node || !pool[node].held()) break;
     blocks.push_back(Block(cache_, tier, node));
   }
-  cache_->ledger.requested_blocks += hashes.size();
-  cache_->ledger.counters(tier).hits += blocks.size();
+  cache_->tiers.requested_blocks += hashes.size();
+  cache_->tiers.counters(tier).hits += blocks.size();
   return blocks;
 }
 
 void BlockManager::reset() {
-  Lock lock(cache_->ledger.mutex);
+  Lock lock(cache_->tiers.mutex);
   cache_->reset(lock);
 }
 
 bool BlockManager::drain(std::chrono::milliseconds timeout) {
-  Lock lock(cache_->ledger.mutex);
+  Lock lock(cache_->tiers.mutex);
   return cache_->drain(lock, timeout);
 }
 
 std::uint32_t BlockManager::block_size() const { return cache_->block_size; }
 
 TierStats BlockManager::stats(Tier tier) const {
-  const Lock lock(cache_->ledger.mutex);
-  return cache_->ledger.stats(tier);
+  const Lock lock(cache_->tiers.mutex);
+  return cache_->tiers.stats(tier);
 }
 
 Publisher* BlockManager::publisher() const { return publisher_.get(); }

@@ -12,14 +12,14 @@ constexpr std::chrono::seconds closing_time{10};
 Cache::Cache(const BlockManagerOptions& options, const Capacities& capacities, EventSink* events)
     : block_size(options.block_size),
       device_id_limit(options.storage ? options.storage->capacity(Tier::device) : options.device_blocks),
-      ledger(capacities, events),
-      courier(ledger, options.storage),
-      offloader(ledger, courier, device_id_limit, options.disk_filter) {}
+      tiers(capacities, events),
+      courier(tiers, options.storage),
+      offloader(tiers, courier, device_id_limit, options.disk_filter) {}
 
-Source Cache::find_below(SequenceHash hash) {
+LowerBlock Cache::find_below(SequenceHash hash) {
   if (!courier.usable()) return {};
   for (const Tier tier : {Tier::host, Tier::disk}) {
-    const Pool& pool = ledger.pool(tier);
+    const BlockPool& pool = tiers.pool(tier);
     const NodeId node = pool.find_held(hash);
     if (node != no_node) return {tier, node, pool[node].block};
   }
@@ -27,12 +27,12 @@ Source Cache::find_below(SequenceHash hash) {
 }
 
 void Cache::take_device_blocks(Lock& lock, std::size_t count, std::vector<BlockId>& out) {
-  ledger.take(Tier::device, count, out);
+  tiers.take(Tier::device, count, out);
   offloader.reclaim(lock, std::span(out).last(count));
 }
 
-void Cache::onboard(std::span<const Source> sources, std::span<const NodeId> targets, std::span<const BlockId> blocks,
-                    const std::function<void(const Job&, std::size_t)>& done) {
+void Cache::onboard(std::span<const LowerBlock> sources, std::span<const NodeId> targets,
+                    std::span<const BlockId> blocks, const std::function<void(const Job&, std::size_t)>& done) {
   for (std::size_t next = 0; next < sources.size();) {
     Job job{.from = sources[next].tier, .to = Tier::device};
     if (done) job.done = [done, first = next](const Job& ended) { done(ended, first); };
@@ -55,18 +55,18 @@ void Cache::check_device_blocks(std::span<const BlockId> blocks) const {
 
 bool Cache::drain(Lock& lock, std::chrono::milliseconds timeout) {
   const auto idle = [&] { return offloader.idle() && courier.jobs_under_way() == 0; };
-  return idle() || ledger.changed.wait_for(lock, timeout, idle);
+  return idle() || tiers.changed.wait_for(lock, timeout, idle);
 }
 
 void Cache::reset(Lock& lock) {
   offloader.drop_queued();
-  ledger.clear();
-  ledger.changed.notify_all();
+  tiers.clear();
+  tiers.changed.notify_all();
   const std::shared_ptr<TierStorage> storage = courier.storage();
   if (!storage) return;
   // A write that ended after the disk was cleared would bring its block back at the next start.
   offloader.pause();
-  ledger.changed.wait(lock, [&] { return !offloader.writing_to_disk(); });
+  tiers.changed.wait(lock, [&] { return !offloader.writing_to_disk(); });
   lock.unlock();
   std::exception_ptr failure;
   try {
@@ -83,7 +83,7 @@ void Cache::close(Lock& lock) {
   drain(lock, closing_time);
   offloader.drop_queued();
   courier.close(lock);
-  ledger.stop_events();
+  tiers.stop_events();
 }
 
 }  // namespace kvatlas::blockmgr

@@ -6,13 +6,13 @@
 namespace kvatlas::blockmgr {
 
 /// A block in a lower tier. While the node is pinned, `block` is not reused, even if the node has lost it.
-struct Source {
+struct LowerBlock {
   Tier tier = Tier::host;
   NodeId node = no_node;
   BlockId block = no_block;
 };
 
-/// Every method needs the ledger's lock.
+/// Every method needs TierPools::mutex.
 class Cache {
  public:
   Cache(const BlockManagerOptions& options, const Capacities& capacities, EventSink* events);
@@ -20,19 +20,19 @@ class Cache {
   const std::uint32_t block_size;
   /// Device block ids are below this, whoever manages them.
   const std::uint32_t device_id_limit;
-  Ledger ledger;
+  TierPools tiers;
   Courier courier;
   Offloader offloader;
 
   /// The nearest lower tier that can supply a block. Pins nothing; the node is absent if there is none.
-  Source find_below(SequenceHash hash);
+  LowerBlock find_below(SequenceHash hash);
 
-  /// Ledger::take() for the device, returning once the blocks may be written. It may unlock meanwhile.
+  /// TierPools::take() for the device, returning once the blocks may be written. It may unlock meanwhile.
   void take_device_blocks(Lock& lock, std::size_t count, std::vector<BlockId>& out);
 
   /// Loads each source into its device block, taking over the pins. `targets` is empty for the engine's own blocks.
   /// `done` hears of each job, with the position of its first block.
-  void onboard(std::span<const Source> sources, std::span<const NodeId> targets, std::span<const BlockId> blocks,
+  void onboard(std::span<const LowerBlock> sources, std::span<const NodeId> targets, std::span<const BlockId> blocks,
                const std::function<void(const Job&, std::size_t)>& done = {});
 
   /// Throws std::invalid_argument for an id that the device does not have.

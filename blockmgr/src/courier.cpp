@@ -12,7 +12,7 @@ constexpr std::chrono::seconds warning_interval{10};
 
 Courier::~Courier() {
   if (!storage_) return;
-  Lock lock(ledger_.mutex);
+  Lock lock(tiers_.mutex);
   close(lock);
 }
 
@@ -27,15 +27,14 @@ void Courier::send(Job job) {
 void Courier::start(std::shared_ptr<Job> job) {
   CopyOrder order{.from = job->from, .to = job->to};
   order.blocks.reserve(job->copies.size());
-  Lock lock(ledger_.mutex);
+  Lock lock(tiers_.mutex);
   for (const Copy& copy : job->copies) {
-    const BlockKey key =
-        copy.source != no_node ? ledger_.key(job->from, copy.source) : ledger_.key(job->to, copy.target);
+    const BlockKey key = copy.source != no_node ? tiers_.key(job->from, copy.source) : tiers_.key(job->to, copy.target);
     order.blocks.push_back({copy.from, copy.to, key});
   }
   lock.unlock();
   storage_->copy(std::move(order), [this, job = std::move(job)](const CopyResult& result) {
-    const Lock finishing(ledger_.mutex);
+    const Lock finishing(tiers_.mutex);
     if (!result.failed.empty()) report(*job, result);
     finish(*job, result);
   });
@@ -55,33 +54,33 @@ void Courier::finish(Job& job, const CopyResult& result) {
     if (position < job.copies.size()) job.copies[position].arrived = false;
   }
   const bool onboarding = job.to == Tier::device;
-  TierStats& counters = ledger_.counters(onboarding ? job.from : job.to);
-  Pool& targets = ledger_.pool(job.to);
+  TierStats& counters = tiers_.counters(onboarding ? job.from : job.to);
+  BlockPool& targets = tiers_.pool(job.to);
   for (const Copy& copy : job.copies) {
     ++(!copy.arrived ? counters.failed : onboarding ? counters.onboarded : counters.offloaded);
     // A block that could not be loaded must miss from now on, or its request would try for ever.
-    if (onboarding && !copy.arrived) ledger_.lose(job.from, copy.source);
+    if (onboarding && !copy.arrived) tiers_.lose(job.from, copy.source);
     if (copy.target == no_node) continue;
     targets[copy.target].pending = false;
     if (copy.arrived) {
-      ledger_.fill(job.to, copy.target, copy.to);
+      tiers_.fill(job.to, copy.target, copy.to);
     } else {
       targets.give_back(copy.to);
     }
   }
-  ledger_.flush();
+  tiers_.flush();
   for (const Copy& copy : job.copies) {
-    ledger_.pool(job.from).unpin(copy.source);
+    tiers_.pool(job.from).unpin(copy.source);
     targets.unpin(copy.target);
   }
   --jobs_under_way_;
   if (job.done) job.done(job);
-  ledger_.changed.notify_all();
+  tiers_.changed.notify_all();
 }
 
 void Courier::close(Lock& lock) {
   closed_ = true;
-  ledger_.changed.wait(lock, [&] { return jobs_under_way_ == 0; });
+  tiers_.changed.wait(lock, [&] { return jobs_under_way_ == 0; });
   lock.unlock();
   thread_.close();
   lock.lock();

@@ -1,12 +1,12 @@
-// Carries out copies between tiers, and enters their outcome in the ledger.
+// Carries out copies between tiers, and enters their outcome in the tiers.
 //
-// Copies are decided under the ledger's lock, on the thread that causes them. A thread of the courier's own hands
+// Copies are decided under TierPools::mutex, on the thread that causes them. A thread of the courier's own hands
 // them to the storage, so that no engine thread waits for a driver or a socket. Without a storage they end at once.
 #pragma once
 
 #include "base/executor.hpp"
 #include "base/time.hpp"
-#include "ledger.hpp"
+#include "tier_pools.hpp"
 
 namespace kvatlas::blockmgr {
 
@@ -24,14 +24,14 @@ struct Job {
   Tier from = Tier::device;
   Tier to = Tier::device;
   std::vector<Copy> copies;
-  /// Called under the lock, once the ledger shows the outcome.
+  /// Called under the lock, once the tiers shows the outcome.
   std::function<void(const Job&)> done;
 };
 
-/// Every method needs the ledger's lock.
+/// Every method needs TierPools::mutex.
 class Courier {
  public:
-  Courier(Ledger& ledger, std::shared_ptr<TierStorage> storage) : ledger_(ledger), storage_(std::move(storage)) {}
+  Courier(TierPools& tiers, std::shared_ptr<TierStorage> storage) : tiers_(tiers), storage_(std::move(storage)) {}
   /// Closes it, if that has not been done. The caller does not hold the lock.
   ~Courier();
 
@@ -51,7 +51,7 @@ class Courier {
   void finish(Job& job, const CopyResult& result);
   void report(const Job& job, const CopyResult& result);
 
-  Ledger& ledger_;
+  TierPools& tiers_;
   std::shared_ptr<TierStorage> storage_;
   std::size_t jobs_under_way_ = 0;
   bool closed_ = false;

@@ -40,12 +40,12 @@ prometheus::ClientMetric sample(std::uint64_t value, std::vector<prometheus::Cli
 }  // namespace
 
 std::string BlockManager::metrics() const {
-  blockmgr::Lock lock(cache_->ledger.mutex);
-  const std::uint64_t requested = cache_->ledger.requested_blocks;
+  blockmgr::Lock lock(cache_->tiers.mutex);
+  const std::uint64_t requested = cache_->tiers.requested_blocks;
   const bool usable = cache_->courier.usable();
   std::vector<std::pair<Tier, TierStats>> tiers;
   for (const Tier tier : {Tier::device, Tier::host, Tier::disk}) {
-    if (cache_->ledger.pool(tier).capacity() > 0) tiers.emplace_back(tier, cache_->ledger.stats(tier));
+    if (cache_->tiers.pool(tier).capacity() > 0) tiers.emplace_back(tier, cache_->tiers.stats(tier));
   }
   lock.unlock();
 

@@ -7,11 +7,11 @@
 namespace kvatlas {
 
 using blockmgr::Lock;
-using blockmgr::Source;
+using blockmgr::LowerBlock;
 
 class OffloadSlot::Impl {
  public:
-  /// Shared with the jobs, which may outlive the slot. Guarded by the ledger's lock.
+  /// Shared with the jobs, which may outlive the slot. Guarded by TierPools::mutex.
   struct Load {
     std::size_t unfinished = 0;
     /// The position of the first block that failed, or else the number of blocks.
@@ -21,14 +21,15 @@ class OffloadSlot::Impl {
   Impl(std::shared_ptr<blockmgr::Cache> shared, Priority request_priority)
       : cache(std::move(shared)), priority(request_priority) {
     const Lock held = lock();
-    generation = cache->ledger.generation();
+    generation = cache->tiers.generation();
   }
   ~Impl() { release(); }
 
-  Lock lock() const { return Lock(cache->ledger.mutex); }
+  Lock lock() const { return Lock(cache->tiers.mutex); }
 
   void unpin_matched(std::size_t first = 0) {
-    for (const Source& source : std::span(matched).subspan(first)) cache->ledger.pool(source.tier).unpin(source.node);
+    for (const LowerBlock& source : std::span(matched).subspan(first))
+      cache->tiers.pool(source.tier).unpin(source.node);
     matched.resize(first);
   }
 
@@ -36,14 +37,14 @@ class OffloadSlot::Impl {
     const Lock held = lock();
     unpin_matched();
     cache->offloader.release(trail);
-    cache->ledger.changed.notify_all();
+    cache->tiers.changed.notify_all();
   }
 
   std::shared_ptr<blockmgr::Cache> cache;
   Priority priority;
   std::uint64_t generation = 0;
   blockmgr::Chain chain;
-  std::vector<Source> matched;
+  std::vector<LowerBlock> matched;
   std::shared_ptr<Load> load = std::make_shared<Load>();
   blockmgr::Trail trail = blockmgr::no_trail;
   /// Blocks whose use by this request has been counted.
@@ -72,12 +73,12 @@ CacheHit OffloadSlot::match(std::size_t first, std::size_t end) {
   end = std::min(end, hashes().size());
   const Lock lock = impl_->lock();
   impl_->unpin_matched();
-  if (!std::exchange(impl_->looked_up, true)) cache.ledger.requested_blocks += end - std::min(end, first);
+  if (!std::exchange(impl_->looked_up, true)) cache.tiers.requested_blocks += end - std::min(end, first);
   CacheHit hit;
   for (std::size_t i = first; i < end; ++i) {
-    const Source source = cache.find_below(impl_->chain.hashes[i]);
+    const LowerBlock source = cache.find_below(impl_->chain.hashes[i]);
     if (source.node == blockmgr::no_node) break;
-    cache.ledger.pool(source.tier).pin(source.node);
+    cache.tiers.pool(source.tier).pin(source.node);
     impl_->matched.push_back(source);
     ++(source.tier == Tier::host ? hit.host_blocks : hit.disk_blocks);
     hit.tokens += cache.block_size;
@@ -97,11 +98,11 @@ void OffloadSlot::load(std::span<const BlockId> device_blocks) {
   cache.offloader.reclaim(lock, device_blocks);
   impl_->unpin_matched(device_blocks.size());
   *impl_->load = {.unfinished = device_blocks.size(), .good = device_blocks.size()};
-  const auto done = [load = impl_->load, &ledger = cache.ledger](const blockmgr::Job& job, std::size_t first) {
+  const auto done = [load = impl_->load, &tiers = cache.tiers](const blockmgr::Job& job, std::size_t first) {
     const auto failed = std::ranges::find(job.copies, false, &blockmgr::Copy::arrived);
     const auto arrived = static_cast<std::size_t>(failed - job.copies.begin());
     if (failed != job.copies.end()) load->good = std::min(load->good, first + arrived);
-    ledger.counters(job.from).hits += arrived;
+    tiers.counters(job.from).hits += arrived;
     load->unfinished -= job.copies.size();
   };
   cache.onboard(std::exchange(impl_->matched, {}), {}, device_blocks, done);
@@ -114,7 +115,7 @@ bool OffloadSlot::loading() const {
 
 std::size_t OffloadSlot::wait() {
   Lock lock = impl_->lock();
-  impl_->cache->ledger.changed.wait(lock, [&] { return impl_->load->unfinished == 0; });
+  impl_->cache->tiers.changed.wait(lock, [&] { return impl_->load->unfinished == 0; });
   return impl_->load->good;
 }
 
@@ -127,7 +128,7 @@ void OffloadSlot::store(std::size_t first, std::span<const BlockId> device_block
   }
   const std::size_t end = first + device_blocks.size();
   const Lock lock = impl_->lock();
-  if (impl_->generation != cache.ledger.generation()) return;
+  if (impl_->generation != cache.tiers.generation()) return;
   const std::size_t counted = impl_->offered - std::min(impl_->offered, first);
   cache.offloader.offer({impl_->chain.run(first, end), device_blocks, impl_->priority, counted}, impl_->trail);
   impl_->offered = std::max(impl_->offered, end);

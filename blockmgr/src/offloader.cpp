@@ -8,10 +8,10 @@ constexpr std::size_t max_filter_blocks = std::size_t{1} << 24;
 
 }  // namespace
 
-Offloader::Offloader(Ledger& ledger, Courier& courier, std::uint32_t device_blocks, bool disk_filter)
-    : ledger_(ledger), courier_(courier) {
-  const std::size_t host = ledger.pool(Tier::host).capacity();
-  const std::size_t disk = ledger.pool(Tier::disk).capacity();
+Offloader::Offloader(TierPools& tiers, Courier& courier, std::uint32_t device_blocks, bool disk_filter)
+    : tiers_(tiers), courier_(courier) {
+  const std::size_t host = tiers.pool(Tier::host).capacity();
+  const std::size_t disk = tiers.pool(Tier::disk).capacity();
   if (host + disk > 0) device_uses_.resize(device_blocks);
   if (disk > 0 && disk_filter) {
     filter_.emplace(std::clamp(4 * (device_blocks + host + disk), min_filter_blocks, max_filter_blocks));
@@ -21,10 +21,10 @@ Offloader::Offloader(Ledger& ledger, Courier& courier, std::uint32_t device_bloc
 void Offloader::offer(const Offer& offer, Trail& trail) {
   if (device_uses_.empty() || offer.run.hashes.empty() || !courier_.usable()) return;
   auto& [host, disk] = lanes_;
-  if (!offer.device_blocks.empty() && ledger_.pool(Tier::host).capacity() > 0) {
+  if (!offer.device_blocks.empty() && tiers_.pool(Tier::host).capacity() > 0) {
     enqueue(host, offer, offer.run.hashes.size(), trail[index_of(Tier::host)]);
   }
-  if (ledger_.pool(Tier::disk).capacity() > 0) {
+  if (tiers_.pool(Tier::disk).capacity() > 0) {
     enqueue(disk, offer, admitted_to_disk(offer), trail[index_of(Tier::disk)]);
   }
   pump();
@@ -41,9 +41,9 @@ std::size_t Offloader::admitted_to_disk(const Offer& offer) {
 }
 
 void Offloader::enqueue(Lane& lane, const Offer& offer, std::size_t wanted, NodeId& trail) {
-  Pool& pool = ledger_.pool(lane.tier);
+  BlockPool& pool = tiers_.pool(lane.tier);
   const Run& run = offer.run;
-  std::uint64_t& dropped = ledger_.counters(lane.tier).offloads_dropped;
+  std::uint64_t& dropped = tiers_.counters(lane.tier).offloads_dropped;
   NodeId node = run.parent ? pool.find(*run.parent) : no_node;
   if (run.parent && node == no_node) {
     dropped += wanted;
@@ -72,7 +72,7 @@ void Offloader::enqueue(Lane& lane, const Offer& offer, std::size_t wanted, Node
 }
 
 void Offloader::release(Trail& trail) {
-  for (const Lane& lane : lanes_) ledger_.pool(lane.tier).unpin(std::exchange(trail[index_of(lane.tier)], no_node));
+  for (const Lane& lane : lanes_) tiers_.pool(lane.tier).unpin(std::exchange(trail[index_of(lane.tier)], no_node));
 }
 
 void Offloader::pump() {
@@ -87,8 +87,8 @@ void Offloader::pump() {
 }
 
 bool Offloader::start_job(Lane& lane) {
-  Pool& targets = ledger_.pool(lane.tier);
-  Pool& host = ledger_.pool(Tier::host);
+  BlockPool& targets = tiers_.pool(lane.tier);
+  BlockPool& host = tiers_.pool(Tier::host);
   Job job{.to = lane.tier};
   bool waits_for_host = false;
   while (lane.queued > 0 && job.copies.size() < max_job_blocks) {
@@ -120,7 +120,7 @@ bool Offloader::start_job(Lane& lane) {
   if (job.copies.empty()) return !waits_for_host;
 
   std::vector<BlockId> room;
-  ledger_.take(lane.tier, job.copies.size(), room);
+  tiers_.take(lane.tier, job.copies.size(), room);
   for (std::size_t i = 0; i < room.size(); ++i) job.copies[i].to = room[i];
   job.done = [this, &lane](const Job& done) {
     for (const Copy& copy : done.copies) {
@@ -146,11 +146,11 @@ Offloader::Queued Offloader::pop(Lane& lane) {
 void Offloader::drop_next(Lane& lane) {
   const Queued next = pop(lane);
   if (lane.tier == Tier::host) --use_of(next.device_block).readers;
-  Pool& pool = ledger_.pool(lane.tier);
+  BlockPool& pool = tiers_.pool(lane.tier);
   pool[next.target].pending = false;
   pool.unpin(next.target);
-  ++ledger_.counters(lane.tier).offloads_dropped;
-  ledger_.changed.notify_all();
+  ++tiers_.counters(lane.tier).offloads_dropped;
+  tiers_.changed.notify_all();
 }
 
 void Offloader::drop_queued() {
@@ -167,7 +167,7 @@ void Offloader::resume() {
 void Offloader::reclaim(Lock& lock, std::span<const BlockId> device_blocks) {
   if (device_uses_.empty()) return;
   for (const BlockId block : device_blocks) ++use_of(block).version;
-  for (const BlockId block : device_blocks) ledger_.changed.wait(lock, [&] { return use_of(block).readers == 0; });
+  for (const BlockId block : device_blocks) tiers_.changed.wait(lock, [&] { return use_of(block).readers == 0; });
 }
 
 }  // namespace kvatlas::blockmgr

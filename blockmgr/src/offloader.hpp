@@ -32,10 +32,10 @@ struct Offer {
   std::size_t counted = 0;
 };
 
-/// Every method needs the ledger's lock.
+/// Every method needs TierPools::mutex.
 class Offloader {
  public:
-  Offloader(Ledger& ledger, Courier& courier, std::uint32_t device_blocks, bool disk_filter);
+  Offloader(TierPools& tiers, Courier& courier, std::uint32_t device_blocks, bool disk_filter);
 
   /// Queues the blocks that the lower tiers lack, and moves the trail to the last.
   void offer(const Offer& offer, Trail& trail);
@@ -78,7 +78,7 @@ class Offloader {
   void drop_next(Lane& lane);
   DeviceUse& use_of(BlockId block) { return device_uses_[static_cast<std::size_t>(block)]; }
 
-  Ledger& ledger_;
+  TierPools& tiers_;
   Courier& courier_;
   std::array<Lane, 2> lanes_{Lane{Tier::host}, Lane{Tier::disk}};
   std::vector<DeviceUse> device_uses_;

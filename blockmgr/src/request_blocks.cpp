@@ -4,15 +4,15 @@ namespace kvatlas::blockmgr {
 
 CacheHit RequestBlocks::match(const Chain& chain, std::size_t limit) {
   if (!ids_.empty() || !loading_.empty()) return match_;
-  Ledger& ledger = cache_->ledger;
-  Pool& device = ledger.pool(Tier::device);
-  std::vector<Source> sources;
+  TierPools& tiers = cache_->tiers;
+  BlockPool& device = tiers.pool(Tier::device);
+  std::vector<LowerBlock> sources;
   std::vector<NodeId> targets;
   ids_.reserve(limit + 1);
 
-  Lock lock(ledger.mutex);
-  generation_ = ledger.generation();
-  ledger.requested_blocks += limit;
+  Lock lock(tiers.mutex);
+  generation_ = tiers.generation();
+  tiers.requested_blocks += limit;
   for (std::size_t i = 0; i < limit; ++i) {
     device.prefetch_ahead(chain.hashes, i);
     const NodeId node = device.find_child(tail_, chain.hashes[i]);
@@ -23,7 +23,7 @@ CacheHit RequestBlocks::match(const Chain& chain, std::size_t limit) {
       continue;
     }
     const bool on_its_way = node != no_node && device[node].pending;
-    const Source source = held ? Source{Tier::device} : cache_->find_below(chain.hashes[i]);
+    const LowerBlock source = held ? LowerBlock{Tier::device} : cache_->find_below(chain.hashes[i]);
     if (!held && source.node == no_node) break;
     if (!on_its_way && device.available() <= sources.size()) break;
     tail_ = device.extend(tail_, chain.hashes[i], chain.locals[i], priority_);
@@ -31,7 +31,7 @@ CacheHit RequestBlocks::match(const Chain& chain, std::size_t limit) {
     if (held || on_its_way) continue;
     device[tail_].pending = true;
     device.pin(tail_);
-    ledger.pool(source.tier).pin(source.node);
+    tiers.pool(source.tier).pin(source.node);
     sources.push_back(source);
     targets.push_back(tail_);
   }
@@ -54,7 +54,7 @@ CacheHit RequestBlocks::hit(std::size_t awaited) const {
 }
 
 bool RequestBlocks::any_on_its_way() const {
-  const Pool& device = cache_->ledger.pool(Tier::device);
+  const BlockPool& device = cache_->tiers.pool(Tier::device);
   // The last block is the likeliest to be late.
   return std::any_of(loading_.rbegin(), loading_.rend(),
                      [&](const Awaited& block) { return device[block.node].pending && !device[block.node].held(); });
@@ -62,21 +62,21 @@ bool RequestBlocks::any_on_its_way() const {
 
 bool RequestBlocks::loading() const {
   if (loading_.empty()) return false;
-  const Lock lock(cache_->ledger.mutex);
+  const Lock lock(cache_->tiers.mutex);
   return any_on_its_way();
 }
 
 CacheHit RequestBlocks::wait(const Chain& chain) {
   if (loading_.empty()) return match_;
-  Lock lock(cache_->ledger.mutex);
-  cache_->ledger.changed.wait(lock, [&] { return !any_on_its_way(); });
+  Lock lock(cache_->tiers.mutex);
+  cache_->tiers.changed.wait(lock, [&] { return !any_on_its_way(); });
   settle(chain);
   return match_;
 }
 
 void RequestBlocks::settle(const Chain& chain) {
-  Ledger& ledger = cache_->ledger;
-  Pool& device = ledger.pool(Tier::device);
+  TierPools& tiers = cache_->tiers;
+  BlockPool& device = tiers.pool(Tier::device);
   std::size_t arrived = 0;
   for (; arrived < loading_.size() && device[loading_[arrived].node].held(); ++arrived) {
     ids_.push_back(device[loading_[arrived].node].block);
@@ -85,15 +85,15 @@ void RequestBlocks::settle(const Chain& chain) {
     const NodeId last_good = device[loading_[arrived].node].parent;
     device.pin(last_good);
     device.unpin(std::exchange(tail_, last_good));
-    ledger.changed.notify_all();
+    tiers.changed.notify_all();
   }
   match_ = hit(arrived);
   registered_ = ids_.size();
   loading_.clear();
-  ledger.counters(Tier::device).hits += match_.device_blocks;
-  ledger.counters(Tier::host).hits += match_.host_blocks;
-  ledger.counters(Tier::disk).hits += match_.disk_blocks;
-  if (generation_ == ledger.generation()) offer(chain, 0);
+  tiers.counters(Tier::device).hits += match_.device_blocks;
+  tiers.counters(Tier::host).hits += match_.host_blocks;
+  tiers.counters(Tier::disk).hits += match_.disk_blocks;
+  if (generation_ == tiers.generation()) offer(chain, 0);
 }
 
 void RequestBlocks::offer(const Chain& chain, std::size_t first) {
@@ -105,42 +105,42 @@ void RequestBlocks::offer(const Chain& chain, std::size_t first) {
 
 bool RequestBlocks::allocate(std::size_t blocks) {
   if (blocks <= ids_.size()) return true;
-  Lock lock(cache_->ledger.mutex);
-  if (blocks - ids_.size() > cache_->ledger.pool(Tier::device).available()) return false;
-  if (ids_.empty()) generation_ = cache_->ledger.generation();
+  Lock lock(cache_->tiers.mutex);
+  if (blocks - ids_.size() > cache_->tiers.pool(Tier::device).available()) return false;
+  if (ids_.empty()) generation_ = cache_->tiers.generation();
   cache_->take_device_blocks(lock, blocks - ids_.size(), ids_);
   return true;
 }
 
 void RequestBlocks::commit(const Chain& chain, std::size_t blocks) {
   if (blocks <= registered_) return;
-  Ledger& ledger = cache_->ledger;
-  Pool& device = ledger.pool(Tier::device);
-  const Lock lock(ledger.mutex);
+  TierPools& tiers = cache_->tiers;
+  BlockPool& device = tiers.pool(Tier::device);
+  const Lock lock(tiers.mutex);
   // What was begun before a reset may come from other weights.
-  if (generation_ != ledger.generation()) return;
+  if (generation_ != tiers.generation()) return;
   const std::size_t first = registered_;
   const std::size_t was_free = device.free();
   for (; registered_ < blocks; ++registered_) {
     device.prefetch_ahead(chain.hashes, registered_);
     tail_ = device.extend(tail_, chain.hashes[registered_], chain.locals[registered_], priority_);
-    ledger.fill(Tier::device, tail_, ids_[registered_]);
+    tiers.fill(Tier::device, tail_, ids_[registered_]);
     ids_[registered_] = device[tail_].block;
   }
-  ledger.flush();
-  if (device.free() > was_free) ledger.changed.notify_all();
+  tiers.flush();
+  if (device.free() > was_free) tiers.changed.notify_all();
   offer(chain, first);
 }
 
 void RequestBlocks::release() {
   if (ids_.empty() && loading_.empty()) return;
-  Ledger& ledger = cache_->ledger;
-  Pool& device = ledger.pool(Tier::device);
-  const Lock lock(ledger.mutex);
+  TierPools& tiers = cache_->tiers;
+  BlockPool& device = tiers.pool(Tier::device);
+  const Lock lock(tiers.mutex);
   for (std::size_t i = ids_.size(); i-- > registered_;) device.give_back(ids_[i]);
   device.unpin(std::exchange(tail_, no_node));
   cache_->offloader.release(trail_);
-  ledger.changed.notify_all();
+  tiers.changed.notify_all();
   ids_.clear();
   loading_.clear();
   registered_ = 0;

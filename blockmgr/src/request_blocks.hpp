@@ -5,7 +5,7 @@
 
 namespace kvatlas::blockmgr {
 
-/// Each method takes the ledger's lock if it needs it.
+/// Each method takes TierPools::mutex if it needs it.
 class RequestBlocks {
  public:
   RequestBlocks(std::shared_ptr<Cache> cache, Priority priority) : cache_(std::move(cache)), priority_(priority) {}
@@ -46,7 +46,7 @@ class RequestBlocks {
   Trail trail_ = no_trail;
   std::vector<Awaited> loading_;
   CacheHit match_;
-  /// The ledger's generation when the first block was taken.
+  /// The tiers's generation when the first block was taken.
   std::uint64_t generation_ = 0;
   /// Blocks that were offered before, so that coming back from a preemption is not a second use.
   std::size_t offered_ = 0;

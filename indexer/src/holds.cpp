@@ -45,10 +45,10 @@ void Holds::remove(Hold hold) {
   }
 }
 
-void Holds::remove_all(Seat seat) {
-  const std::size_t first = position(holder_of(seat, Tier::device), 0);
+void Holds::remove_all(SourceSlot slot) {
+  const std::size_t first = position(holder_of(slot, Tier::device), 0);
   std::size_t last = first;
-  while (last < holds_.size() && seat_of(holds_[last].holder) == seat) ++last;
+  while (last < holds_.size() && slot_of(holds_[last].holder) == slot) ++last;
   erase(first, last);
 }
 

@@ -9,15 +9,15 @@
 namespace kvatlas {
 
 /// A source's small number inside one tree. It is used again after the source has left.
-enum class Seat : std::uint32_t {};
+enum class SourceSlot : std::uint32_t {};
 
-/// One tier of one source. They order by seat, then tier.
+/// One tier of one source. They order by slot, then tier.
 enum class Holder : std::uint32_t {};
 
-constexpr Holder holder_of(Seat seat, Tier tier) {
-  return Holder{static_cast<std::uint32_t>(seat) << 2 | static_cast<std::uint32_t>(tier)};
+constexpr Holder holder_of(SourceSlot slot, Tier tier) {
+  return Holder{static_cast<std::uint32_t>(slot) << 2 | static_cast<std::uint32_t>(tier)};
 }
-constexpr Seat seat_of(Holder holder) { return Seat{static_cast<std::uint32_t>(holder) >> 2}; }
+constexpr SourceSlot slot_of(Holder holder) { return SourceSlot{static_cast<std::uint32_t>(holder) >> 2}; }
 constexpr Tier tier_of(Holder holder) { return static_cast<Tier>(static_cast<std::uint32_t>(holder) & 3); }
 
 /// The blocks at offsets [begin, end).
@@ -33,7 +33,7 @@ class Holds {
   void add(Hold hold);
   /// The holder must hold the whole stretch.
   void remove(Hold hold);
-  void remove_all(Seat seat);
+  void remove_all(SourceSlot slot);
 
   bool overlaps(Hold hold) const;
   std::span<const Hold> all() const { return {holds_.data(), holds_.size()}; }

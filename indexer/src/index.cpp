@@ -6,64 +6,61 @@
 #include <stdexcept>
 
 #include "events/block_hashing.hpp"
-#include "ledger.hpp"
+#include "source_blocks.hpp"
 
 namespace kvatlas {
 
 struct Index::Shared {
   class Writer;
-  class Member;
+  class IndexedSource;
 
   RunTree tree;
   std::mutex writer_mutex;
-  std::list<Ledger> ledgers;
+  std::list<SourceBlocks> sources;
 };
 
-/// Owns one ledger, and takes the writers' turn for each use of it.
+/// Owns one SourceBlocks, and holds the writer mutex during each use of it.
 class Index::Shared::Writer final : public EventSink {
  public:
   Writer(Shared& shared, const SourceOptions& options) : shared_(shared) {
     const std::lock_guard guard(shared_.writer_mutex);
-    ledger = shared_.ledgers.emplace(shared_.ledgers.end(), shared_.tree, options);
+    source = shared_.sources.emplace(shared_.sources.end(), shared_.tree, options);
   }
   ~Writer() override {
     const std::lock_guard guard(shared_.writer_mutex);
-    shared_.ledgers.erase(ledger);
+    shared_.sources.erase(source);
   }
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
 
   void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override {
     const std::lock_guard guard(shared_.writer_mutex);
-    ledger->stored(tier, parent, blocks);
+    source->stored(tier, parent, blocks);
   }
   void stored_by_name(Tier tier, std::span<const BlockName> names) override {
     const std::lock_guard guard(shared_.writer_mutex);
-    ledger->stored_by_name(tier, names);
+    source->stored_by_name(tier, names);
   }
   void removed(Tier tier, std::span<const BlockName> names) override {
     const std::lock_guard guard(shared_.writer_mutex);
-    ledger->removed(tier, names);
+    source->removed(tier, names);
   }
   void cleared() override {
     const std::lock_guard guard(shared_.writer_mutex);
-    ledger->cleared();
+    source->cleared();
   }
 
-  std::list<Ledger>::iterator ledger;
+  std::list<SourceBlocks>::iterator source;
 
  private:
   Shared& shared_;
 };
 
-class Index::Shared::Member final : public Source {
+class Index::Shared::IndexedSource final : public Source {
  public:
-  Member(std::shared_ptr<Shared> shared, SourceId id, const SourceOptions& options)
-      : shared_(std::move(shared)),
-        options_(options),
-        occupant_{.id = id, .visible = true},
-        writer_(*shared_, options) {
-    set_group_blocks(occupant_.group_blocks);
+  IndexedSource(std::shared_ptr<Shared> shared, SourceId id, const SourceOptions& options)
+      : shared_(std::move(shared)), options_(options), entry_{.id = id, .visible = true}, writer_(*shared_, options) {
+    set_group_blocks(entry_.group_blocks);
   }
 
   void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override {
@@ -78,17 +75,17 @@ class Index::Shared::Member final : public Source {
     play(other);
     const std::lock_guard guard(shared_->writer_mutex);
     // The running totals go on as they were: building a snapshot is not the cache's own traffic.
-    add_totals(earlier_, *writer_.ledger, 1);
-    add_totals(earlier_, *other.ledger, -std::uint64_t{1});
-    shared_->tree.move_occupant(writer_.ledger->seat(), other.ledger->seat(), occupant_);
-    std::swap(writer_.ledger, other.ledger);
+    add_totals(earlier_, *writer_.source, 1);
+    add_totals(earlier_, *other.source, -std::uint64_t{1});
+    shared_->tree.move_source(writer_.source->slot(), other.source->slot(), entry_);
+    std::swap(writer_.source, other.source);
   }
 
   void dump(EventSink& sink) const override {
     EventBatch events;
     {
       const std::lock_guard guard(shared_->writer_mutex);
-      writer_.ledger->dump(events);
+      writer_.source->dump(events);
     }
     events.play(sink);
   }
@@ -96,37 +93,37 @@ class Index::Shared::Member final : public Source {
   void set_group_blocks(const std::array<std::uint32_t, tier_count>& group_blocks) override {
     if (std::ranges::count(group_blocks, 0U) > 0) throw std::invalid_argument("a group of blocks cannot be empty");
     const std::lock_guard guard(shared_->writer_mutex);
-    occupant_.group_blocks = group_blocks;
-    shared_->tree.move_occupant(writer_.ledger->seat(), writer_.ledger->seat(), occupant_);
+    entry_.group_blocks = group_blocks;
+    shared_->tree.move_source(writer_.source->slot(), writer_.source->slot(), entry_);
   }
 
   SourceCounts counts() const override {
     const std::lock_guard guard(shared_->writer_mutex);
-    const Ledger& ledger = *writer_.ledger;
+    const SourceBlocks& source = *writer_.source;
     SourceCounts counts = earlier_;
-    counts.blocks = ledger.held_blocks();
-    counts.orphan_blocks = ledger.orphans().size();
-    counts.digest = ledger.digest();
-    add_totals(counts, ledger, 1);
+    counts.blocks = source.held_blocks();
+    counts.orphan_blocks = source.orphans().size();
+    counts.digest = source.digest();
+    add_totals(counts, source, 1);
     return counts;
   }
 
  private:
-  static void add_totals(SourceCounts& counts, const Ledger& ledger, std::uint64_t times) {
-    const Resolver::Totals& totals = ledger.totals();
+  static void add_totals(SourceCounts& counts, const SourceBlocks& source, std::uint64_t times) {
+    const Resolver::Totals& totals = source.totals();
     counts.stored_blocks += times * totals.stored_blocks;
     counts.removed_blocks += times * totals.removed_blocks;
     counts.clears += times * totals.clears;
     counts.orphaned_blocks += times * totals.orphaned_blocks;
     counts.unknown_names += times * totals.unknown_names;
     counts.refused_stores += times * totals.refused_stores;
-    counts.dropped_orphan_blocks += times * ledger.orphans().dropped();
-    counts.trimmed_blocks += times * ledger.forgotten_blocks();
+    counts.dropped_orphan_blocks += times * source.orphans().dropped();
+    counts.trimmed_blocks += times * source.forgotten_blocks();
   }
 
   std::shared_ptr<Shared> shared_;
   SourceOptions options_;
-  RunTree::Occupant occupant_;
+  RunTree::SourceEntry entry_;
   SourceCounts earlier_;
   Writer writer_;
 };
@@ -134,7 +131,7 @@ class Index::Shared::Member final : public Source {
 Index::Index() : shared_(std::make_shared<Shared>()) {}
 
 std::unique_ptr<Index::Source> Index::add_source(SourceId id, const SourceOptions& options) {
-  return std::make_unique<Shared::Member>(shared_, id, options);
+  return std::make_unique<Shared::IndexedSource>(shared_, id, options);
 }
 
 void Index::match(std::span<const LocalHash> hashes, std::vector<Match>& matches) const {
@@ -160,7 +157,7 @@ void Index::match(std::span<const Token> tokens, std::uint32_t block_size, HashS
 std::size_t Index::memory_bytes() const {
   const std::lock_guard guard(shared_->writer_mutex);
   std::size_t bytes = shared_->tree.memory_bytes();
-  for (const Ledger& ledger : shared_->ledgers) bytes += ledger.memory_bytes();
+  for (const SourceBlocks& source : shared_->sources) bytes += source.memory_bytes();
   return bytes;
 }
 
@@ -168,15 +165,15 @@ void Index::forget_coldest(double share) {
   if (!(share > 0)) return;
   share = std::min(share, 1.0);
   const std::lock_guard guard(shared_->writer_mutex);
-  std::vector<Ledger::Warmth> warmths;
-  for (const Ledger& ledger : shared_->ledgers) ledger.list_warmth(warmths);
-  Ledger::Warmth limit = 0;
+  std::vector<SourceBlocks::Warmth> warmths;
+  for (const SourceBlocks& source : shared_->sources) source.list_warmth(warmths);
+  SourceBlocks::Warmth limit = 0;
   if (!warmths.empty()) {
     const auto last = warmths.begin() + static_cast<std::ptrdiff_t>(share * static_cast<double>(warmths.size() - 1));
     std::nth_element(warmths.begin(), last, warmths.end());
     limit = *last;
   }
-  for (Ledger& ledger : shared_->ledgers) ledger.forget_cold(limit, share);
+  for (SourceBlocks& source : shared_->sources) source.forget_cold(limit, share);
 }
 
 }  // namespace kvatlas

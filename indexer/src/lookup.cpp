@@ -32,10 +32,10 @@ std::uint32_t common_prefix(const LocalHash* run, const LocalHash* prompt, std::
 /// whose score does too. The walk never goes back up, because engines do not.
 class Tally {
  public:
-  Tally(std::span<const RunTree::Occupant> occupants, std::vector<Match>& matches)
-      : occupants_(occupants), matches_(matches), scratch_(own_scratch()) {
+  Tally(std::span<const RunTree::SourceEntry> sources, std::vector<Match>& matches)
+      : sources_(sources), matches_(matches), scratch_(own_scratch()) {
     scratch_.first_row += scratch_.rows.size() + 1;
-    if (scratch_.rows.size() < occupants.size()) scratch_.rows.resize(occupants.size());
+    if (scratch_.rows.size() < sources.size()) scratch_.rows.resize(sources.size());
     scratch_.in_lower_tiers.clear();
   }
 
@@ -44,18 +44,18 @@ class Tally {
   bool start(std::span<const Hold> holds, std::uint32_t length) {
     matches_.resize(holds.size());
     Match* const matches = matches_.data();
-    const RunTree::Occupant* const occupants = occupants_.data();
+    const RunTree::SourceEntry* const sources = sources_.data();
     std::uint64_t* const rows = scratch_.rows.data();
     const std::uint64_t first_row = scratch_.first_row;
     std::size_t count = 0;
     bool walking = false;
     for (std::size_t at = 0; at < holds.size();) {
-      const std::span<const Hold> own = next_seat(holds, at);
-      const auto seat = static_cast<std::size_t>(seat_of(own.front().holder));
-      if (!occupants[seat].visible) continue;
-      matches[count] = {occupants[seat].id};
+      const std::span<const Hold> own = next_slot(holds, at);
+      const auto slot = static_cast<std::size_t>(slot_of(own.front().holder));
+      if (!sources[slot].visible) continue;
+      matches[count] = {sources[slot].id};
       walking |= advance(matches[count], own, 0, length);
-      if (matches[count].disk > 0) rows[seat] = first_row + count++;
+      if (matches[count].disk > 0) rows[slot] = first_row + count++;
     }
     matches_.resize(count);
     return walking;
@@ -64,8 +64,8 @@ class Tally {
   bool go_on(std::span<const Hold> holds, std::uint32_t depth, std::uint32_t length) {
     bool walking = false;
     for (std::size_t at = 0; at < holds.size();) {
-      const std::span<const Hold> own = next_seat(holds, at);
-      Match* const match = match_of(seat_of(own.front().holder));
+      const std::span<const Hold> own = next_slot(holds, at);
+      Match* const match = match_of(slot_of(own.front().holder));
       if (match != nullptr && match->disk == depth) walking |= advance(*match, own, depth, length);
     }
     return walking;
@@ -74,9 +74,9 @@ class Tally {
   /// Lower tiers serve only whole groups of blocks.
   void finish() {
     if (scratch_.in_lower_tiers.empty()) return;
-    for (const Seat seat : scratch_.in_lower_tiers) {
-      Match& match = *match_of(seat);
-      const auto& group_blocks = occupants_[static_cast<std::size_t>(seat)].group_blocks;
+    for (const SourceSlot slot : scratch_.in_lower_tiers) {
+      Match& match = *match_of(slot);
+      const auto& group_blocks = sources_[static_cast<std::size_t>(slot)].group_blocks;
       match.host = std::max(match.device, match.host - match.host % group_blocks[1]);
       match.disk = std::max(match.host, match.disk - match.disk % std::max(group_blocks[1], group_blocks[2]));
     }
@@ -85,10 +85,10 @@ class Tally {
 
  private:
   struct Scratch {
-    /// By seat: first_row plus its place among the matches. Smaller numbers are left from earlier lookups.
+    /// By slot: first_row plus its place among the matches. Smaller numbers are left from earlier lookups.
     std::vector<std::uint64_t> rows;
     std::uint64_t first_row = 0;
-    std::vector<Seat> in_lower_tiers;
+    std::vector<SourceSlot> in_lower_tiers;
   };
 
   static Scratch& own_scratch() {
@@ -96,15 +96,15 @@ class Tally {
     return scratch;
   }
 
-  /// The holds of one seat, from `at` on.
-  static std::span<const Hold> next_seat(std::span<const Hold> holds, std::size_t& at) {
+  /// The holds of one slot, from `at` on.
+  static std::span<const Hold> next_slot(std::span<const Hold> holds, std::size_t& at) {
     const std::size_t first = at++;
-    while (at < holds.size() && seat_of(holds[at].holder) == seat_of(holds[first].holder)) ++at;
+    while (at < holds.size() && slot_of(holds[at].holder) == slot_of(holds[first].holder)) ++at;
     return holds.subspan(first, at - first);
   }
 
-  Match* match_of(Seat seat) const {
-    const std::uint64_t row = scratch_.rows[static_cast<std::size_t>(seat)];
+  Match* match_of(SourceSlot slot) const {
+    const std::uint64_t row = scratch_.rows[static_cast<std::size_t>(slot)];
     return row < scratch_.first_row ? nullptr : &matches_[row - scratch_.first_row];
   }
 
@@ -120,7 +120,7 @@ class Tally {
 
   bool advance_through_tiers(Match& match, std::span<const Hold> own, std::uint32_t depth, std::uint32_t length);
 
-  std::span<const RunTree::Occupant> occupants_;
+  std::span<const RunTree::SourceEntry> sources_;
   std::vector<Match>& matches_;
   Scratch& scratch_;
 };
@@ -148,7 +148,7 @@ bool Tally::advance_through_tiers(Match& match, std::span<const Hold> own, std::
   while (extend(Tier::host) || extend(Tier::disk)) {
   }
   match.disk = depth + reached;
-  if (on_device && match.disk > match.device) scratch_.in_lower_tiers.push_back(seat_of(own.front().holder));
+  if (on_device && match.disk > match.device) scratch_.in_lower_tiers.push_back(slot_of(own.front().holder));
   return reached == length;
 }
 
@@ -171,7 +171,7 @@ bool RunTree::match(std::span<const LocalHash> hashes, std::vector<Match>& match
   prefetch_bytes(&branches_, sizeof branches_);
   prefetch_line(&clock_);
   const std::shared_lock guard(lock_);
-  Tally tally(occupants_, matches);
+  Tally tally(sources_, matches);
   const std::uint32_t now = clock_.load(std::memory_order_relaxed);
   std::uint32_t depth = 0;
   bool walking = true;

@@ -31,26 +31,26 @@ void copy_locals(std::span<const StoredBlock> blocks, LocalHash* to) {
 
 }  // namespace
 
-Seat RunTree::take_seat() {
-  if (free_seats_.empty()) {
+SourceSlot RunTree::take_slot() {
+  if (free_slots_.empty()) {
     const std::lock_guard guard(lock_);
-    occupants_.emplace_back();
-    return Seat{static_cast<std::uint32_t>(occupants_.size() - 1)};
+    sources_.emplace_back();
+    return SourceSlot{static_cast<std::uint32_t>(sources_.size() - 1)};
   }
-  const Seat seat = free_seats_.back();
-  free_seats_.pop_back();
-  return seat;
+  const SourceSlot slot = free_slots_.back();
+  free_slots_.pop_back();
+  return slot;
 }
 
-void RunTree::leave_seat(Seat seat) {
-  move_occupant(seat, seat, {});
-  free_seats_.push_back(seat);
+void RunTree::free_slot(SourceSlot slot) {
+  move_source(slot, slot, {});
+  free_slots_.push_back(slot);
 }
 
-void RunTree::move_occupant(Seat from, Seat to, const Occupant& occupant) {
+void RunTree::move_source(SourceSlot from, SourceSlot to, const SourceEntry& entry) {
   const std::lock_guard guard(lock_);
-  occupants_[static_cast<std::size_t>(from)] = {};
-  occupants_[static_cast<std::size_t>(to)] = occupant;
+  sources_[static_cast<std::size_t>(from)] = {};
+  sources_[static_cast<std::size_t>(to)] = entry;
 }
 
 Stretch RunTree::follow(Place place, std::span<const StoredBlock> blocks) {
@@ -162,8 +162,8 @@ void RunTree::release(Holder holder, Stretch stretch) {
   if (stretch.end == stretch.run->size) prune(stretch.run);
 }
 
-void RunTree::release_all(Seat seat, Run* run) {
-  change_holds(run, [&](Holds& holds) { holds.remove_all(seat); });
+void RunTree::release_all(SourceSlot slot, Run* run) {
+  change_holds(run, [&](Holds& holds) { holds.remove_all(slot); });
   prune(run);
 }
 
@@ -212,7 +212,7 @@ void RunTree::prune(Run* run) {
 }
 
 std::size_t RunTree::memory_bytes() const {
-  return run_bytes_ + branches_.bucket_count() * 2 * sizeof(Run*) + occupants_.capacity() * sizeof(Occupant);
+  return run_bytes_ + branches_.bucket_count() * 2 * sizeof(Run*) + sources_.capacity() * sizeof(SourceEntry);
 }
 
 }  // namespace kvatlas

@@ -72,7 +72,7 @@ struct Stretch {
 class RunTree {
  public:
   /// What lookups need to know about a source.
-  struct Occupant {
+  struct SourceEntry {
     SourceId id{};
     bool visible = false;
     std::array<std::uint32_t, tier_count> group_blocks{1, 1, 1};
@@ -81,11 +81,11 @@ class RunTree {
   /// Returns whether some source holds all of `hashes`, so that more of them could lengthen a match.
   bool match(std::span<const LocalHash> hashes, std::vector<Match>& matches) const;
 
-  /// A new seat is invisible to lookups. A seat must hold nothing when it is left.
-  Seat take_seat();
-  void leave_seat(Seat seat);
-  /// Gives `to` this occupant and hides `from`, in one step. They may be the same seat.
-  void move_occupant(Seat from, Seat to, const Occupant& occupant);
+  /// A new slot is invisible to lookups. A slot must hold nothing when it is left.
+  SourceSlot take_slot();
+  void free_slot(SourceSlot slot);
+  /// Gives `to` this entry and hides `from`, in one step. They may be the same slot.
+  void move_source(SourceSlot from, SourceSlot to, const SourceEntry& entry);
 
   Arena& arena() { return arena_; }
   Place root() { return {&root_, 0}; }
@@ -97,7 +97,7 @@ class RunTree {
   void hold(Holder holder, Stretch stretch);
   /// These may free the run.
   void release(Holder holder, Stretch stretch);
-  void release_all(Seat seat, Run* run);
+  void release_all(SourceSlot slot, Run* run);
   void prune(Run* run);
 
   std::size_t memory_bytes() const;
@@ -146,12 +146,12 @@ class RunTree {
   Run root_;  // it has no blocks, only branches
   // Each slot keeps part of its hash, so that only the right run is read.
   tsl::robin_set<Run*, BranchHash, BranchEqual, std::allocator<Run*>, true> branches_;
-  std::vector<Occupant> occupants_;
+  std::vector<SourceEntry> sources_;
   // It ticks once in many stored blocks, so that lookups seldom have to write a run's time.
   std::atomic<std::uint32_t> clock_{1};
 
   alignas(64) Arena arena_;
-  std::vector<Seat> free_seats_;
+  std::vector<SourceSlot> free_slots_;
   std::uint64_t blocks_since_tick_ = 0;
   std::size_t run_bytes_ = 0;
 };

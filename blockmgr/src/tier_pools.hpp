@@ -5,7 +5,7 @@
 #include <kvatlas/blockmgr/block_manager.hpp>
 #include <kvatlas/blockmgr/tier_storage.hpp>
 
-#include "pool.hpp"
+#include "block_pool.hpp"
 
 #include <condition_variable>
 #include <mutex>
@@ -19,9 +19,9 @@ constexpr std::size_t index_of(Tier tier) { return static_cast<std::size_t>(tier
 constexpr const char* tier_name(Tier tier) { return std::array{"device", "host", "disk"}[index_of(tier)]; }
 
 /// Every method needs `mutex`.
-class Ledger {
+class TierPools {
  public:
-  Ledger(const Capacities& capacities, EventSink* events);
+  TierPools(const Capacities& capacities, EventSink* events);
 
   std::mutex mutex;
   /// Signalled when blocks are released and when copies end.
@@ -29,14 +29,14 @@ class Ledger {
   /// Blocks that slots have asked for, hits included.
   std::uint64_t requested_blocks = 0;
 
-  Pool& pool(Tier tier) { return pools_[index_of(tier)]; }
+  BlockPool& pool(Tier tier) { return pools_[index_of(tier)]; }
   TierStats& counters(Tier tier) { return counters_[index_of(tier)]; }
   TierStats stats(Tier tier) const;
   BlockKey key(Tier tier, NodeId id) const;
   /// Counts the resets.
   std::uint64_t generation() const { return generation_; }
 
-  /// Pool::take(), announcing the evictions.
+  /// BlockPool::take(), announcing the evictions.
   void take(Tier tier, std::size_t count, std::vector<BlockId>& out);
 
   /// Gives a pinned node its block, or frees the block if the node has one. Call flush() before unlocking: blocks that
@@ -54,7 +54,7 @@ class Ledger {
   void stop_events() { events_ = nullptr; }
 
  private:
-  std::array<Pool, tier_count> pools_;
+  std::array<BlockPool, tier_count> pools_;
   std::array<TierStats, tier_count> counters_;
   std::uint64_t generation_ = 0;
   EventSink* events_;

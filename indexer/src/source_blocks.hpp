@@ -8,21 +8,21 @@
 
 namespace kvatlas {
 
-class Ledger final : public Resolver {
+class SourceBlocks final : public Resolver {
  public:
   /// Orders pages of blocks from the first to forget: the least recently used, and of those the deepest.
   using Warmth = std::uint64_t;
 
-  Ledger(RunTree& tree, const SourceOptions& options)
+  SourceBlocks(RunTree& tree, const SourceOptions& options)
       : Resolver(options.max_orphan_blocks, options.count_copies),
         tree_(tree),
-        seat_(tree.take_seat()),
+        slot_(tree.take_slot()),
         names_(tree.arena()) {}
-  ~Ledger() override;
-  Ledger(const Ledger&) = delete;
-  Ledger& operator=(const Ledger&) = delete;
+  ~SourceBlocks() override;
+  SourceBlocks(const SourceBlocks&) = delete;
+  SourceBlocks& operator=(const SourceBlocks&) = delete;
 
-  Seat seat() const { return seat_; }
+  SourceSlot slot() const { return slot_; }
   void dump(EventBatch& events) const;
   std::size_t memory_bytes() const;
 
@@ -56,7 +56,7 @@ class Ledger final : public Resolver {
   std::vector<Run*> held_runs() const;
 
   RunTree& tree_;
-  Seat seat_;
+  SourceSlot slot_;
   NameTable names_;
   /// Where several names stand for one block: how many hold it besides the first.
   FlatMap<Spot, std::uint32_t> aliases_;

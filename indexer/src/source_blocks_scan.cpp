@@ -1,9 +1,9 @@
-// The rare operations that read a whole ledger: dumping it, and forgetting its cold blocks.
+// The rare operations that read all of a source's blocks: dumping them, and forgetting the cold ones.
 #include <algorithm>
 #include <map>
 
 #include "events/tree_dump.hpp"
-#include "ledger.hpp"
+#include "source_blocks.hpp"
 
 namespace kvatlas {
 namespace {
@@ -28,7 +28,7 @@ struct ByDepth {
   }
 };
 
-Ledger::Warmth warmth_of(const NamePage& page) {
+SourceBlocks::Warmth warmth_of(const NamePage& page) {
   return std::uint64_t{page.run->used.load(std::memory_order_relaxed)} << 32 |
          ~static_cast<std::uint32_t>(page.run->depth + page.offset);
 }
@@ -48,7 +48,7 @@ void dump_run(const Run& run, RunPart& part, std::optional<BlockName> parent, Tr
 
 }  // namespace
 
-void Ledger::dump(EventBatch& events) const {
+void SourceBlocks::dump(EventBatch& events) const {
   std::map<const Run*, RunPart, ByDepth> parts;
   names_.for_each_page([&](const NamePage& page, NameTable::Handle) {
     RunPart& part = parts[page.run];
@@ -76,11 +76,11 @@ void Ledger::dump(EventBatch& events) const {
   dump_unresolved(events);
 }
 
-void Ledger::list_warmth(std::vector<Warmth>& warmths) const {
+void SourceBlocks::list_warmth(std::vector<Warmth>& warmths) const {
   names_.for_each_page([&](const NamePage& page, NameTable::Handle) { warmths.push_back(warmth_of(page)); });
 }
 
-void Ledger::forget_cold(Warmth limit, double orphan_share) {
+void SourceBlocks::forget_cold(Warmth limit, double orphan_share) {
   std::array<std::vector<BlockName>, tier_count> cold;
   names_.for_each_page([&](const NamePage& page, NameTable::Handle) {
     if (warmth_of(page) > limit) return;

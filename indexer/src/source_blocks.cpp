@@ -1,6 +1,6 @@
 // Stores and removals. Each walks its names with the table's cache lines prefetched ahead, gathers neighbouring blocks
 // into one stretch, and changes the tree once for each stretch.
-#include "ledger.hpp"
+#include "source_blocks.hpp"
 
 #include <algorithm>
 
@@ -51,27 +51,27 @@ Stretch stretch_at(Place place) { return {place.run, place.offset, place.offset 
 
 }  // namespace
 
-Ledger::~Ledger() {
-  for (Run* run : held_runs()) tree_.release_all(seat_, run);
-  tree_.leave_seat(seat_);
+SourceBlocks::~SourceBlocks() {
+  for (Run* run : held_runs()) tree_.release_all(slot_, run);
+  tree_.free_slot(slot_);
 }
 
-std::optional<LocalHash> Ledger::local_of(BlockName name) const {
+std::optional<LocalHash> SourceBlocks::local_of(BlockName name) const {
   const auto found = names_.find(name);
   if (!found) return std::nullopt;
   const Place place = place_of(found);
   return place.run->locals[place.offset];
 }
 
-bool Ledger::prepare(std::optional<BlockName> parent, std::span<const StoredBlock> blocks) const {
+bool SourceBlocks::prepare(std::optional<BlockName> parent, std::span<const StoredBlock> blocks) const {
   if (parent) names_.prefetch(*parent);
   prefetch_start(names_, blocks);
   return !parent || names_.find(*parent);
 }
 
-void Ledger::hold_stretch(Tier tier, Stretch stretch) {
+void SourceBlocks::hold_stretch(Tier tier, Stretch stretch) {
   if (stretch.begin == stretch.end) return;
-  const Holder holder = holder_of(seat_, tier);
+  const Holder holder = holder_of(slot_, tier);
   const Holds& holds = stretch.run->holds;
   if (holds.overlaps({holder, stretch.begin, stretch.end})) {
     for (std::uint32_t offset = stretch.begin; offset < stretch.end; ++offset) {
@@ -81,8 +81,8 @@ void Ledger::hold_stretch(Tier tier, Stretch stretch) {
   tree_.hold(holder, stretch);
 }
 
-void Ledger::release_stretch(Tier tier, Stretch stretch) {
-  const Holder holder = holder_of(seat_, tier);
+void SourceBlocks::release_stretch(Tier tier, Stretch stretch) {
+  const Holder holder = holder_of(slot_, tier);
   for (std::uint32_t offset = stretch.begin; offset < stretch.end && !aliases_.empty(); ++offset) {
     const auto alias = aliases_.find({stretch.run, offset, tier});
     if (alias == aliases_.end()) continue;
@@ -93,7 +93,7 @@ void Ledger::release_stretch(Tier tier, Stretch stretch) {
   if (stretch.begin < stretch.end) tree_.release(holder, stretch);
 }
 
-void Ledger::hold_found(Tier tier, const NameTable::Found& found, Stretch& pending) {
+void SourceBlocks::hold_found(Tier tier, const NameTable::Found& found, Stretch& pending) {
   const BlockName name = found.page->names[found.index()];
   const std::uint64_t bit = NamePage::bit(tier, found.index());
   if ((found.page->held & bit) != 0) return stored_again(tier, name);
@@ -105,8 +105,8 @@ void Ledger::hold_found(Tier tier, const NameTable::Found& found, Stretch& pendi
 
 // Names the blocks of one stretch, which are the first of `blocks`. `last` is the name before them, if any, and
 // becomes the last one named. Returns how many it took.
-std::size_t Ledger::name_stretch(Tier tier, Stretch stretch, std::span<const StoredBlock> blocks,
-                                 NameTable::Found& last) {
+std::size_t SourceBlocks::name_stretch(Tier tier, Stretch stretch, std::span<const StoredBlock> blocks,
+                                       NameTable::Found& last) {
   const std::size_t count = stretch.end - stretch.begin;
   const std::uint32_t depth = stretch.run->depth + stretch.begin;
   Stretch pending;
@@ -152,7 +152,7 @@ std::size_t Ledger::name_stretch(Tier tier, Stretch stretch, std::span<const Sto
   return at;
 }
 
-std::size_t Ledger::attach(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) {
+std::size_t SourceBlocks::attach(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) {
   if (!names_.reserve(blocks.size())) return 0;
   NameTable::Found last;
   Place place = tree_.root();
@@ -175,7 +175,7 @@ std::size_t Ledger::attach(Tier tier, std::optional<BlockName> parent, std::span
   return taken;
 }
 
-void Ledger::hold(Tier tier, std::span<const BlockName> names) {
+void SourceBlocks::hold(Tier tier, std::span<const BlockName> names) {
   prefetch_start(names_, names);
   Stretch pending;
   for (std::size_t at = 0; at < names.size(); ++at) {
@@ -189,7 +189,7 @@ void Ledger::hold(Tier tier, std::span<const BlockName> names) {
   hold_stretch(tier, pending);
 }
 
-void Ledger::release(Tier tier, std::span<const BlockName> names) {
+void SourceBlocks::release(Tier tier, std::span<const BlockName> names) {
   prefetch_start(names_, names);
   Stretch pending;
   std::uint64_t released = 0;
@@ -221,7 +221,7 @@ void Ledger::release(Tier tier, std::span<const BlockName> names) {
   shrink_if_sparse(aliases_);
 }
 
-std::vector<Run*> Ledger::held_runs() const {
+std::vector<Run*> SourceBlocks::held_runs() const {
   std::vector<Run*> runs;
   names_.for_each_page([&](const NamePage& page, NameTable::Handle) {
     if (runs.empty() || runs.back() != page.run) runs.push_back(page.run);
@@ -231,14 +231,14 @@ std::vector<Run*> Ledger::held_runs() const {
   return runs;
 }
 
-void Ledger::release_all() {
-  for (Run* run : held_runs()) tree_.release_all(seat_, run);
+void SourceBlocks::release_all() {
+  for (Run* run : held_runs()) tree_.release_all(slot_, run);
   names_.clear();
   aliases_ = decltype(aliases_)();
 }
 
-std::size_t Ledger::memory_bytes() const {
-  return sizeof(Ledger) + names_.memory_bytes() + memory_of(aliases_) + unresolved_bytes();
+std::size_t SourceBlocks::memory_bytes() const {
+  return sizeof(SourceBlocks) + names_.memory_bytes() + memory_of(aliases_) + unresolved_bytes();
 }
 
 }  // namespace kvatlas

@@ -38,9 +38,9 @@ struct Node {
   bool held() const { return block != no_block; }
 };
 
-class Pool {
+class BlockPool {
  public:
-  explicit Pool(std::uint32_t capacity);
+  explicit BlockPool(std::uint32_t capacity);
 
   std::size_t capacity() const { return capacity_; }
   std::size_t free() const { return free_.size(); }

@@ -1,14 +1,14 @@
-#include "ledger.hpp"
+#include "tier_pools.hpp"
 
 #include <unordered_map>
 
 namespace kvatlas::blockmgr {
 
-Ledger::Ledger(const Capacities& capacities, EventSink* events)
-    : pools_{Pool(capacities[0]), Pool(capacities[1]), Pool(capacities[2])}, events_(events) {}
+TierPools::TierPools(const Capacities& capacities, EventSink* events)
+    : pools_{BlockPool(capacities[0]), BlockPool(capacities[1]), BlockPool(capacities[2])}, events_(events) {}
 
-TierStats Ledger::stats(Tier tier) const {
-  const Pool& pool = pools_.at(index_of(tier));
+TierStats TierPools::stats(Tier tier) const {
+  const BlockPool& pool = pools_.at(index_of(tier));
   TierStats stats = counters_[index_of(tier)];
   stats.capacity = pool.capacity();
   stats.free = pool.free();
@@ -17,14 +17,14 @@ TierStats Ledger::stats(Tier tier) const {
   return stats;
 }
 
-BlockKey Ledger::key(Tier tier, NodeId id) const {
-  const Pool& pool = pools_[index_of(tier)];
+BlockKey TierPools::key(Tier tier, NodeId id) const {
+  const BlockPool& pool = pools_[index_of(tier)];
   BlockKey key{.local = pool[id].local};
   if (pool[id].parent != no_node) key.parent = pool[pool[id].parent].hash;
   return key;
 }
 
-void Ledger::take(Tier tier, std::size_t count, std::vector<BlockId>& out) {
+void TierPools::take(Tier tier, std::size_t count, std::vector<BlockId>& out) {
   const std::span<const BlockName> evicted = pool(tier).take(count, out);
   counters(tier).evicted += evicted.size();
   if (events_ == nullptr || evicted.empty()) return;
@@ -32,8 +32,8 @@ void Ledger::take(Tier tier, std::size_t count, std::vector<BlockId>& out) {
   events_->removed(tier, evicted);
 }
 
-void Ledger::fill(Tier tier, NodeId id, BlockId block) {
-  Pool& blocks = pool(tier);
+void TierPools::fill(Tier tier, NodeId id, BlockId block) {
+  BlockPool& blocks = pool(tier);
   const Node& node = blocks[id];
   if (node.held()) return blocks.give_back(block);
   blocks.fill(id, block);
@@ -49,13 +49,13 @@ void Ledger::fill(Tier tier, NodeId id, BlockId block) {
   chain_tail_ = id;
 }
 
-void Ledger::flush() {
+void TierPools::flush() {
   if (chain_.empty()) return;
   events_->stored(chain_tier_, chain_parent_, chain_);
   chain_.clear();
 }
 
-void Ledger::lose(Tier tier, NodeId id) {
+void TierPools::lose(Tier tier, NodeId id) {
   const Node& node = pool(tier)[id];
   if (!node.held()) return;
   pool(tier).hollow(id);
@@ -64,8 +64,8 @@ void Ledger::lose(Tier tier, NodeId id) {
   events_->removed(tier, std::array{name_of(node.hash)});
 }
 
-void Ledger::restore(std::span<const SavedBlock> saved) {
-  Pool& disk = pool(Tier::disk);
+void TierPools::restore(std::span<const SavedBlock> saved) {
+  BlockPool& disk = pool(Tier::disk);
   std::unordered_map<SequenceHash, const SavedBlock*> unplaced;
   unplaced.reserve(saved.size());
   for (const SavedBlock& block : saved) {
@@ -101,8 +101,8 @@ void Ledger::restore(std::span<const SavedBlock> saved) {
   for (const NodeId node : placed) disk.unpin(node);
 }
 
-void Ledger::clear() {
-  for (Pool& pool : pools_) pool.clear();
+void TierPools::clear() {
+  for (BlockPool& pool : pools_) pool.clear();
   ++generation_;
   if (events_ != nullptr) events_->cleared();
 }

@@ -1,25 +1,25 @@
-#include "pool.hpp"
+#include "block_pool.hpp"
 
 #include <algorithm>
 #include <tuple>
 
 namespace kvatlas::blockmgr {
 
-Pool::Pool(std::uint32_t capacity) : capacity_(capacity) {
+BlockPool::BlockPool(std::uint32_t capacity) : capacity_(capacity) {
   free_.reserve(capacity);
   for (std::uint32_t id = capacity; id-- > 0;) free_.push_back(BlockId{id});
 }
 
-void Pool::activate(Node& node) {
+void BlockPool::activate(Node& node) {
   if (node.held()) --evictable_;
   if (node.children == 0) heap_remove(node.heap_position);
 }
 
-void Pool::pin(NodeId id) {
+void BlockPool::pin(NodeId id) {
   for (; id != no_node && (*this)[id].pins++ == 0; id = (*this)[id].parent) activate((*this)[id]);
 }
 
-void Pool::unpin(NodeId id) {
+void BlockPool::unpin(NodeId id) {
   const std::uint64_t tick = ++tick_;
   while (id != no_node && --(*this)[id].pins == 0) {
     Node& node = (*this)[id];
@@ -39,7 +39,7 @@ void Pool::unpin(NodeId id) {
   }
 }
 
-void Pool::descend(NodeId child, Priority priority) {
+void BlockPool::descend(NodeId child, Priority priority) {
   Node& node = (*this)[child];
   node.priority = std::max(node.priority, priority);
   if (node.pins++ == 0) {
@@ -49,7 +49,7 @@ void Pool::descend(NodeId child, Priority priority) {
   }
 }
 
-NodeId Pool::extend(NodeId parent, SequenceHash hash, LocalHash local, Priority priority) {
+NodeId BlockPool::extend(NodeId parent, SequenceHash hash, LocalHash local, Priority priority) {
   const NodeId id = find(hash);
   if (id != no_node && (*this)[id].parent == parent) {
     descend(id, priority);
@@ -59,7 +59,7 @@ NodeId Pool::extend(NodeId parent, SequenceHash hash, LocalHash local, Priority 
   return add(parent, hash, local, priority, id != no_node || (parent != no_node && (*this)[parent].detached));
 }
 
-NodeId Pool::add(NodeId parent, SequenceHash hash, LocalHash local, Priority priority, bool detached) {
+NodeId BlockPool::add(NodeId parent, SequenceHash hash, LocalHash local, Priority priority, bool detached) {
   auto id = static_cast<NodeId>(nodes_.size());
   if (spare_nodes_.empty()) {
     nodes_.emplace_back();
@@ -73,26 +73,26 @@ NodeId Pool::add(NodeId parent, SequenceHash hash, LocalHash local, Priority pri
   return id;
 }
 
-void Pool::recycle(NodeId id) {
+void BlockPool::recycle(NodeId id) {
   Node& node = (*this)[id];
   node.block = no_block;
   if (node.parent != no_node) --(*this)[node.parent].children;
   spare_nodes_.push_back(id);
 }
 
-void Pool::hollow(NodeId id) {
+void BlockPool::hollow(NodeId id) {
   Node& node = (*this)[id];
   lost_blocks_.emplace(id, std::exchange(node.block, no_block));
   if (!node.detached) --cached_;
 }
 
-void Pool::free_lost_blocks(NodeId id) {
+void BlockPool::free_lost_blocks(NodeId id) {
   const auto [first, last] = lost_blocks_.equal_range(id);
   for (auto lost = first; lost != last; ++lost) give_back(lost->second);
   lost_blocks_.erase(first, last);
 }
 
-std::span<const BlockName> Pool::take(std::size_t count, std::vector<BlockId>& out) {
+std::span<const BlockName> BlockPool::take(std::size_t count, std::vector<BlockId>& out) {
   const std::size_t unused = std::min(count, free_.size());
   out.insert(out.end(), free_.rbegin(), free_.rbegin() + static_cast<std::ptrdiff_t>(unused));
   free_.resize(free_.size() - unused);
@@ -101,7 +101,7 @@ std::span<const BlockName> Pool::take(std::size_t count, std::vector<BlockId>& o
   return evicted_;
 }
 
-void Pool::evict(std::size_t count, std::vector<BlockId>& out) {
+void BlockPool::evict(std::size_t count, std::vector<BlockId>& out) {
   const std::size_t first_spare = spare_nodes_.size();
   const std::size_t first_out = out.size();
   while (evicted_.size() < count) {
@@ -135,13 +135,13 @@ void Pool::evict(std::size_t count, std::vector<BlockId>& out) {
   cached_ -= count;
 }
 
-void Pool::take_exactly(std::span<const BlockId> blocks) {
+void BlockPool::take_exactly(std::span<const BlockId> blocks) {
   std::vector<bool> taken(capacity_);
   for (const BlockId block : blocks) taken[static_cast<std::size_t>(block)] = true;
   std::erase_if(free_, [&](BlockId block) { return taken[static_cast<std::size_t>(block)]; });
 }
 
-void Pool::clear() {
+void BlockPool::clear() {
   spare_nodes_.clear();
   for (Node& node : nodes_) node.children = 0;
   for (std::size_t i = nodes_.size(); i-- > 0;) {
@@ -160,25 +160,25 @@ void Pool::clear() {
   evictable_ = 0;
 }
 
-bool Pool::evicts_before(NodeId a, NodeId b) const {
+bool BlockPool::evicts_before(NodeId a, NodeId b) const {
   const Node& left = (*this)[a];
   const Node& right = (*this)[b];
   return std::tie(left.priority, left.released_tick) < std::tie(right.priority, right.released_tick);
 }
 
-void Pool::heap_push(NodeId id) {
+void BlockPool::heap_push(NodeId id) {
   heap_.push_back(id);
   heap_settle(heap_.size() - 1, id);
 }
 
-void Pool::heap_remove(std::size_t position) {
+void BlockPool::heap_remove(std::size_t position) {
   const NodeId last = heap_.back();
   heap_.pop_back();
   if (position < heap_.size()) heap_settle(position, last);
 }
 
 // The standard heap functions cannot remove from the middle, which every hit does.
-void Pool::heap_settle(std::size_t position, NodeId id) {
+void BlockPool::heap_settle(std::size_t position, NodeId id) {
   const auto put = [&](NodeId moved) {
     heap_[position] = moved;
     (*this)[moved].heap_position = static_cast<std::uint32_t>(position);
