@@ -1,11 +1,15 @@
-// One tier's books: its free blocks, and a tree of the registered ones. No locks, events or I/O.
+// The blocks of one tier: a list of the free ones, and a prefix tree with a node for each registered one. It does no
+// I/O, emits no events and is not thread-safe.
 //
 // Invariants:
-// - A node's parent is in the pool. A node without a block is *hollow*: its bytes are on their way or were lost. It
-//   lives only while it is pinned or has children.
-// - A pinned node pins its parent. So every unpinned block can be evicted, leaves first, and one pin holds a chain.
-// - Only unpinned leaves are in the heap, so it has about one entry a chain, and most evictions do not touch it.
-// - A *detached* node cannot be found, and goes with its last pin. Its children are detached too.
+// 1. A node's parent is in the pool. A node without a block is called hollow: its bytes are being copied in, or were
+//    lost. A hollow node exists only while it is pinned or has children.
+// 2. A pinned node pins its parent. So one pin protects a whole prefix, and every unpinned block can be evicted, leaves
+//    first.
+// 3. The eviction heap holds only unpinned leaves. It has about one entry for each chain, and most evictions do not
+//    touch it.
+// 4. A detached node is one that find() no longer returns. It is freed with its last pin, and its children are
+//    detached too.
 #pragma once
 
 #include "node_table.hpp"
@@ -26,7 +30,7 @@ struct Node {
   std::uint64_t released_tick = 0;
   NodeId parent = no_node;
   BlockId block = no_block;
-  /// Holders, and children that are pinned.
+  /// One for each holder, and one for each child that is pinned.
   std::uint32_t pins = 0;
   std::uint32_t children = 0;
   std::uint32_t heap_position = 0;
@@ -75,7 +79,7 @@ class BlockPool {
   void descend(NodeId child, Priority priority);
   /// Moves the caller's pin from `parent` to this child of it, which is made, hollow, if it is not there.
   NodeId extend(NodeId parent, SequenceHash hash, LocalHash local, Priority priority);
-  /// The same, always to a new node that cannot be found.
+  /// As extend(), but the child is always a new, detached node.
   NodeId extend_detached(NodeId parent, SequenceHash hash, LocalHash local) {
     return add(parent, hash, local, 0, true);
   }
@@ -91,7 +95,7 @@ class BlockPool {
   /// Appends `count` blocks, at most available(), to `out`. Returns the names of those that it evicted, which are
   /// valid until the next call.
   std::span<const BlockName> take(std::size_t count, std::vector<BlockId>& out);
-  /// Takes these very blocks, which are free.
+  /// Takes the given blocks, which must be free.
   void take_exactly(std::span<const BlockId> blocks);
   void give_back(BlockId block) { free_.push_back(block); }
 
@@ -101,7 +105,7 @@ class BlockPool {
  private:
   NodeId add(NodeId parent, SequenceHash hash, LocalHash local, Priority priority, bool detached);
   void activate(Node& node);
-  /// Forgets a childless node that is not in the table. Its block is the caller's business.
+  /// Forgets a childless node that is not in the table. The caller must free or reuse its block.
   void recycle(NodeId id);
   void evict(std::size_t count, std::vector<BlockId>& out);
   void free_lost_blocks(NodeId id);

@@ -1,4 +1,4 @@
-// All that a manager shares with its slots and blocks, which keep it alive.
+// The state of one block manager. Slots and blocks share ownership of it, so that they may outlive the manager.
 #pragma once
 
 #include "offloader.hpp"
@@ -24,14 +24,14 @@ class Cache {
   Courier courier;
   Offloader offloader;
 
-  /// The nearest lower tier that can supply a block. Pins nothing; the node is absent if there is none.
+  /// The nearest lower tier that can supply a block. It pins nothing, and `node` is no_node if no tier can.
   LowerBlock find_below(SequenceHash hash);
 
   /// TierPools::take() for the device, returning once the blocks may be written. It may unlock meanwhile.
   void take_device_blocks(Lock& lock, std::size_t count, std::vector<BlockId>& out);
 
   /// Loads each source into its device block, taking over the pins. `targets` is empty for the engine's own blocks.
-  /// `done` hears of each job, with the position of its first block.
+  /// `done` is called as each job ends, with the position in `sources` of that job's first block.
   void onboard(std::span<const LowerBlock> sources, std::span<const NodeId> targets, std::span<const BlockId> blocks,
                const std::function<void(const Job&, std::size_t)>& done = {});
 

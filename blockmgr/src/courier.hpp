@@ -1,7 +1,7 @@
-// Carries out copies between tiers, and enters their outcome in the tiers.
+// Carries out copies between tiers, and records their outcome in the block pools.
 //
-// Copies are decided under TierPools::mutex, on the thread that causes them. A thread of the courier's own hands
-// them to the storage, so that no engine thread waits for a driver or a socket. Without a storage they end at once.
+// The thread that needs a copy queues it while holding TierPools::mutex. The courier's own thread then hands it to the
+// storage, so that no engine thread waits for a driver or a socket. Without a storage, copies complete at once.
 #pragma once
 
 #include "base/executor.hpp"
@@ -13,18 +13,19 @@ namespace kvatlas::blockmgr {
 /// One block's move. Each node that it names is pinned for it.
 struct Copy {
   NodeId source = no_node;
-  /// Pending. Absent for a device block that the engine manages.
+  /// A pending node, or no_node for a device block that the engine manages.
   NodeId target = no_node;
   BlockId from = no_block;
   BlockId to = no_block;
   bool arrived = false;
 };
 
+/// A batch of copies from one tier to another.
 struct Job {
   Tier from = Tier::device;
   Tier to = Tier::device;
   std::vector<Copy> copies;
-  /// Called under the lock, once the tiers shows the outcome.
+  /// Called under the lock, once the pools show the outcome.
   std::function<void(const Job&)> done;
 };
 

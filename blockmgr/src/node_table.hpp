@@ -1,5 +1,7 @@
-// Finds a pool's node by sequence hash: linear probing over 8-byte cells, at most half full, with no tombstones.
-// A cell keeps 32 bits of the hash, which also give its home, so only a likely hit touches a node.
+// A hash table from sequence hash to a block pool's node. It is not thread-safe.
+//
+// It probes linearly over 8-byte cells, is at most half full, and has no tombstones. A cell keeps 32 bits of the hash,
+// which also give the cell's first position, so a node is read only when it is likely to match.
 #pragma once
 
 #include <kvatlas/blockmgr/block.hpp>

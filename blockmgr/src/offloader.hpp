@@ -1,8 +1,8 @@
-// Writes blocks through to the lower tiers: by priority, then in order, in batches, a few at a time.
+// Copies computed blocks to the host and disk tiers. Blocks go by priority and then in order of arrival, in batches.
 //
-// A queued block is a pending node in its target tier, so it is queued only once. The device keeps a block until the
-// host has it, as that takes microseconds. Nothing waits for the disk: a block that has left the tiers above it
-// before its turn is dropped.
+// A queued block has a pending node in its target tier, so it is never queued twice. A device block is not reused until
+// its copy to the host has ended, which takes microseconds. Nothing waits for the disk: a block that has been evicted
+// from the tiers above before its turn is not written.
 #pragma once
 
 #include "chain.hpp"
@@ -17,18 +17,18 @@ inline constexpr std::size_t max_queued_offloads = std::size_t{1} << 18;
 inline constexpr std::size_t max_job_blocks = 256;
 inline constexpr std::size_t max_offload_jobs = 4;
 
-/// A request's pins on the ends of its chain in the lower tiers. They make those blocks age from the request's end,
-/// as the device's do.
+/// The last node of a request's chain in each lower tier, which the request pins. Those blocks then start to age when
+/// the request ends, as its device blocks do.
 using Trail = std::array<NodeId, tier_count>;
 inline constexpr Trail no_trail{no_node, no_node, no_node};
 
-/// A use of some blocks.
+/// Blocks that a request has used, and that the lower tiers may want.
 struct Offer {
   Run run;
   /// Where the blocks lie on the device; empty if they are in host memory.
   std::span<const BlockId> device_blocks;
   Priority priority = 0;
-  /// The leading blocks whose use by this request has been counted before.
+  /// How many of the leading blocks this request has offered before. The disk filter does not count them again.
   std::size_t counted = 0;
 };
 
@@ -47,7 +47,7 @@ class Offloader {
   bool idle() const { return lanes_[0].queued + lanes_[1].queued == 0; }
   bool writing_to_disk() const { return lanes_[1].jobs > 0; }
   void drop_queued();
-  /// Between these, offloads are queued but not started. They nest.
+  /// Between pause() and resume(), offloads are queued but not started. Pauses may nest.
   void pause() { ++pauses_; }
   void resume();
 

@@ -1,4 +1,5 @@
-// The device blocks of one request: a registered prefix, pinned through its last node, then blocks of its own.
+// The device blocks of one request. First comes a registered prefix, which is shared and is pinned through its last
+// node. The blocks after it belong to this request alone. One thread at a time may use it.
 #pragma once
 
 #include "cache.hpp"
@@ -46,7 +47,7 @@ class RequestBlocks {
   Trail trail_ = no_trail;
   std::vector<Awaited> loading_;
   CacheHit match_;
-  /// The tiers's generation when the first block was taken.
+  /// TierPools::generation() when the first block was taken.
   std::uint64_t generation_ = 0;
   /// Blocks that were offered before, so that coming back from a preemption is not a second use.
   std::size_t offered_ = 0;

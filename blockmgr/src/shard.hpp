@@ -1,4 +1,4 @@
-// One rank's bytes in every tier. Thread-safe.
+// Holds one tensor-parallel rank's part of every block, in all tiers, and copies it between them. It is thread-safe.
 #pragma once
 
 #include <kvatlas/blockmgr/worker.hpp>
@@ -45,7 +45,7 @@ class Shard {
   std::optional<DiskIndex> index_;
   std::array<std::shared_ptr<gpu::Storage>, tier_count> tiers_;
   std::atomic<gpu::Stream> compute_stream_{};
-  /// Last, so that its transfers end before the rest goes.
+  /// Declared last, so that its transfers end before the other members are destroyed.
   gpu::TransferEngine engine_;
 };
 

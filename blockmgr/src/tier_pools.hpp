@@ -1,5 +1,7 @@
-// The pools of all tiers under one lock, with the events that their changes cause. Events leave under that lock, so
-// their order is that of the changes.
+// The block pools of all three tiers, with the block manager's only mutex.
+//
+// Changes that store or evict blocks go through this class, which announces them. It emits each event while the mutex
+// is held, so events are in the same order as the changes.
 #pragma once
 
 #include <kvatlas/blockmgr/block_manager.hpp>
@@ -33,7 +35,7 @@ class TierPools {
   TierStats& counters(Tier tier) { return counters_[index_of(tier)]; }
   TierStats stats(Tier tier) const;
   BlockKey key(Tier tier, NodeId id) const;
-  /// Counts the resets.
+  /// How many times the manager has been reset.
   std::uint64_t generation() const { return generation_; }
 
   /// BlockPool::take(), announcing the evictions.
@@ -44,7 +46,7 @@ class TierPools {
   void fill(Tier tier, NodeId id, BlockId block);
   void flush();
 
-  /// The bytes of a pinned node turned out to be gone.
+  /// Records that a pinned node's bytes could not be read, so that the block misses from now on.
   void lose(Tier tier, NodeId id);
 
   /// Registers what an earlier run left on disk, except blocks whose ancestors are missing.

@@ -1,5 +1,5 @@
-// Remembers which blocks were used lately, in fixed memory, so that the disk is spared those that are used only once.
-// Each hash has one bucket, which forgets its oldest entry. Forgetting only delays a block's admission.
+// Remembers which blocks were used lately, in fixed memory, so that blocks that are used only once stay off the disk.
+// Each hash has one bucket, which forgets its oldest entry. A forgotten block merely needs one more use to be written.
 #pragma once
 
 #include <kvatlas/events/types.hpp>

@@ -21,7 +21,7 @@ class Lane {
   /// Without chunks, the steps all go to one stream and get no memory.
   Lane(int device, std::size_t chunks);
 
-  /// Splits a copy into steps that each fit a chunk. Keeps the promises of DeviceBlocks.
+  /// Splits a copy into steps that each fit a chunk. `after` and the result are as in DeviceBlocks.
   EventPtr run(std::span<const BlockMove> moves, ContentRange range, const Fence& after, const Step& step);
 
  private:

@@ -16,7 +16,7 @@ class DevicePath {
  private:
   /// Waits for each job in turn, and completes it.
   Executor watcher_{"kvatlas-gpu", 1, max_waiting_tasks};
-  /// A measure of the work that CUDA has been given, or is yet to be.
+  /// An estimate of the unfinished work, both queued here and already given to CUDA.
   std::shared_ptr<std::atomic<std::size_t>> backlog_ = std::make_shared<std::atomic<std::size_t>>(0);
 };
 

@@ -20,7 +20,7 @@ struct EngineState {
   std::atomic<std::uint32_t> unfinished_jobs = 0;
 };
 
-/// Far more than TransferOptions::max_transfers leads to.
+/// The limit of each executor's queue. TransferOptions::max_transfers keeps the queues far shorter than this.
 inline constexpr std::size_t max_waiting_tasks = std::size_t{1} << 24;
 
 /// Every task must run, or its job would never complete. One that the executor refuses runs on the caller's thread.

@@ -1,4 +1,4 @@
-// The memory of one index: whole cache lines, cut from huge pages. Not thread-safe.
+// The allocator of one index. It hands out pieces of whole cache lines, cut from huge pages. It is not thread-safe.
 //
 // Nearly every step of a store, a removal or a lookup touches a random line. On ordinary pages each of those also
 // misses the TLB, which no prefetch hides. A piece has no header, so its tail can be given back alone, and it grows in
@@ -26,11 +26,11 @@ class Arena {
 
   // Every size is a positive multiple of line_bytes.
 
-  /// Its bytes are arbitrary. Throws std::bad_alloc.
+  /// Returns uninitialised memory. Throws std::bad_alloc.
   void* take(std::size_t bytes);
   /// Takes the bytes that follow `end`, which is the end of a taken piece, if they are free.
   bool take_at(void* end, std::size_t bytes);
-  /// Any part of a taken piece.
+  /// Frees a taken piece, or any part of one.
   void give_back(void* piece, std::size_t bytes) noexcept;
 
  private:

@@ -1,4 +1,4 @@
-// Who holds which stretches of one run.
+// Records which sources hold which blocks of one run (run_tree.hpp), in each tier. The tree's lock guards it.
 #pragma once
 
 #include <kvatlas/events/types.hpp>
@@ -8,10 +8,10 @@
 
 namespace kvatlas {
 
-/// A source's small number inside one tree. It is used again after the source has left.
+/// A source's position in one tree's table of sources. It is reused after the source has left.
 enum class SourceSlot : std::uint32_t {};
 
-/// One tier of one source. They order by slot, then tier.
+/// One tier of one source. Holders sort by slot, then tier.
 enum class Holder : std::uint32_t {};
 
 constexpr Holder holder_of(SourceSlot slot, Tier tier) {
@@ -37,7 +37,7 @@ class Holds {
 
   bool overlaps(Hold hold) const;
   std::span<const Hold> all() const { return {holds_.data(), holds_.size()}; }
-  /// Beyond the object itself.
+  /// The memory that it has allocated, without the object itself.
   std::size_t memory_bytes() const { return holds_.capacity() > held_inline ? holds_.capacity() * sizeof(Hold) : 0; }
 
  private:

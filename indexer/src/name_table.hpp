@@ -1,4 +1,4 @@
-// One source's table from name to place. Only the writer uses it.
+// Maps one source's block names to their places in the tree. The caller must hold the index's writer mutex.
 //
 // Every stored and removed block passes through here, so this is where the index spends its time and its memory.
 // Names of neighbouring blocks sit side by side in pages, which share one place; a chain is written and read in order.
@@ -69,7 +69,7 @@ class NameTable {
   static std::uint64_t hash(BlockName name) { return mix(static_cast<std::uint64_t>(name)); }
   void prefetch(BlockName name) const { prefetch_line(&bucket(home(hash(name)))); }
 
-  /// The second step, for a name whose bucket has arrived.
+  /// Prefetches the name's page. Call it a while after prefetch(), when the bucket is in the CPU's cache.
   void prefetch_page(BlockName name) const {
     const Bucket& line = bucket(home(hash(name)));
     const unsigned slots = line.slots_with(tag(hash(name)));

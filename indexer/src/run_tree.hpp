@@ -1,4 +1,4 @@
-// The tree of local hashes, compressed into runs.
+// The prefix tree of an index. Its blocks are identified by their local hashes, and stored in runs.
 //
 // A run is a flat array of consecutive blocks, so a lookup pays a cache miss for each branch and not for each block.
 // Runs never split: a branch hangs off (run, offset), and so the place of a held block never changes.
@@ -21,7 +21,7 @@
 namespace kvatlas {
 
 struct alignas(Arena::line_bytes) Run {
-  /// So that an offset has 16 bits. A longer chain goes on in a branch.
+  /// This limit lets an offset fit in 16 bits. A longer chain continues in a branch.
   static constexpr std::uint32_t max_blocks = 1U << 16;
   static_assert(max_blocks * sizeof(LocalHash) <= Arena::max_piece_bytes);
 
@@ -81,17 +81,17 @@ class RunTree {
   /// Returns whether some source holds all of `hashes`, so that more of them could lengthen a match.
   bool match(std::span<const LocalHash> hashes, std::vector<Match>& matches) const;
 
-  /// A new slot is invisible to lookups. A slot must hold nothing when it is left.
+  /// A new slot is invisible to lookups. A slot must hold nothing when it is freed.
   SourceSlot take_slot();
   void free_slot(SourceSlot slot);
-  /// Gives `to` this entry and hides `from`, in one step. They may be the same slot.
+  /// Shows the source to lookups in slot `to` and hides slot `from`, in one step. They may be the same slot.
   void move_source(SourceSlot from, SourceSlot to, const SourceEntry& entry);
 
   Arena& arena() { return arena_; }
   Place root() { return {&root_, 0}; }
 
-  /// The stretch that the first blocks of a chain after `place` lie in, at least one. It is made if it is not there,
-  /// and then the caller must hold all of it or call prune().
+  /// Walks from `place` along `blocks`, and returns the stretch of one run that holds the first one or more of them.
+  /// If the tree lacks them they are added, and the caller must then hold the whole stretch or call prune().
   Stretch follow(Place place, std::span<const StoredBlock> blocks);
 
   void hold(Holder holder, Stretch stretch);
@@ -103,7 +103,7 @@ class RunTree {
   std::size_t memory_bytes() const;
 
  private:
-  /// Where a run hangs.
+  /// Identifies a branch by the place that it leaves its parent, and by its first block.
   struct BranchKey {
     BranchKey(const Run* parent, std::uint32_t offset, LocalHash first)
         : parent(parent), offset(offset), first(first) {}

@@ -1,4 +1,5 @@
-// One source's blocks: its names, and its holds on the tree. Only the tree's writer uses it.
+// The blocks that one source holds. It translates the source's events, which refer to blocks by name, into holds on the
+// shared tree. The caller must hold the index's writer mutex.
 #pragma once
 
 #include "events/flat_map.hpp"
@@ -10,7 +11,7 @@ namespace kvatlas {
 
 class SourceBlocks final : public Resolver {
  public:
-  /// Orders pages of blocks from the first to forget: the least recently used, and of those the deepest.
+  /// Pages of lower warmth are forgotten first: the least recently used, and among those the deepest in the tree.
   using Warmth = std::uint64_t;
 
   SourceBlocks(RunTree& tree, const SourceOptions& options)
@@ -58,7 +59,7 @@ class SourceBlocks final : public Resolver {
   RunTree& tree_;
   SourceSlot slot_;
   NameTable names_;
-  /// Where several names stand for one block: how many hold it besides the first.
+  /// For a block that the source holds under several names, the number of names beyond the first.
   FlatMap<Spot, std::uint32_t> aliases_;
   std::uint64_t forgotten_blocks_ = 0;
 };

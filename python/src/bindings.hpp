@@ -120,7 +120,7 @@ struct Sink : Held<EventSink> {
 
 inline bool is_anything(PyObject*) { return true; }
 
-/// Python's or NumPy's, not yet checked.
+/// A Python or NumPy integer, not yet checked.
 class Integer : public nb::object {
   NB_OBJECT_DEFAULT(Integer, object, "typing.SupportsIndex", is_anything)
 };

@@ -1,5 +1,7 @@
-// One source made of two caches: an engine's own device cache, known from its events, and a manager's lower tiers.
-// Each can be cleared without the other. Thread-safe, but only one thread may read the engine's events.
+// Publishes two caches as one source: an engine's own device cache, which is known from the engine's events, and a
+// block manager's host and disk tiers. Either cache can be cleared without the other.
+//
+// It is thread-safe, except that only one thread at a time may call read_engine_events().
 #pragma once
 
 #include <kvatlas/transport/publisher.hpp>
@@ -8,13 +10,13 @@
 
 namespace kvatlas::blockmgr {
 
-/// As a sink, it takes the manager's events.
+/// The EventSink methods take the block manager's events.
 class MergedSource final : public EventSink {
  public:
   /// `options.info` must have the block size.
   explicit MergedSource(PublisherOptions options);
 
-  /// Takes a batch in vLLM's format. Throws DecodeError if it is none. An event that cannot be used is skipped,
+  /// Takes a batch in vLLM's format. Throws DecodeError if it is malformed. An event that cannot be used is skipped,
   /// counted, and shown as the source's problem.
   void read_engine_events(std::string_view payload);
   const SkipCounts& skipped() const { return normaliser_.skipped(); }

@@ -1,6 +1,6 @@
 // Says which block lies in each place of a rank's block file, and with what checksum. docs/tiers.md has the format.
 //
-// A record is erased before its place is overwritten, and written after the bytes. Nothing is synced but a clear:
+// A record is erased before its place is overwritten, and written after the bytes. Only clear() syncs the file:
 // after a power cut, a record whose bytes did not reach the disk fails its checksum when it is read.
 //
 // Thread-safe.
@@ -20,19 +20,19 @@ class DiskIndex {
  public:
   static constexpr std::size_t record_bytes = 48;
 
-  /// Keeps the sound records of the first `intact` places, if the file is of this version and identity.
+  /// Loads the undamaged records of the first `intact` places. A file of another version or identity starts empty.
   DiskIndex(const std::string& path, std::uint64_t identity, std::uint32_t capacity, std::uint64_t intact);
 
   std::vector<SavedBlock> saved() const;
 
-  /// Nothing if another block, or none, lies there.
+  /// The checksum of the block's bytes, or nothing if `place` does not hold this block.
   std::optional<std::uint64_t> checksum(BlockId place, const BlockKey& key) const;
 
   void erase(BlockId place);
   /// Erases the record if it is still this block's.
   void erase_damaged(BlockId place, const BlockKey& key);
 
-  /// Counts the clears. A write that began before one is not recorded.
+  /// How many times clear() has been called. record() ignores a write that began in an earlier generation.
   std::uint64_t generation() const;
   void record(BlockId place, const BlockKey& key, std::uint64_t checksum, std::uint64_t generation);
 

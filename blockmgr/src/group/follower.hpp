@@ -1,4 +1,5 @@
-// Carries out a leader's commands on one rank's shard.
+// A TierWorker's side of a tensor-parallel group. It carries out the leader's commands on this rank's shard, and
+// reports the results. Commands run on the link's thread, and copies end on the transfer engine's threads.
 #pragma once
 
 #include "link.hpp"

@@ -1,4 +1,5 @@
-// A ZMQ socket with a thread of its own: the leader's ROUTER, or a worker's DEALER.
+// The connection between a tensor-parallel group's leader and its workers. It is a ZMQ socket with a thread of its own:
+// a ROUTER at the leader, and a DEALER at each worker.
 #pragma once
 
 #include <functional>

@@ -1,5 +1,5 @@
-// What a leader and its workers say to each other: one msgpack array a ZMQ message, led by the protocol's version.
-// Both ends must come from one release.
+// The messages between a leader and its workers. Each is one msgpack array that starts with the protocol's version.
+// Both ends must come from the same release.
 #pragma once
 
 #include <kvatlas/blockmgr/tier_storage.hpp>
@@ -13,7 +13,7 @@ namespace kvatlas::blockmgr {
 inline constexpr std::uint32_t group_protocol_version = 1;
 inline constexpr std::chrono::milliseconds status_interval{100};
 
-/// A worker's steady clock, since its own origin.
+/// A time on a worker's steady clock, which cannot be compared with any other process's.
 using WorkerTime = std::chrono::nanoseconds;
 
 /// From the leader.

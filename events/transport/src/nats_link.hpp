@@ -12,7 +12,7 @@ struct __natsSubscription;
 
 namespace kvatlas {
 
-/// It outlives links. Its handler runs under its mutex, and is emptied to end it.
+/// A subscription outlives the links that carry it. Its handler runs under its mutex, and is set to null to end it.
 struct NatsSubscription {
   std::string subject;
   std::mutex mutex;

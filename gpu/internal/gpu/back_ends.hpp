@@ -1,4 +1,4 @@
-// The two kinds of Storage: one has addresses, and the other is asked for whole blocks.
+// The two kinds of Storage: memory that can be addressed, and stores that read and write whole blocks.
 #pragma once
 
 #include "gpu/driver.hpp"
@@ -21,8 +21,8 @@ class MemoryStorage final : public Storage {
   std::unique_ptr<DeviceBlocks> on_device_;
 };
 
-/// Blocks behind blocking calls: a file, or a peer on a network. The engine supplies the threads, the host buffers,
-/// the checksums and the path to the GPU.
+/// Blocks behind blocking calls: a file, or a peer on a network. The transfer engine supplies the threads, the host
+/// buffers, the checksums and the path to the GPU.
 ///
 /// A slot is a block's content, padded to slot_bytes(), at a multiple of disk_alignment in host memory. Calls come
 /// from several threads at once, and throw std::runtime_error if a block fails.
@@ -31,7 +31,7 @@ class BlockStore : public Storage {
   std::size_t slot_bytes() const { return layout().regions().front().block_stride; }
 
   virtual void read(std::uint32_t block, std::byte* slot) = 0;
-  /// Only `range` of the slot is meant, and the rest of the block keeps what it held.
+  /// Writes only `range` of the slot. The rest of the block keeps what it held.
   virtual void write(std::uint32_t block, const std::byte* slot, ContentRange range) = 0;
 
  protected:

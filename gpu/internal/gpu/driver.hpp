@@ -1,4 +1,4 @@
-// All that the engine needs from a GPU. The implementation is in gpu/cuda/, and is left out of a build without CUDA.
+// The transfer engine's interface to a GPU. It is implemented in gpu/cuda/, which a build without CUDA leaves out.
 //
 // Every method is thread-safe, and throws std::runtime_error if CUDA fails.
 #pragma once
@@ -53,7 +53,7 @@ class Driver {
   virtual std::shared_ptr<std::byte> pin(std::shared_ptr<std::byte> memory, std::size_t bytes, int device) = 0;
   virtual Place place_of(const void* address) = 0;
   virtual EventPtr record(Stream stream, int device) = 0;
-  /// The first of these on a GPU claims its staging memory, so that a lack of it shows at start-up.
+  /// The first call for a GPU also allocates its staging memory, so that a lack of memory shows at start-up.
   virtual std::unique_ptr<DeviceBlocks> describe(std::span<const Run> runs, int device) = 0;
 };
 

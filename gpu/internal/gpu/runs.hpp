@@ -1,4 +1,4 @@
-// A layout bound to addresses, and the copies that take a block from one such to another.
+// Turns a layout and its buffers into address ranges (runs), and two storages' runs into the copies that move a block.
 #pragma once
 
 #include <kvatlas/gpu/transfer.hpp>
@@ -15,7 +15,7 @@ struct ContentRange {
 
 ContentRange content_range(const Layout& layout, LayerRange layers);
 
-/// Adjacent regions as one. In block b, `content` lies at `base + b * stride`.
+/// Adjacent regions, merged into one. In block b, `content` lies at `base + b * stride`.
 struct Run {
   std::byte* base = nullptr;
   std::size_t stride = 0;

@@ -20,7 +20,7 @@ namespace kvatlas {
 /// Where a source's events come from.
 enum class FeedKind : std::uint8_t { none, nats, zmq, dynamo, log };
 
-/// A source scores in every state.
+/// How well the index knows a source's cache. Lookups report the source in every state.
 enum class SyncState : std::uint8_t {
   exact,       // the index equals the cache, and its whole history was seen
   recovering,  // a snapshot or a replay is under way
@@ -139,7 +139,7 @@ struct Overlap {
   std::uint32_t disk;
 };
 
-/// The sources of one model and routing group as of one moment. The index behind them is live.
+/// An immutable list of the sources of one model and routing group. Lookups through it see the current index.
 class Pool {
  public:
   /// In the order of their ids.
@@ -175,7 +175,7 @@ class CatalogFull : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// It must outlive every use of its sources.
+/// The catalog must outlive every use of its sources.
 class Catalog {
  public:
   explicit Catalog(const CatalogLimits& limits = {}) : limits_(limits) {}

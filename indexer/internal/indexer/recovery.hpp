@@ -1,4 +1,4 @@
-// One attempt to pull a snapshot from a publisher, chunk by chunk. Pushed chunks would overrun a slow subscriber.
+// One attempt to fetch a snapshot. It asks for each chunk in turn, so that a slow subscriber is never overrun.
 #pragma once
 
 #include <map>
@@ -30,7 +30,7 @@ class Recovery {
   bool expects(const wire::Message& chunk) const;
   const std::string& failure() const { return failure_; }
 
-  /// Whole once a step has said `complete`.
+  /// The snapshot is whole once a call has returned Step::complete.
   EventBatch& snapshot() { return snapshot_; }
   const std::map<std::uint64_t, HeldBatch>& held() const { return held_; }
 

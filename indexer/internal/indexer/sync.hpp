@@ -1,11 +1,13 @@
 // The state machine that keeps a catalog equal to the publishers' caches.
 // It does no I/O, reads no clock and is not thread-safe.
 //
-// A stream is one epoch of one publisher. A source follows at most one stream, and is exact only while the proof in
-// that stream's latest message equals its own digest. Otherwise the stream is asked for a snapshot.
+// A stream is the messages of one publisher in one epoch. A source follows at most one stream. Messages carry a proof,
+// which holds the publisher's digest. The source is exact only while the latest proof matches the index's own digest;
+// otherwise the publisher is asked for a snapshot.
 //
-// Epochs have no order, so a late message from a dead one looks like the first from a new one. A stream is therefore
-// adopted when it answers a request. A stream that was replaced and answers again is a second live publisher.
+// Epochs are random, so a late message from a dead publisher looks like the first one from a new publisher. So a stream
+// takes over from a live one only by answering a request. If the replaced stream later answers too, two live publishers
+// are using one key.
 #pragma once
 
 #include <deque>
@@ -51,16 +53,16 @@ class Sync {
     Claim* claim = nullptr;
     /// The highest number seen.
     std::uint64_t sequence = 0;
-    // On the clock that stands still while the broker is away.
+    // These two are measured on clock_, which does not advance while the broker is unreachable.
     Duration first_heard{};
     Duration last_heard{};
 
     bool must_answer = false;  // it was given up before, so messages alone do not show that it lives
     bool replaced = false;     // another stream answered, and was adopted in its place
-    bool rival = false;        // it answered after that
+    bool rival = false;        // it answered after it was replaced
     bool removed = false;
 
-    // Of the followed stream.
+    // These apply only to the stream that the source follows.
     bool verified = false;
     bool mid_batch = false;    // the rest of a split batch, with its proof, is still to come
     bool lost_events = false;  // so the source may hold stale blocks

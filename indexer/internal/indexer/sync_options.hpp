@@ -8,7 +8,7 @@ namespace kvatlas {
 struct SyncOptions {
   /// The models to follow; all of them if empty.
   std::vector<std::string> models;
-  /// A source that is not heard for this long gets no traffic, and after the second time it is closed.
+  /// A source that is not heard for `silent_after` gets no traffic. After `forget_after` it is closed.
   /// Time in which the broker does not answer is not counted.
   Duration silent_after = std::chrono::seconds(5);
   Duration forget_after = std::chrono::seconds(60);
@@ -18,20 +18,20 @@ struct SyncOptions {
   std::size_t max_held_bytes = std::size_t{32} << 20;
 };
 
-/// What belongs to no one open source. All but `recovering` count messages.
+/// A feed's counters that belong to no open source. All but `recovering` count messages.
 struct SyncTotals {
   std::uint64_t undecodable = 0;
-  /// From a source that a limit of the catalog keeps out.
+  /// Messages from a source that a limit of the catalog keeps out.
   std::uint64_t refused = 0;
-  /// From an epoch that has ended or was removed.
+  /// Messages from an epoch that has ended or was removed.
   std::uint64_t late = 0;
   /// Publishers whose snapshot is under way or waits for its turn, now.
   std::size_t recovering = 0;
-  /// The cause of the latest undecodable or refused one.
+  /// The cause of the latest undecodable or refused message.
   std::string last_error;
 };
 
-/// Hears each change just after the sync state machine has made it, one call at a time. The source does not change
+/// Is told of each change after the sync state machine has made it, one call at a time. The source does not change
 /// during a call. An observer may read the catalog, but must not call the feed.
 class SyncObserver {
  public:

@@ -18,7 +18,7 @@ enum class BlockId : std::uint32_t {};
 
 inline constexpr std::uint32_t max_tier_blocks = 1U << 28;
 
-/// Blocks of higher priority are evicted later and offloaded sooner. A block keeps the highest that it was used with.
+/// Blocks of higher priority are evicted later and offloaded sooner. A block keeps the highest priority it has had.
 using Priority = std::int32_t;
 
 /// A block that nobody else can see. Dropping it makes it free again.
@@ -38,7 +38,7 @@ class MutableBlock {
   std::shared_ptr<blockmgr::Cache> cache_;
   Tier tier_;
   BlockId id_;
-  /// The resets before it was allocated.
+  /// How many times the manager had been reset when this block was allocated.
   std::uint64_t generation_;
 };
 

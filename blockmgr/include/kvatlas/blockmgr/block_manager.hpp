@@ -1,7 +1,7 @@
 // Decides which block of memory holds which tokens, in up to three tiers, and announces every change.
 //
-// Every method is thread-safe. Without a TierStorage the manager only keeps the books: it starts no thread of its own,
-// reads no clock, and blocks move between tiers at once, so it also serves simulations.
+// Every method is thread-safe. Without a TierStorage the manager tracks blocks but moves no bytes. It then starts no
+// thread, reads no clock and completes each copy between tiers at once, which suits simulations.
 //
 // A released block stays cached. Eviction takes leaves only (blocks that no cached block follows), lowest priority
 // first, then least recently used.
@@ -32,7 +32,7 @@ struct BlockManagerOptions {
   /// Sizes of lower tiers that hold no bytes, for simulations. They must be 0 if there is a `storage`.
   std::uint32_t simulated_host_blocks = 0;
   std::uint32_t simulated_disk_blocks = 0;
-  /// Spares the disk: a block is written there on its second use. If false, on its first.
+  /// If true, a block is written to disk on its second use, which saves wear. If false, it is written on its first.
   bool disk_filter = true;
 
   /// Receives the events, in place of a publisher. It is called under the manager's lock, so it must neither
@@ -88,13 +88,13 @@ class BlockManager {
 
   /// Starts a request of an engine that keeps its own device cache. Throws std::logic_error unless device_blocks is 0.
   OffloadSlot open_offload(Priority priority = 0);
-  /// Such an engine calls this before it overwrites device blocks. It waits for offloads that still need them.
+  /// An engine with its own device cache calls this before it overwrites blocks. It waits for offloads that read them.
   void reclaim(std::span<const BlockId> device_blocks);
 
   /// How much of a chain is cached. Changes nothing.
   CacheHit lookup(std::span<const LocalHash> chain) const;
 
-  /// All `count` blocks of the device or host tier, or nothing if that many were not available within the time.
+  /// Allocates `count` blocks in the device or host tier. Returns nothing if that many were not available in time.
   std::optional<std::vector<MutableBlock>> allocate(Tier tier, std::size_t count,
                                                     std::chrono::milliseconds timeout = {});
   /// Registers a full block under `parent`, or as the start of a chain if that is null. If its tier already has such
@@ -105,7 +105,7 @@ class BlockManager {
 
   /// Empties every tier and announces Cleared, as is needed when the weights change. Blocks in use stay with their
   /// holders, but neither they nor blocks that follow them are ever matched.
-  /// Throws std::runtime_error, with all that done, if the disk could not be told, so that a restart may undo it.
+  /// Throws std::runtime_error if the disk could not be cleared. The reset still holds, but a restart may undo it.
   void reset();
 
   /// Waits until no transfer is queued or under way. False if one still is after the time.

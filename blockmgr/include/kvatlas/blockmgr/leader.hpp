@@ -1,5 +1,5 @@
-// The storage of a tensor-parallel group. The manager beside the leader decides; a TierWorker in each rank's process
-// moves that rank's shard. A copy counts once every rank has made it.
+// The storage of a tensor-parallel group. One block manager decides on the copies, and this leader sends them to a
+// TierWorker in each rank's process. A copy succeeds once every rank has made it. Every method is thread-safe.
 #pragma once
 
 #include <kvatlas/blockmgr/tier_storage.hpp>
@@ -16,9 +16,9 @@ struct TierLeaderOptions {
   std::uint32_t ranks = 1;
   /// Workers of another group are turned away.
   std::string group;
-  /// For all workers to appear.
+  /// How long the constructor waits for all workers to connect.
   std::chrono::milliseconds start_timeout = std::chrono::minutes(10);
-  /// For a copy. A rank must begin it within half of this time.
+  /// How long a copy may take. A rank must begin it within half of this time.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
   /// Called ten times a second while the constructor waits for workers. It may throw, to give up.
   std::function<void()> while_waiting;
@@ -32,13 +32,13 @@ class TierLeader final : public TierStorage {
   /// Copies that are under way fail.
   ~TierLeader() override;
 
-  /// The least of the ranks'.
+  /// The smallest capacity among the ranks.
   std::uint32_t capacity(Tier tier) const override;
-  /// What all ranks hold.
+  /// The blocks that every rank has on disk.
   std::vector<SavedBlock> saved() override;
   void copy(CopyOrder order, std::function<void(CopyResult)> done) override;
   void clear() override;
-  /// False from when a rank misses a deadline or falls silent, until it shows that it has no such copy left.
+  /// Becomes false when a rank misses a deadline or falls silent, and true once it reports that no late copy is left.
   bool usable() const override;
 
  private:

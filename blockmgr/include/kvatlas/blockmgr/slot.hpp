@@ -8,7 +8,7 @@
 //   slot.commit(prompt.size());
 //   /* for each new token: append(), allocate(token_count()), compute, commit(token_count()) */
 //
-// One thread at a time may use a slot; different slots need no care. A slot may outlive its manager.
+// One thread at a time may use a slot; different slots are independent. A slot may outlive its manager.
 #pragma once
 
 #include <kvatlas/blockmgr/block.hpp>
@@ -40,7 +40,7 @@ class Slot {
   /// further call changes nothing.
   CacheHit match();
 
-  /// Whether wait() would have to wait.
+  /// Whether blocks are still loading, so that wait() would block.
   bool loading() const;
 
   /// Waits for the loads and returns the hit. It is shorter than match() said if a load failed.

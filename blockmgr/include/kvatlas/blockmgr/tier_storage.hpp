@@ -11,7 +11,7 @@
 
 namespace kvatlas {
 
-/// A block's identity.
+/// Identifies a block by its parent's sequence hash and its own local hash.
 struct BlockKey {
   std::optional<SequenceHash> parent;
   LocalHash local{};

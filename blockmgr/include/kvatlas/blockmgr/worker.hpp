@@ -13,9 +13,9 @@
 
 namespace kvatlas {
 
-/// Both 0: the tier is absent.
+/// The size of a tier. If both fields are 0, the tier is absent.
 struct TierSize {
-  /// Wins if both are set.
+  /// If this is set, `gigabytes` is ignored.
   std::uint32_t blocks = 0;
   /// 10^9 bytes, shared equally by the ranks.
   double gigabytes = 0;
@@ -31,7 +31,7 @@ struct TierOptions {
   /// What the bytes on disk mean. If one of these, the layout or the number of ranks changes, the disk starts empty.
   /// A disk tier needs `model`.
   std::string model;
-  /// Of the weights.
+  /// The revision of the model's weights.
   std::string revision;
   /// Whatever else decides the bytes, such as their data type and the order of their axes.
   std::string format;
@@ -59,7 +59,7 @@ class TierWorker final : public TierStorage {
   /// Allocates the tiers. Throws std::invalid_argument for bad options, and std::runtime_error if memory is short or
   /// the folder is unusable or in use.
   explicit TierWorker(const TierWorkerOptions& options);
-  /// Returns once no block is touched any more.
+  /// Waits until no copy reads or writes a block any more.
   ~TierWorker() override;
 
   /// A copy to or from the device waits for the work that this stream has been given when the copy is ordered. So

@@ -7,7 +7,7 @@
 
 namespace kvatlas {
 
-/// A path under $XDG_STATE_HOME or ~/.local/state that is the same whenever the arguments are. Empty without either.
+/// A path under $XDG_STATE_HOME or ~/.local/state that depends only on the arguments. Empty if neither is known.
 std::filesystem::path default_checkpoint_path(const std::string& name_space, const SourceKey& key,
                                               const std::string& endpoint);
 

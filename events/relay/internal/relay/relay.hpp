@@ -1,4 +1,5 @@
-// Makes a stock engine a full NATS source: it reads the engine's ZMQ events and feeds them to a Publisher.
+// Reads a stock engine's ZMQ events and publishes them on NATS, which adds heartbeats, digests and snapshots to them.
+// It is not thread-safe: one thread calls run() in a loop.
 #pragma once
 
 #include <kvatlas/transport/publisher.hpp>
@@ -15,7 +16,7 @@ struct RelayOptions {
   EngineOptions engine;
   /// Whether the rank that the batches name replaces the publisher's.
   bool learn_rank = true;
-  /// Empty for none.
+  /// The checkpoint file. If it is empty, no checkpoint is kept.
   std::filesystem::path checkpoint;
 };
 

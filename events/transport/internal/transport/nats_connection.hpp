@@ -1,4 +1,4 @@
-// A NATS connection that never blocks its user and never gives up.
+// A NATS connection that never blocks a publish, and reconnects for as long as it exists.
 //
 // libnats blocks a publish for as long as the broker is paused, so messages go through a bounded queue to a thread of
 // this class. Every method is thread-safe.
@@ -39,7 +39,7 @@ class NatsConnection {
   /// Returns once no handler runs any more. Unsent messages are lost: call flush() first.
   ~NatsConnection();
 
-  /// Holds from the first connection on, until destruction. Each subscription has its own thread, and up to 64 MiB of
+  /// The subscription is renewed on every reconnection. Each subscription has its own thread, and up to 64 MiB of
   /// messages may wait for it; further ones are dropped. An exception from the handler is logged.
   /// Throws std::invalid_argument for a malformed subject.
   void subscribe(const std::string& subject, Handler handler);

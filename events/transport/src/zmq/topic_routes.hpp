@@ -1,4 +1,4 @@
-// Says whose a message is when several engines may send to one socket.
+// Finds the follower that a message belongs to, by its topic, when several engines may send to one socket.
 #pragma once
 
 #include <map>
@@ -8,7 +8,7 @@
 
 namespace kvatlas {
 
-/// A topic may be any bytes. This is the start of it in ASCII, for a message.
+/// A topic may be any bytes. This returns its start in ASCII, for an error message.
 std::string printable_topic(std::string_view topic);
 
 class TopicRoutes {
@@ -20,7 +20,7 @@ class TopicRoutes {
   void remove(EngineFollower& follower);
   const std::vector<EngineFollower*>& followers() const { return followers_; }
 
-  /// Null if the message is nobody's.
+  /// Null if the message belongs to no follower.
   EngineFollower* find(const ZmqMessage& message);
 
   /// From now on a topic must name its worker.

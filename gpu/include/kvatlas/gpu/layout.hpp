@@ -1,4 +1,4 @@
-// Where the bytes of each block lie.
+// Describes where the bytes of each block lie in memory. A layout is immutable, so any thread may read it.
 //
 // A block's content is its layers in order, and a layer's content is its regions in order. A transfer keeps that
 // content, so any two layouts whose layers have equal sizes can exchange blocks.
@@ -28,7 +28,7 @@ struct BlockShape {
 /// The order of the first two axes in a layer's tensor.
 enum class LayerOrder : std::uint8_t { outer_first, block_first };
 
-/// A piece of every block. That of block b is `length` bytes at `offset + b * block_stride` in its buffer.
+/// A piece that every block has. For block b it is `length` bytes at `offset + b * block_stride` in its buffer.
 struct Region {
   std::uint32_t layer = 0;
   std::uint32_t buffer = 0;
@@ -64,7 +64,7 @@ class Layout {
   /// Any regions that do not overlap, listed layer by layer.
   Layout(std::uint32_t blocks, std::vector<Region> regions);
 
-  /// A contiguous layout with the layers of this one: what a host or disk tier wants.
+  /// A contiguous layout with the same layers as this one, for use in a host or disk tier.
   Layout packed(std::uint32_t blocks, std::size_t alignment = 1) const;
 
   std::uint32_t blocks() const { return blocks_; }
@@ -74,7 +74,7 @@ class Layout {
   /// Where each layer starts in a block's content, and last of all where the content ends.
   const std::vector<std::size_t>& layer_offsets() const { return layer_offsets_; }
   const std::vector<Region>& regions() const { return regions_; }
-  /// The least size of each buffer.
+  /// The minimum size of each buffer.
   const std::vector<std::size_t>& buffer_bytes() const { return buffer_bytes_; }
 
  private:

@@ -1,4 +1,4 @@
-// Room for blocks: on a GPU, in host memory or in a file.
+// A Storage is the memory that holds blocks. It may be on a GPU, in host memory or in a file.
 //
 // A storage does not change once it is made, so any thread may use it. A transfer keeps both of its ends alive.
 #pragma once
@@ -30,7 +30,7 @@ struct FileOptions {
 class Storage {
  public:
   /// Zeroed memory, with each buffer on a page boundary. Without a GPU, ordinary memory stands in for device and
-  /// pinned memory. Throws std::runtime_error if the memory is not to be had.
+  /// pinned memory. Throws std::runtime_error if the memory cannot be allocated.
   static std::shared_ptr<Storage> allocate(Memory memory, Layout layout, int device = 0);
 
   /// The engine's own memory, one span for each buffer of the layout. `owner` is kept until the last transfer ends.
@@ -47,7 +47,7 @@ class Storage {
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
 
-  /// What the memory really is: `ordinary` where that stands in.
+  /// The actual kind of memory. It is `ordinary` if device or pinned memory was asked for without a GPU.
   Memory memory() const { return memory_; }
   /// The CUDA device, for device memory.
   int device() const { return device_; }

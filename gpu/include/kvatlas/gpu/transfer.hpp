@@ -15,7 +15,7 @@ namespace kvatlas::gpu {
 /// A cudaStream_t as a number, as PyTorch and DLPack give it. 0 and 1 are the legacy default stream.
 enum class Stream : std::uintptr_t {};
 
-/// The work that a CUDA stream had been given when this was made. Copies are cheap.
+/// A point in a CUDA stream. It passes when the work that was queued before it has ended. Copies are cheap.
 class Fence {
  public:
   /// A fence that has already passed.
@@ -60,11 +60,11 @@ struct Transfer {
 };
 
 struct TransferResult {
-  /// The positions in Transfer::blocks that did not arrive, ascending. Their destinations hold anything.
+  /// The positions in Transfer::blocks that did not arrive, ascending. Their destinations hold garbage.
   std::vector<std::uint32_t> failed;
   /// The first thing that went wrong; empty if nothing did.
   std::string error;
-  /// When writing to disk: the checksum of each block. Those of its layer ranges add up, wrapping, to the whole's.
+  /// When writing to disk: the checksum of each block. A whole block's is the wrapping sum over its layer ranges.
   std::vector<std::uint64_t> checksums;
 
   bool ok() const { return failed.empty(); }
@@ -72,7 +72,7 @@ struct TransferResult {
 
 class Job;
 
-/// The outcome of a transfer, which goes on if this is dropped. Once it is ready, no block is touched any more.
+/// A handle on a transfer, which goes on if the handle is dropped. Once it is ready, the blocks are safe to reuse.
 class Completion {
  public:
   bool ready() const;
@@ -83,8 +83,8 @@ class Completion {
   /// It may submit transfers but not wait for one. What it throws is dropped.
   void then(std::function<void(const TransferResult&)> callback) const;
 
-  /// Makes the work that `stream` is given from now on wait for the transfer. Where the GPU alone does not carry
-  /// out the rest of the transfer, the caller waits instead.
+  /// Makes the work that `stream` is given from now on wait for the transfer. If the rest of the transfer needs a
+  /// host thread, as a disk read does, this call blocks until the transfer is complete.
   void order_before(Stream stream) const;
 
   /// Fails the blocks that have not begun to move. The others still finish.
@@ -99,7 +99,7 @@ class Completion {
 struct TransferOptions {
   /// Threads for disk reads and host copies, started as they are needed. Half as many more write to disk.
   std::uint32_t threads = 8;
-  /// Transfers past this many unfinished ones fail at once.
+  /// While this many transfers are unfinished, further ones fail at once.
   std::uint32_t max_transfers = 1U << 16;
 };
 

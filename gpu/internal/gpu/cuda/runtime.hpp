@@ -43,7 +43,7 @@ StreamPtr make_stream(int device, Priority priority);
 
 inline Stream to_stream(cudaStream_t stream) { return Stream{reinterpret_cast<std::uintptr_t>(stream)}; }
 
-/// Device memory that holds anything.
+/// Uninitialised device memory.
 std::shared_ptr<std::byte> allocate(std::size_t bytes, int device);
 
 /// Passes once each of the streams has done the work that it has now.

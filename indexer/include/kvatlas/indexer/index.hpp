@@ -36,7 +36,7 @@ struct SourceOptions {
 };
 
 struct SourceCounts {
-  /// Names held now, in each tier, without the orphans.
+  /// The blocks that each tier holds now, without the orphans.
   std::array<std::uint64_t, tier_count> blocks{};
   /// Blocks that wait for an unknown parent now.
   std::uint64_t orphan_blocks = 0;
@@ -52,7 +52,7 @@ struct SourceCounts {
   std::uint64_t dropped_orphan_blocks = 0;
   /// Names in a removal or in a store by name that the source did not hold.
   std::uint64_t unknown_names = 0;
-  /// Stores that would give one name two places, such as a block under itself.
+  /// Stores that were dropped because they put a known name under another prefix, such as a block under itself.
   std::uint64_t refused_stores = 0;
   /// Blocks forgotten to stay within the memory limit.
   std::uint64_t trimmed_blocks = 0;

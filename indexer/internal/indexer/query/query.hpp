@@ -1,4 +1,4 @@
-// /query and /query_by_hash, without a socket. Both are thread-safe.
+// Answers /query and /query_by_hash, with no HTTP types. Both are thread-safe.
 #pragma once
 
 #include "base/json_text.hpp"

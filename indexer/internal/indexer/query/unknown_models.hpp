@@ -1,5 +1,5 @@
-// Requests for a model that no worker has. A client that spells the name differently from the engines otherwise sees
-// only errors or zeros, and the operator sees nothing.
+// Records requests for models that no worker has, so that the operator can see them. Without this, a client that
+// misspells a model gets only errors or zero scores, and nobody is told why.
 #pragma once
 
 #include <mutex>

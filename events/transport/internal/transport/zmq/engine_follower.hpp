@@ -1,5 +1,5 @@
-// Follows one worker's batches: it runs their streams and the replay socket, and reports to a listener.
-// It lives on the thread of its EngineReader.
+// Follows one worker's ZMQ events. It passes each batch to its rank's EngineStream, asks the replay socket for missed
+// batches, and gives the resulting events to a listener. Only the thread of its EngineReader may use it.
 #pragma once
 
 #include <vector>
@@ -14,21 +14,21 @@ namespace kvatlas {
 
 struct EngineLink {
   bool connected = false;
-  /// Why not, with the remedy.
+  /// Why it is not connected, with the remedy.
   std::string error;
-  /// A topic that shows a mistake in the worker's id or model, with the remedy.
+  /// Set if a topic shows that the worker's id or model is wrong. It includes the remedy.
   std::string topic_problem;
-  /// Messages for no known worker that came while this one had had none.
+  /// Messages that matched no worker, and that came before this worker had received any.
   std::uint64_t unknown_topics = 0;
   std::optional<Time> last_heard;
 };
 
 class EngineFollower {
  public:
-  /// An engine has one stream for each rank, each on its own port. So more than one is rare here.
+  /// There is a stream for each rank in the batches. Engines give each rank its own port, so usually there is one.
   static constexpr std::size_t max_streams = 64;
 
-  /// Hears of each stream after its input, and several times a second besides. Stream 0 is there from the start, and
+  /// Called for a stream after it has had input, and also several times a second. Stream 0 exists from the start, and
   /// owns the replay socket. A listener must not call the follower or the reader.
   using Listener = std::function<void(std::size_t index, const EngineStream& stream, const EventBatch& events,
                                       const EngineLink& link)>;

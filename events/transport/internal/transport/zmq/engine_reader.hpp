@@ -10,7 +10,7 @@ namespace kvatlas {
 
 class EngineReader {
  public:
-  /// Hears of a topic "kv@WORKER@MODEL" that is nobody's. If it calls add(), the message goes to the new follower.
+  /// Called for a topic "kv@WORKER@MODEL" that has no follower. If it calls add(), the new follower gets the message.
   using Discover = std::function<void(std::string_view worker, std::string_view model)>;
 
   EngineReader();
@@ -21,7 +21,7 @@ class EngineReader {
                       EngineFollower::Listener listener);
   void remove(EngineFollower& follower);
 
-  /// Binds the endpoint for good. Throws as ZmqSubscriber does.
+  /// Binds the endpoint until the reader is destroyed. Throws as ZmqSubscriber does.
   void listen(const std::string& endpoint, Discover discover);
 
   /// Does the work that is due, after waiting up to 100 ms for some.

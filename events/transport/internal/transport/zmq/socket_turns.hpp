@@ -1,4 +1,4 @@
-// Gives each ZMQ socket that has work one turn a round. zmq_poll() would visit the idle ones too.
+// Serves many ZMQ sockets in turn. It uses epoll, because zmq_poll() would also visit every idle socket.
 #pragma once
 
 #include <chrono>
@@ -20,10 +20,10 @@ class SocketTurns {
   SocketTurns(const SocketTurns&) = delete;
   SocketTurns& operator=(const SocketTurns&) = delete;
 
-  /// Turns may call these. Remove a descriptor before its socket closes.
+  /// A Turn may call add() and remove(). Remove a descriptor before its socket closes.
   void add(int descriptor, Turn turn);
   void remove(int descriptor);
-  /// Any other use of a ZMQ socket may swallow its signal, so it needs a turn afterwards.
+  /// Call this after using a socket outside its turn, which may have consumed its edge-triggered signal.
   void give_turn(int descriptor) { ready_.insert(descriptor); }
   bool has_turn(int descriptor) const { return ready_.contains(descriptor); }
 

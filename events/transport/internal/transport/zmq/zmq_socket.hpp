@@ -19,7 +19,7 @@ struct ZmqMessage {
   std::string_view payload;
   /// Tells the connections of a socket apart.
   int peer = -1;
-  /// If not empty, the frames were not those of a batch, and this says how.
+  /// Empty for a well-formed batch. Otherwise it says what was wrong with the frames.
   std::string_view fault;
 };
 
