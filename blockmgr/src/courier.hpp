@@ -1,38 +1,38 @@
-// Carries out copies between tiers, and enters their outcome in the ledger.
+// Carries out copies between tiers, and records their outcome in the block pools.
 //
-// Copies are decided under the ledger's lock, on the thread that causes them. A thread of the courier's own hands
-// them to the storage, so that no engine thread waits for a driver or a socket. Without a storage they end at once.
+// The thread that needs a copy queues it while holding TierPools::mutex. The courier's own thread then hands it to the
+// storage, so that no engine thread waits for a driver or a socket. Without a storage, copies complete at once.
 #pragma once
 
-#include "ledger.hpp"
-
-#include <deque>
-#include <thread>
+#include "base/executor.hpp"
+#include "base/time.hpp"
+#include "tier_pools.hpp"
 
 namespace kvatlas::blockmgr {
 
 /// One block's move. Each node that it names is pinned for it.
 struct Copy {
   NodeId source = no_node;
-  /// Pending. Absent for a device block that the engine manages.
+  /// A pending node, or no_node for a device block that the engine manages.
   NodeId target = no_node;
   BlockId from = no_block;
   BlockId to = no_block;
   bool arrived = false;
 };
 
+/// A batch of copies from one tier to another.
 struct Job {
   Tier from = Tier::device;
   Tier to = Tier::device;
   std::vector<Copy> copies;
-  /// Called under the lock, once the ledger shows the outcome.
+  /// Called under the lock, once the pools show the outcome.
   std::function<void(const Job&)> done;
 };
 
-/// Every method needs the ledger's lock.
+/// Every method needs TierPools::mutex.
 class Courier {
  public:
-  Courier(Ledger& ledger, std::shared_ptr<TierStorage> storage);
+  Courier(TierPools& tiers, std::shared_ptr<TierStorage> storage) : tiers_(tiers), storage_(std::move(storage)) {}
   /// Closes it, if that has not been done. The caller does not hold the lock.
   ~Courier();
 
@@ -47,18 +47,17 @@ class Courier {
   void close(Lock& lock);
 
  private:
-  void run();
+  /// Runs on the courier's thread, and takes the lock itself.
+  void start(std::shared_ptr<Job> job);
   void finish(Job& job, const CopyResult& result);
   void report(const Job& job, const CopyResult& result);
 
-  Ledger& ledger_;
+  TierPools& tiers_;
   std::shared_ptr<TierStorage> storage_;
-  std::deque<std::shared_ptr<Job>> outbox_;
-  std::condition_variable outbox_changed_;
   std::size_t jobs_under_way_ = 0;
   bool closed_ = false;
-  std::chrono::steady_clock::time_point quiet_until_;
-  std::thread thread_;
+  Time quiet_until_;
+  Executor thread_{"kvatlas-copy", 1, max_tier_blocks};
 };
 
 }  // namespace kvatlas::blockmgr

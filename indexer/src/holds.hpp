@@ -1,4 +1,4 @@
-// Who holds which stretches of one run.
+// Records which sources hold which blocks of one run (run_tree.hpp), in each tier. The tree's lock guards it.
 #pragma once
 
 #include <kvatlas/events/types.hpp>
@@ -8,16 +8,16 @@
 
 namespace kvatlas {
 
-/// A source's small number inside one tree. It is used again after the source has left.
-enum class Seat : std::uint32_t {};
+/// A source's position in one tree's table of sources. It is reused after the source has left.
+enum class SourceSlot : std::uint32_t {};
 
-/// One tier of one source. They order by seat, then tier.
+/// One tier of one source. Holders sort by slot, then tier.
 enum class Holder : std::uint32_t {};
 
-constexpr Holder holder_of(Seat seat, Tier tier) {
-  return Holder{static_cast<std::uint32_t>(seat) << 2 | static_cast<std::uint32_t>(tier)};
+constexpr Holder holder_of(SourceSlot slot, Tier tier) {
+  return Holder{static_cast<std::uint32_t>(slot) << 2 | static_cast<std::uint32_t>(tier)};
 }
-constexpr Seat seat_of(Holder holder) { return Seat{static_cast<std::uint32_t>(holder) >> 2}; }
+constexpr SourceSlot slot_of(Holder holder) { return SourceSlot{static_cast<std::uint32_t>(holder) >> 2}; }
 constexpr Tier tier_of(Holder holder) { return static_cast<Tier>(static_cast<std::uint32_t>(holder) & 3); }
 
 /// The blocks at offsets [begin, end).
@@ -33,11 +33,11 @@ class Holds {
   void add(Hold hold);
   /// The holder must hold the whole stretch.
   void remove(Hold hold);
-  void remove_all(Seat seat);
+  void remove_all(SourceSlot slot);
 
   bool overlaps(Hold hold) const;
   std::span<const Hold> all() const { return {holds_.data(), holds_.size()}; }
-  /// Beyond the object itself.
+  /// The memory that it has allocated, without the object itself.
   std::size_t memory_bytes() const { return holds_.capacity() > held_inline ? holds_.capacity() * sizeof(Hold) : 0; }
 
  private:

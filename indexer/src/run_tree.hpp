@@ -1,4 +1,4 @@
-// The tree of local hashes, compressed into runs.
+// The prefix tree of an index. Its blocks are identified by their local hashes, and stored in runs.
 //
 // A run is a flat array of consecutive blocks, so a lookup pays a cache miss for each branch and not for each block.
 // Runs never split: a branch hangs off (run, offset), and so the place of a held block never changes.
@@ -21,7 +21,7 @@
 namespace kvatlas {
 
 struct alignas(Arena::line_bytes) Run {
-  /// So that an offset has 16 bits. A longer chain goes on in a branch.
+  /// This limit lets an offset fit in 16 bits. A longer chain continues in a branch.
   static constexpr std::uint32_t max_blocks = 1U << 16;
   static_assert(max_blocks * sizeof(LocalHash) <= Arena::max_piece_bytes);
 
@@ -72,7 +72,7 @@ struct Stretch {
 class RunTree {
  public:
   /// What lookups need to know about a source.
-  struct Occupant {
+  struct SourceEntry {
     SourceId id{};
     bool visible = false;
     std::array<std::uint32_t, tier_count> group_blocks{1, 1, 1};
@@ -81,29 +81,29 @@ class RunTree {
   /// Returns whether some source holds all of `hashes`, so that more of them could lengthen a match.
   bool match(std::span<const LocalHash> hashes, std::vector<Match>& matches) const;
 
-  /// A new seat is invisible to lookups. A seat must hold nothing when it is left.
-  Seat take_seat();
-  void leave_seat(Seat seat);
-  /// Gives `to` this occupant and hides `from`, in one step. They may be the same seat.
-  void move_occupant(Seat from, Seat to, const Occupant& occupant);
+  /// A new slot is invisible to lookups. A slot must hold nothing when it is freed.
+  SourceSlot take_slot();
+  void free_slot(SourceSlot slot);
+  /// Shows the source to lookups in slot `to` and hides slot `from`, in one step. They may be the same slot.
+  void move_source(SourceSlot from, SourceSlot to, const SourceEntry& entry);
 
   Arena& arena() { return arena_; }
   Place root() { return {&root_, 0}; }
 
-  /// The stretch that the first blocks of a chain after `place` lie in, at least one. It is made if it is not there,
-  /// and then the caller must hold all of it or call prune().
+  /// Walks from `place` along `blocks`, and returns the stretch of one run that holds the first one or more of them.
+  /// If the tree lacks them they are added, and the caller must then hold the whole stretch or call prune().
   Stretch follow(Place place, std::span<const StoredBlock> blocks);
 
   void hold(Holder holder, Stretch stretch);
   /// These may free the run.
   void release(Holder holder, Stretch stretch);
-  void release_all(Seat seat, Run* run);
+  void release_all(SourceSlot slot, Run* run);
   void prune(Run* run);
 
   std::size_t memory_bytes() const;
 
  private:
-  /// Where a run hangs.
+  /// Identifies a branch by the place that it leaves its parent, and by its first block.
   struct BranchKey {
     BranchKey(const Run* parent, std::uint32_t offset, LocalHash first)
         : parent(parent), offset(offset), first(first) {}
@@ -146,12 +146,12 @@ class RunTree {
   Run root_;  // it has no blocks, only branches
   // Each slot keeps part of its hash, so that only the right run is read.
   tsl::robin_set<Run*, BranchHash, BranchEqual, std::allocator<Run*>, true> branches_;
-  std::vector<Occupant> occupants_;
+  std::vector<SourceEntry> sources_;
   // It ticks once in many stored blocks, so that lookups seldom have to write a run's time.
   std::atomic<std::uint32_t> clock_{1};
 
   alignas(64) Arena arena_;
-  std::vector<Seat> free_seats_;
+  std::vector<SourceSlot> free_slots_;
   std::uint64_t blocks_since_tick_ = 0;
   std::size_t run_bytes_ = 0;
 };

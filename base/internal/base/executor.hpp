@@ -19,6 +19,8 @@ class Executor {
 
   /// Returns false, and leaves `task` as it was, if the queue is full or closed or no thread can be started.
   [[nodiscard]] bool post(std::function<void()>&& task);
+  /// Posts a task that its owner cannot do without, such as an I/O loop. Throws std::runtime_error if it is refused.
+  void post_or_throw(std::function<void()> task);
 
   /// Refuses further tasks, and returns once the others have run. Called from a task, it waits for the other threads.
   void close();
@@ -27,5 +29,10 @@ class Executor {
   struct State;
   std::shared_ptr<State> state_;
 };
+
+/// Calls `job(0)` to `job(count - 1)` on up to `threads` threads, of which the caller's is one, and returns when all
+/// have ended. If a job throws, those that have not begun are skipped and the first exception is rethrown.
+void run_in_parallel(const char* name, std::size_t count, std::size_t threads,
+                     const std::function<void(std::size_t)>& job);
 
 }  // namespace kvatlas

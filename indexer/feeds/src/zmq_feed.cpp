@@ -1,9 +1,10 @@
 #include "feeds/zmq_feed.hpp"
 
+#include <algorithm>
 #include <future>
-#include <thread>
 #include <utility>
 
+#include "base/executor.hpp"
 #include "base/log.hpp"
 #include "transport/zmq/engine_reader.hpp"
 #include "zmq_sources.hpp"
@@ -26,11 +27,13 @@ class ZmqFeed::Impl {
     Time last_connected = Clock::now();
   };
 
-  explicit Impl(Catalog& catalog) : catalog_(catalog), thread_([this] { run(); }) {}
+  explicit Impl(Catalog& catalog) : catalog_(catalog) {
+    thread_.post_or_throw([this] { run(); });
+  }
 
   ~Impl() {
     call([this] { stopping_ = true; });
-    thread_.join();
+    thread_.close();
   }
 
   /// Runs `work` on the feed's thread, which alone touches the reader and the entries.
@@ -82,7 +85,7 @@ class ZmqFeed::Impl {
     return entries[worker.key] = std::move(entry);
   }
 
-  bool remove(const SourceKey& key) {
+  void remove(const SourceKey& key) {
     auto found = entries.find(key);
     SourceKey first_rank = key;
     first_rank.dp_rank = 0;
@@ -90,9 +93,14 @@ class ZmqFeed::Impl {
       if (other->first.worker != key.worker) break;
       if (other->second.sources->has_source(key)) found = other;
     }
-    if (found == entries.end()) return false;
-    erase(found);
-    return true;
+    if (found != entries.end()) erase(found);
+  }
+
+  /// It reads only the catalog, so any thread may call it.
+  bool any_recovering() const {
+    return std::ranges::any_of(catalog_.sources(), [](const auto& source) {
+      return source->feed() == FeedKind::zmq && source->vitals().state == SyncState::recovering;
+    });
   }
 
   void discover(const ZmqWorker& worker) {
@@ -106,7 +114,7 @@ class ZmqFeed::Impl {
     }
   }
 
-  // The reader calls into the entries, so it goes first.
+  // The reader calls into the entries, so it is destroyed first.
   std::map<SourceKey, Entry> entries;
   EngineReader reader;
 
@@ -147,7 +155,7 @@ class ZmqFeed::Impl {
   bool stopping_ = false;
   std::mutex mutex_;
   std::vector<std::function<void()>> tasks_;
-  std::thread thread_;
+  Executor thread_{"kvatlas-zmq", 1, 1};
 };
 
 ZmqFeed::ZmqFeed(Catalog& catalog) : impl_(std::make_unique<Impl>(catalog)) {}
@@ -157,9 +165,11 @@ void ZmqFeed::add(const ZmqWorker& worker, bool await_checkpoint) {
   impl_->call([&] { impl_->add(worker, await_checkpoint); });
 }
 
-bool ZmqFeed::remove(const SourceKey& key) {
-  return impl_->call([&] { return impl_->remove(key); });
+void ZmqFeed::remove(const SourceKey& key) {
+  impl_->call([&] { impl_->remove(key); });
 }
+
+Feed::Status ZmqFeed::status() const { return {.first_sync_done = !impl_->any_recovering()}; }
 
 void ZmqFeed::listen(const std::string& endpoint, const EngineOptions& engine) {
   validate(SourceInfo{.block_size = engine.block_size});

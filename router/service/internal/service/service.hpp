@@ -5,6 +5,7 @@
 #include "front/options.hpp"
 #include "proxy/options.hpp"
 #include "routing/planner.hpp"
+#include "feeds/dynamo_feed.hpp"
 #include "service/monitor/report.hpp"
 #include "service/workers/registry.hpp"
 

@@ -1,11 +1,13 @@
-// The pools of all tiers under one lock, with the events that their changes cause. Events leave under that lock, so
-// their order is that of the changes.
+// The block pools of all three tiers, with the block manager's only mutex.
+//
+// Changes that store or evict blocks go through this class, which announces them. It emits each event while the mutex
+// is held, so events are in the same order as the changes.
 #pragma once
 
 #include <kvatlas/blockmgr/block_manager.hpp>
 #include <kvatlas/blockmgr/tier_storage.hpp>
 
-#include "pool.hpp"
+#include "block_pool.hpp"
 
 #include <condition_variable>
 #include <mutex>
@@ -19,9 +21,9 @@ constexpr std::size_t index_of(Tier tier) { return static_cast<std::size_t>(tier
 constexpr const char* tier_name(Tier tier) { return std::array{"device", "host", "disk"}[index_of(tier)]; }
 
 /// Every method needs `mutex`.
-class Ledger {
+class TierPools {
  public:
-  Ledger(const Capacities& capacities, EventSink* events);
+  TierPools(const Capacities& capacities, EventSink* events);
 
   std::mutex mutex;
   /// Signalled when blocks are released and when copies end.
@@ -29,14 +31,14 @@ class Ledger {
   /// Blocks that slots have asked for, hits included.
   std::uint64_t requested_blocks = 0;
 
-  Pool& pool(Tier tier) { return pools_[index_of(tier)]; }
+  BlockPool& pool(Tier tier) { return pools_[index_of(tier)]; }
   TierStats& counters(Tier tier) { return counters_[index_of(tier)]; }
   TierStats stats(Tier tier) const;
   BlockKey key(Tier tier, NodeId id) const;
-  /// Counts the resets.
+  /// How many times the manager has been reset.
   std::uint64_t generation() const { return generation_; }
 
-  /// Pool::take(), announcing the evictions.
+  /// BlockPool::take(), announcing the evictions.
   void take(Tier tier, std::size_t count, std::vector<BlockId>& out);
 
   /// Gives a pinned node its block, or frees the block if the node has one. Call flush() before unlocking: blocks that
@@ -44,7 +46,7 @@ class Ledger {
   void fill(Tier tier, NodeId id, BlockId block);
   void flush();
 
-  /// The bytes of a pinned node turned out to be gone.
+  /// Records that a pinned node's bytes could not be read, so that the block misses from now on.
   void lose(Tier tier, NodeId id);
 
   /// Registers what an earlier run left on disk, except blocks whose ancestors are missing.
@@ -54,7 +56,7 @@ class Ledger {
   void stop_events() { events_ = nullptr; }
 
  private:
-  std::array<Pool, tier_count> pools_;
+  std::array<BlockPool, tier_count> pools_;
   std::array<TierStats, tier_count> counters_;
   std::uint64_t generation_ = 0;
   EventSink* events_;
