@@ -2,8 +2,11 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
+#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -80,6 +83,25 @@ void Executor::close() {
   }
   state_->wake.notify_all();
   for (std::thread& thread : threads) thread.get_id() == std::this_thread::get_id() ? thread.detach() : thread.join();
+}
+
+void run_in_parallel(const char* name, std::size_t count, std::size_t threads,
+                     const std::function<void(std::size_t)>& job) {
+  std::atomic<std::size_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr first_error;
+  const auto take_jobs = [&] {
+    try {
+      for (std::size_t index = next++; index < count && !failed; index = next++) job(index);
+    } catch (...) {
+      if (!failed.exchange(true)) first_error = std::current_exception();
+    }
+  };
+  Executor helpers(name, threads, threads);
+  for (std::size_t started = 1; started < std::min(threads, count) && helpers.post(take_jobs);) ++started;
+  take_jobs();
+  helpers.close();
+  if (first_error) std::rethrow_exception(first_error);
 }
 
 }  // namespace kvatlas

@@ -28,4 +28,9 @@ class Executor {
   std::shared_ptr<State> state_;
 };
 
+/// Calls `job(0)` to `job(count - 1)` on up to `threads` threads, of which the caller's is one, and returns when all
+/// have ended. If a job throws, those that have not begun are skipped and the first exception is rethrown.
+void run_in_parallel(const char* name, std::size_t count, std::size_t threads,
+                     const std::function<void(std::size_t)>& job);
+
 }  // namespace kvatlas
