@@ -2,13 +2,16 @@
 
 #include <fmt/format.h>
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <map>
 #include <stdexcept>
 
 #include "base/environment.hpp"
+#include "service/config_file.hpp"
 
 namespace kvatlas::cli {
 namespace {
@@ -21,6 +24,8 @@ constexpr std::array<Unit<std::uint64_t>, 5> size_units{
 constexpr std::array<Unit<double>, 5> time_units{{{"ms", 0.001}, {"s", 1}, {"m", 60}, {"h", 3600}, {"", 1}}};
 constexpr std::array<Unit<double>, 1> no_units{{{"", 1}}};
 constexpr double max_duration_s = 1e9;
+constexpr int exit_failure = 1;
+constexpr int exit_usage = 2;
 
 /// Splits `text` into a number and the worth of its unit.
 template <typename Number>
@@ -43,23 +48,46 @@ bool parse_truth(const std::string& text) {
 std::vector<std::string> split_at_commas(const std::vector<std::string>& values) {
   std::vector<std::string> parts;
   for (const std::string& value : values) {
-    for (std::size_t start = 0; start <= value.size();) {
-      const std::size_t end = std::min(value.find(',', start), value.size());
-      std::string part = value.substr(start, end - start);
-      part.erase(part.find_last_not_of(' ') + 1).erase(0, part.find_first_not_of(' '));
-      if (!part.empty()) parts.push_back(std::move(part));
-      start = end + 1;
+    for (std::string& part : CLI::detail::split(value, ',')) {
+      if (!CLI::detail::trim(part, " ").empty()) parts.push_back(part);
     }
   }
   return parts;
 }
 
-}  // namespace
+struct Registered {
+  const char* summary;
+  void (*declare)(Command&);
+};
 
-Option& Option::required() {
-  required_ = true;
-  return *this;
+std::map<std::string, Registered>& registry() {
+  static std::map<std::string, Registered> commands;
+  return commands;
 }
+
+std::string config_key(const CLI::Option& flag) {
+  return CLI::detail::find_and_replace(flag.get_single_name(), "-", "_");
+}
+
+std::string variable_name(const CLI::Option& flag) {
+  std::string name = "KVATLAS_";
+  for (const char c : config_key(flag)) name += static_cast<char>(std::toupper(c));
+  return name;
+}
+
+std::string label(const CLI::Option& flag) { return flag.get_positional() ? flag.get_type_name() : flag.get_name(); }
+
+/// A name of two words is nested under its first word, which the first such command creates.
+CLI::App& add_subcommand(CLI::App& program, const std::string& name, const char* summary) {
+  const std::size_t space = name.find(' ');
+  if (space == std::string::npos) return *program.add_subcommand(name, summary);
+  const std::string family = name.substr(0, space);
+  const auto found = program.get_subcommands([&](CLI::App* app) { return app->get_name() == family; });
+  CLI::App* parent = found.empty() ? program.add_subcommand(family, summary)->require_subcommand(1) : found[0];
+  return *parent->add_subcommand(name.substr(space + 1), summary);
+}
+
+}  // namespace
 
 Option& Option::range(double least, double most) {
   least_ = least;
@@ -69,17 +97,7 @@ Option& Option::range(double least, double most) {
 
 Option& Option::choices(std::vector<std::string> words) {
   choices_ = std::move(words);
-  help_ += fmt::format(": {}", fmt::join(choices_, ", "));
-  return *this;
-}
-
-Option& Option::comma_separated() {
-  comma_separated_ = true;
-  return *this;
-}
-
-Option& Option::from_environment() {
-  from_environment_ = true;
+  flag_->description(fmt::format("{}: {}", flag_->get_description(), fmt::join(choices_, ", ")));
   return *this;
 }
 
@@ -90,7 +108,8 @@ void Option::check_range(double value) const {
 
 void Option::set(const std::vector<std::string>& values, const std::string& origin) {
   try {
-    if (kind_ != Kind::list && values.size() != 1) throw std::invalid_argument("it takes one value");
+    const bool is_list = flag_->get_multi_option_policy() == CLI::MultiOptionPolicy::TakeAll;
+    if (!is_list && values.size() != 1) throw std::invalid_argument("it takes one value");
     for (const std::string& value : comma_separated_ ? split_at_commas(values) : values) {
       if (!choices_.empty() && std::ranges::find(choices_, value) == choices_.end()) {
         throw std::invalid_argument(fmt::format("\"{}\" is not one of {}", value, fmt::join(choices_, ", ")));
@@ -103,25 +122,35 @@ void Option::set(const std::vector<std::string>& values, const std::string& orig
   }
 }
 
-Option& Command::add(Option::Kind kind, std::string name, const char* value_name, std::string help) {
-  Option& option = entries_.emplace_back(Entry{{}, heading_}).option;
-  option.kind_ = kind;
-  option.name_ = std::move(name);
-  option.value_name_ = value_name;
-  option.help_ = std::move(help);
+Command::Command(CLI::App& app, std::string name, void (*declare)(Command&)) : app_(app), name_(std::move(name)) {
+  declare(*this);
+  for (const Option& option : options_) {
+    const std::string note = option.required_ ? "required" : "default: " + option.default_;
+    if (!option.required_ && option.default_.empty()) continue;
+    option.flag_->description(fmt::format("{} ({})", option.flag_->get_description(), note));
+  }
+}
+
+void Command::heading(const std::string& text) { app_.option_defaults()->group(text); }
+void Command::footer(const std::string& text) { app_.footer(text); }
+
+Option& Command::add(CLI::Option* flag, const char* help, std::string default_text) {
+  Option& option = options_.emplace_back();
+  option.flag_ = flag->description(help);
+  option.default_ = std::move(default_text);
   return option;
 }
 
 Option& Command::option(const char* name, std::string& value, const char* value_name, const char* help) {
-  Option& option = add(Option::Kind::single, name, value_name, help);
-  option.default_ = value;
+  Option& option = add(app_.add_option(name)->type_name(value_name), help, value);
   option.store_ = [&value](const std::string& text) { value = text; };
   return option;
 }
 
 Option& Command::option(const char* name, std::vector<std::string>& values, const char* value_name, const char* help) {
-  Option& option = add(Option::Kind::list, name, value_name, help);
-  option.default_ = fmt::format("{}", fmt::join(values, ","));
+  CLI::Option* flag = app_.add_option(name)->type_name(value_name);
+  if (flag->get_positional()) flag->expected(1, -1)->allow_extra_args();
+  Option& option = add(flag->take_all(), help, fmt::format("{}", fmt::join(values, ",")));
   option.store_ = [&values, &option](const std::string& text) {
     if (!option.given_) values.clear();
     values.push_back(text);
@@ -130,7 +159,7 @@ Option& Command::option(const char* name, std::vector<std::string>& values, cons
 }
 
 Option& Command::option(const char* name, double& value, const char* value_name, const char* help) {
-  Option& option = add(Option::Kind::single, name, value_name, help);
+  Option& option = add(app_.add_option(name)->type_name(value_name), help);
   if (value != 0) option.default_ = fmt::format("{}", value);
   option.store_ = [&value, &option](const std::string& text) {
     value = parse_number<double>(text, no_units, "a number").first;
@@ -141,9 +170,9 @@ Option& Command::option(const char* name, double& value, const char* value_name,
 
 Option& Command::whole_number(const char* name, std::uint64_t initial, std::uint64_t most, const char* value_name,
                               const char* help, std::function<void(std::uint64_t)> store) {
-  Option& option = add(Option::Kind::single, name, value_name, help);
+  Option& option = add(app_.add_option(name)->type_name(value_name), help);
   if (initial != 0) {
-    const bool in_bytes = option.name_.ends_with("-bytes");
+    const bool in_bytes = std::string_view(name).ends_with("-bytes");
     const auto unit = std::ranges::find_if(
         size_units, [&](const auto& each) { return each.second == 1 || (in_bytes && initial % each.second == 0); });
     option.default_ = fmt::format("{}{}", initial / unit->second, unit->first);
@@ -159,7 +188,7 @@ Option& Command::whole_number(const char* name, std::uint64_t initial, std::uint
 
 Option& Command::duration(const char* name, Seconds initial, const char* value_name, const char* help,
                           std::function<void(Seconds)> store) {
-  Option& option = add(Option::Kind::single, name, value_name, help).range(0, max_duration_s);
+  Option& option = add(app_.add_option(name)->type_name(value_name), help).range(0, max_duration_s);
   if (initial.count() != 0) option.default_ = fmt::format("{}s", initial.count());
   option.store_ = [store = std::move(store), &option](const std::string& text) {
     const auto [number, unit] = parse_number<double>(text, time_units, "a time such as 250ms, 30s, 5m or 1h");
@@ -170,20 +199,100 @@ Option& Command::duration(const char* name, Seconds initial, const char* value_n
 }
 
 Option& Command::flag(const char* name, bool& value, const char* help) {
-  Option& option = add(Option::Kind::flag, name, "", help);
+  Option& option = add(app_.add_flag(name)->take_last(), help);
   option.store_ = [&value](const std::string& text) { value = parse_truth(text); };
   return option;
 }
 
 void Command::secret(const char* name, std::string& value, const char* help) {
-  Option& option = add(Option::Kind::single, fmt::format("{}-file", name), "FILE", help).from_environment();
+  Option& option = add(app_.add_option(fmt::format("{}-file", name))->type_name("FILE"), help).from_environment();
   option.store_ = [&value](const std::string& path) { value = read_secret_file(path); };
-  secrets_.emplace_back(&value, &option);
+  option.secret_ = &value;
 }
 
 void Command::service(std::vector<std::string> tables) {
   service_tables_ = std::move(tables);
   option("--config", config_path_, "FILE", "A TOML file of settings; flags and KVATLAS_* variables win over it");
+}
+
+// An option takes its value from the first of these that has one: the flag, the environment, the file.
+void Command::read_options() {
+  for (Option& option : options_) {
+    const CLI::Option& flag = *option.flag_;
+    if (flag.count() == 0) continue;
+    const bool last_wins = flag.get_multi_option_policy() == CLI::MultiOptionPolicy::TakeLast;
+    option.set(last_wins ? std::vector{flag.results().back()} : flag.results(), label(flag));
+  }
+  for (Option& option : options_) {
+    if (option.given_ || option.flag_->get_positional() || !(service_tables_ || option.from_environment_)) continue;
+    const std::string variable = variable_name(*option.flag_);
+    if (const std::string value = environment_or(variable); !value.empty()) {
+      option.set({value}, variable);
+    } else if (option.secret_ != nullptr) {
+      *option.secret_ = environment_or(variable.substr(0, variable.rfind("_FILE")));
+      option.given_ = !option.secret_->empty();
+    }
+  }
+  if (!config_path_.empty()) read_config();
+  for (const Option& option : options_) {
+    if (!option.required_ || option.given_) continue;
+    throw std::invalid_argument(fmt::format("{} is required; see `kvatlas {} --help`", label(*option.flag_), name_));
+  }
+}
+
+void Command::read_config() {
+  const std::string& path = config_path_;
+  const ConfigFile config = parse_config(read_config_text(path), path);
+  const auto is_table = [&](const std::string& key) { return std::ranges::count(*service_tables_, key) > 0; };
+  for (const auto& [key, tables] : config.tables) {
+    if (!is_table(key)) throw std::invalid_argument(fmt::format("{}: {} has no use for [[{}]]", path, name_, key));
+  }
+  for (const auto& [key, value] : config.settings) {
+    if (is_table(key) && value.texts.empty()) continue;
+    const std::string origin = fmt::format("{}:{}: {}", path, value.line, key);
+    const auto option = std::ranges::find(options_, key, [](const Option& each) { return config_key(*each.flag_); });
+    if (option == options_.end()) {
+      throw std::invalid_argument(fmt::format("{} is not a setting; see `kvatlas {} --help`", origin, name_));
+    }
+    if (!option->given_) option->set(value.texts, origin);
+  }
+}
+
+Registration::Registration(const char* name, const char* summary, void (*declare)(Command&)) {
+  registry()[name] = {summary, declare};
+}
+
+int run_program(int argc, const char* const* argv, const char* version) {
+  CLI::App program("kvatlas knows where every KV-cache block of an LLM fleet is, and routes requests by it.",
+                   "kvatlas");
+  program.set_version_flag("--version", fmt::format("kvatlas {}", version));
+  program.require_subcommand(0, 1);
+  program.get_formatter()->column_width(36);
+  std::list<Command> commands;
+  for (const auto& [name, registered] : registry()) {
+    commands.emplace_back(add_subcommand(program, name, registered.summary), name, registered.declare);
+  }
+
+  const auto chosen = [&] {
+    return std::ranges::find_if(commands, [](const Command& each) { return each.app_.parsed(); });
+  };
+  const auto prefix = [&] { return chosen() == commands.end() ? "kvatlas" : "kvatlas " + chosen()->name_; };
+  try {
+    program.parse(argc, argv);
+    if (chosen() == commands.end()) {
+      fmt::print(stderr, "{}", program.help());
+      return exit_usage;
+    }
+    chosen()->read_options();
+    return chosen()->body_();
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return program.exit(error);
+    fmt::print(stderr, "{0}: {1}; see `{0} --help`\n", prefix(), error.what());
+    return exit_usage;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "{}: {}\n", prefix(), error.what());
+    return dynamic_cast<const std::invalid_argument*>(&error) != nullptr ? exit_usage : exit_failure;
+  }
 }
 
 }  // namespace kvatlas::cli

@@ -8,6 +8,9 @@
 //
 // A variable's value at the time of its declaration is the default, and the help shows it unless it is empty or zero.
 // An exception that leaves run() is printed; std::invalid_argument gives exit status 2 and any other gives 1.
+//
+// CLI11 parses the command line and prints the help. These classes keep its slow header out of the commands' sources,
+// and add what it lacks: errors that say whether a bad value came from a flag, a variable or a line of the file.
 #pragma once
 
 #include <chrono>
@@ -21,35 +24,41 @@
 #include <string>
 #include <vector>
 
+namespace CLI {
+class App;
+class Option;
+}  // namespace CLI
+
 namespace kvatlas::cli {
 
 class Option {
  public:
-  Option& required();
+  Option& required() { return with(required_); }
   /// Both ends are allowed. For a duration they are in seconds.
   Option& range(double least, double most = std::numeric_limits<double>::infinity());
   Option& choices(std::vector<std::string> words);
-  /// For a list: one value may hold several, separated by commas.
-  Option& comma_separated();
-  /// Also read from its KVATLAS_* variable, even if the command is not a service.
-  Option& from_environment();
+  /// Lets one value of a list hold several, separated by commas.
+  Option& comma_separated() { return with(comma_separated_); }
+  /// Also reads the option from its KVATLAS_* variable, even if the command is not a service.
+  Option& from_environment() { return with(from_environment_); }
 
   /// Whether the user set it, in any way. Valid once run() is called.
   bool given() const { return given_; }
 
  private:
   friend class Command;
-  friend class Parser;
-  enum class Kind : std::uint8_t { flag, single, list };
 
+  Option& with(bool& trait) {
+    trait = true;
+    return *this;
+  }
   /// Throws std::invalid_argument, naming `origin`.
   void set(const std::vector<std::string>& values, const std::string& origin);
   void check_range(double value) const;
 
-  Kind kind_ = Kind::single;
-  std::string name_;
-  std::string value_name_;
-  std::string help_;
+  CLI::Option* flag_ = nullptr;
+  /// Where the value goes, if this option names the file of a secret.
+  std::string* secret_ = nullptr;
   std::string default_;
   std::function<void(const std::string&)> store_;
   std::vector<std::string> choices_;
@@ -63,6 +72,8 @@ class Option {
 
 class Command {
  public:
+  Command(CLI::App& app, std::string name, void (*declare)(Command&));
+
   /// A new object that lives as long as the command.
   template <typename T>
   T& state() {
@@ -103,35 +114,31 @@ class Command {
   const std::string& config_path() const { return config_path_; }
 
   /// Lists the options that follow under this heading in the help.
-  void heading(std::string text) { heading_ = std::move(text); }
+  void heading(const std::string& text);
   /// Ends the help, typically with examples.
-  void footer(std::string text) { footer_ = std::move(text); }
+  void footer(const std::string& text);
 
   /// `body` is called once the options are set, and returns the exit status.
   void run(std::function<int()> body) { body_ = std::move(body); }
 
  private:
-  friend class Parser;
+  friend int run_program(int argc, const char* const* argv, const char* version);
   using Seconds = std::chrono::duration<double>;
-  struct Entry {
-    Option option;
-    std::string heading;
-  };
 
-  Option& add(Option::Kind kind, std::string name, const char* value_name, std::string help);
+  Option& add(CLI::Option* flag, const char* help, std::string default_text = {});
   Option& whole_number(const char* name, std::uint64_t initial, std::uint64_t most, const char* value_name,
                        const char* help, std::function<void(std::uint64_t)> store);
   Option& duration(const char* name, Seconds initial, const char* value_name, const char* help,
                    std::function<void(Seconds)> store);
+  void read_options();
+  void read_config();
 
+  CLI::App& app_;
+  const std::string name_;
   std::vector<std::shared_ptr<void>> state_;
-  std::list<Entry> entries_;
-  /// The value of each secret, and the option that names its file.
-  std::vector<std::pair<std::string*, const Option*>> secrets_;
+  std::list<Option> options_;
   std::optional<std::vector<std::string>> service_tables_;
   std::string config_path_;
-  std::string heading_ = "Options";
-  std::string footer_;
   std::function<int()> body_;
 };
 
