@@ -20,7 +20,7 @@ class ByteStream {
 
 class InputFile {
  public:
-  /// "-" is standard input. Throws std::runtime_error if the file cannot be opened.
+  /// "-" is standard input. This and read() throw std::system_error, naming the file.
   explicit InputFile(const std::string& path);
   ~InputFile();
   InputFile(const InputFile&) = delete;

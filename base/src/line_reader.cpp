@@ -4,20 +4,13 @@
 #include <cstring>
 #include <utility>
 
+#include "base/text_file.hpp"
 #include "byte_stream.hpp"
 
 namespace kvatlas {
 namespace {
 
 constexpr std::size_t read_bytes = 1U << 16;
-
-std::string_view trimmed(std::string_view text) {
-  // Files that were joined with cat have a byte-order mark in the middle.
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  constexpr const char* space = " \t\r";
-  text.remove_prefix(std::min(text.find_first_not_of(space), text.size()));
-  return text.substr(0, text.find_last_not_of(space) + 1);
-}
 
 }  // namespace
 
@@ -55,8 +48,9 @@ std::optional<Line> LineReader::next() {
       fill();
       continue;
     }
-    const Line line{trimmed({buffer_.data() + begin_, scanned_ - begin_}), ++line_number_, line_break == nullptr,
-                    too_long};
+    // Files that were joined with cat have a byte-order mark in the middle, so any line may start with one.
+    const std::string_view text = trimmed(without_byte_order_mark({buffer_.data() + begin_, scanned_ - begin_}));
+    const Line line{text, ++line_number_, line_break == nullptr, too_long};
     begin_ = scanned_ = std::min(scanned_ + 1, end_);
     if (too_long || !line.text.empty()) return line;
     if (line.unterminated) return std::nullopt;

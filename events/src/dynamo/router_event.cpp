@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/decode_error.hpp"
+#include "base/text_file.hpp"
 #include "events/engine/msgpack_reader.hpp"
 #include "msgpack_to_json.hpp"
 
@@ -140,7 +141,7 @@ void RouterEvent::play(EventSink& sink) const {
 class RouterEventDecoder::Impl {
  public:
   Element parse(std::string_view json) {
-    if (json.starts_with("\xef\xbb\xbf")) json.remove_prefix(3);
+    json = without_byte_order_mark(json);
     if (json.empty()) throw DecodeError("the message is empty");
     Element root;
     if (const auto error = parser_.parse(json.data(), json.size()).get(root)) {

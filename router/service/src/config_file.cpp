@@ -4,10 +4,9 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
-#include <cstring>
-#include <fstream>
+#include <system_error>
+
+#include "base/text_file.hpp"
 
 namespace kvatlas {
 namespace {
@@ -51,17 +50,11 @@ void add_value(ConfigTable& table, const toml::key& key, const toml::node& node,
 
 }  // namespace
 
-std::string read_config_text(const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
-  std::string text;
-  std::array<char, 4096> chunk{};
-  while (file) {
-    file.read(chunk.data(), chunk.size());
-    text.append(chunk.data(), static_cast<std::size_t>(file.gcount()));
-    if (text.size() > max_config_bytes) throw std::invalid_argument(fmt::format("{} is larger than 16 MiB", path));
-  }
-  if (!file.eof()) throw std::invalid_argument(fmt::format("cannot read {}: {}", path, std::strerror(errno)));
-  return text;
+std::string read_config_text(const std::string& path) try {
+  if (auto text = read_text_file(path, max_config_bytes)) return std::move(*text);
+  throw std::invalid_argument(fmt::format("{} is larger than 16 MiB", path));
+} catch (const std::system_error& error) {
+  throw std::invalid_argument(error.what());
 }
 
 ConfigFile parse_config(const std::string& text, const std::string& path) {

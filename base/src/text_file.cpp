@@ -1,4 +1,4 @@
-#include "byte_stream.hpp"
+#include "base/text_file.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -9,12 +9,15 @@
 #include <zstd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
+#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "base/decode_error.hpp"
+#include "byte_stream.hpp"
 
 namespace kvatlas {
 namespace {
@@ -190,6 +193,10 @@ class Utf16 final : public ByteStream {
   iconv_t converter_;
 };
 
+std::system_error unreadable(int error, const std::string& name) {
+  return {error, std::generic_category(), "cannot read " + name};
+}
+
 bool is_zstd(std::string_view head) {
   const bool skippable_frame = head.size() >= 4 && (head[0] & 0xF0) == 0x50 && head.substr(1, 3) == "\x2A\x4D\x18";
   return skippable_frame || head.starts_with("\x28\xB5\x2F\xFD");
@@ -200,7 +207,7 @@ bool is_zstd(std::string_view head) {
 InputFile::InputFile(const std::string& path)
     : name_(path == "-" ? "standard input" : path),
       descriptor_(path == "-" ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0) : open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-  if (descriptor_ < 0) throw std::runtime_error(fmt::format("cannot read {}: {}", name_, std::strerror(errno)));
+  if (descriptor_ < 0) throw unreadable(errno, name_);
   struct stat facts{};
   if (fstat(descriptor_, &facts) == 0 && S_ISREG(facts.st_mode)) size_bytes_ = facts.st_size;
 }
@@ -210,7 +217,7 @@ InputFile::~InputFile() { close(descriptor_); }
 std::size_t InputFile::read(std::span<char> out) {
   ssize_t count = 0;
   while ((count = ::read(descriptor_, out.data(), out.size())) < 0) {
-    if (errno != EINTR) throw std::runtime_error(fmt::format("cannot read {}: {}", name_, std::strerror(errno)));
+    if (errno != EINTR) throw unreadable(errno, name_);
   }
   read_bytes_ += count;
   return count;
@@ -240,6 +247,22 @@ std::unique_ptr<ByteStream> open_text(InputFile& file) {
     return std::make_unique<Utf16>(std::move(stream), file.name());
   }
   return stream;
+}
+
+std::optional<std::string> read_text_file(const std::string& path, std::size_t max_bytes) {
+  InputFile file(path == "-" ? "./-" : path);
+  std::string text;
+  std::array<char, 4096> chunk{};
+  while (const std::size_t count = file.read(chunk)) {
+    if (text.append(chunk.data(), count).size() > max_bytes) return std::nullopt;
+  }
+  return std::string(without_byte_order_mark(text));
+}
+
+std::string_view trimmed(std::string_view text) {
+  constexpr const char* space = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(space), text.size()));
+  return text.substr(0, text.find_last_not_of(space) + 1);
 }
 
 }  // namespace kvatlas
