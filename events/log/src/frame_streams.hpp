@@ -1,4 +1,5 @@
 // Turns engines' raw messages into changes of a LogState, for `record --endpoint` and for logs of frames.
+// Nothing here is thread-safe.
 #pragma once
 
 #include "events/engine/engine_stream.hpp"
@@ -7,57 +8,55 @@
 
 namespace kvatlas::logs {
 
-/// Follows one engine rank.
-class FrameStream {
- public:
-  /// Opens the source, and throws as LogState::play() does.
-  FrameStream(LogState& state, SourceKey key, const EngineOptions& options, bool can_replay);
+/// Completes `key` from a topic, which is either "kv@WORKER@MODEL" or a worker's id. Names that `key` has are kept.
+SourceKey named_by_topic(SourceKey key, std::string_view topic);
 
-  // As EngineStream's, but live() throws DecodeError for a payload that it cannot read.
-  void live(std::uint64_t sequence, std::string_view payload, Time now);
-  void replayed(std::uint64_t sequence, std::string_view payload, Time now);
-  std::optional<std::uint64_t> tick(Time now);
-  void link_lost() { stream_.link_lost(); }
-  bool knows_rank() const { return stream_.rank().has_value(); }
+/// Plays what one rank's EngineStream reports into a LogState: its description, gaps, events and skipped events.
+class StreamPlayer {
+ public:
+  /// Opens the source. This and play() throw as LogState::play() does.
+  StreamPlayer(LogState& state, SourceKey key, const EngineOptions& options);
+
+  /// Returns false if the stream has met an undecodable batch since the last call.
+  bool play(const EngineStream& stream, const EventBatch& events);
+  std::uint32_t rank() const { return events_.source.dp_rank; }
 
  private:
-  void pass_on();
-
   LogState& state_;
-  EngineStream stream_;
   LogRecord description_;
   LogRecord events_;
   std::uint64_t gaps_ = 0;
+  std::uint64_t undecodable_ = 0;
   std::string problem_;
 };
 
-/// Tells the streams in records of frames apart. What a record does not say comes from its topic, which is
-/// "kv@WORKER@MODEL" or a worker's id, and the rank comes from its payload.
+/// Decodes the frames of a raw log. It keeps one stream for each source, and takes the rank from each payload.
 class FrameStreams {
  public:
-  /// A replay socket belongs to one rank, so with `can_replay` every message is taken to be of the first stream.
-  FrameStreams(LogState& state, const EngineOptions& options, bool can_replay = false)
-      : state_(state), options_(options), can_replay_(can_replay) {}
+  FrameStreams(LogState& state, const EngineOptions& options) : state_(state), options_(options) {}
 
   /// Throws DecodeError if the topic makes no valid key or the payload cannot be read, and CatalogFull.
   void live(const LogRecord& frames, Time now);
 
-  /// Null unless exactly one stream has been heard.
-  FrameStream* only() { return streams_.size() == 1 ? &streams_.begin()->second : nullptr; }
-
  private:
-  /// The ranks of one worker that have been heard.
-  struct Ranks {
-    std::vector<FrameStream*> streams;
+  struct Rank {
+    Rank(LogState& state, const SourceKey& key, const EngineOptions& options)
+        : stream(options), player(state, key, options) {}
+    EngineStream stream;
+    StreamPlayer player;
+  };
+  struct Worker {
+    std::map<std::uint32_t, Rank> ranks;
     RankNumbering numbering;
   };
 
+  void give(Rank& rank, const LogRecord& frames, Time now);
+
   LogState& state_;
   const EngineOptions options_;
-  const bool can_replay_;
-  std::map<SourceKey, FrameStream> streams_;
-  /// By the key of rank 0.
-  std::map<SourceKey, Ranks> workers_;
+  /// A worker's key is that of its rank 0.
+  std::map<SourceKey, Worker> workers_;
+  EventBatch events_;
 };
 
 }  // namespace kvatlas::logs

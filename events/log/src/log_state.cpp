@@ -38,16 +38,18 @@ SourceKey LogState::named(SourceKey key) const {
   return key;
 }
 
+void LogState::check(const SourceKey& key) const try {
+  validate(named(key));
+} catch (const std::invalid_argument& error) {
+  throw DecodeError(error.what());
+}
+
 void LogState::play(const LogRecord& record) {
   if (record.kind == Kind::start) return;
   const SourceKey key = named(record.source);
   auto found = entries_.find(key);
   if (found == entries_.end()) {
-    try {
-      validate(key);
-    } catch (const std::invalid_argument& error) {
-      throw DecodeError(error.what());
-    }
+    check(key);
     found = entries_.try_emplace(key).first;
   }
   Entry& entry = found->second;

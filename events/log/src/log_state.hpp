@@ -40,6 +40,8 @@ class LogState {
   /// Takes any record but frames, which FrameStreams turns into others.
   /// Throws DecodeError for a source key that is not valid, and CatalogFull.
   void play(const LogRecord& record);
+  /// Throws DecodeError if play() would refuse this key.
+  void check(const SourceKey& key) const;
   /// Puts in place the snapshots whose last part never came.
   void finish();
 

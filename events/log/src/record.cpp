@@ -9,7 +9,7 @@
 #include "frame_streams.hpp"
 #include "log_writer.hpp"
 #include "progress.hpp"
-#include "transport/zmq/zmq_socket.hpp"
+#include "transport/zmq/engine_reader.hpp"
 
 namespace kvatlas::logs {
 namespace {
@@ -67,83 +67,101 @@ class BrokerFeed final : public Feed {
   bool reached_ = false;
 };
 
+/// Follows each worker that a topic names. A replay socket belongs to one rank, so with one there is a single follower,
+/// which starts at once and takes its name from the first message on either socket.
 class EngineFeed final : public Feed {
  public:
   EngineFeed(const RecordOptions& options, Catalog& catalog, LogWriter& writer)
       : options_(options),
+        given_{.model = options.model, .worker = options.worker},
         writer_(writer),
         state_(catalog, {}, {&writer}),
-        streams_(state_, options.engine, !options.address.replay_endpoint.empty()),
-        subscriber_(options.address.endpoint, options.address.bind),
-        frames_{.kind = LogRecord::Kind::frames,
-                .source = {.model = options.model, .worker = options.worker},
-                .engine = options.engine.kind} {}
+        socket_(reader_.tap(options.address, [this](const ZmqMessage& message) { take(message); })) {
+    if (options.address.replay_endpoint.empty()) return;
+    sole_ = &follow(given_);
+    sole_->follower->replay_tap = [this](const ZmqMessage& message) {
+      if (message.fault.empty() && message.sequence != EngineStream::end_of_replay) worker_of(message);
+    };
+  }
 
   void run_until(Time deadline) override {
-    do {
-      const bool more_live = subscriber_.read([this](const ZmqMessage& message) { take_live(message); });
-      const bool more_replayed =
-          replay_ && replay_->read([this](const ZmqMessage& message) { take_replayed(message); });
-      if (!options_.address.replay_endpoint.empty()) ask_for_replay();
-      if (!more_live && !more_replayed) subscriber_.wait(replay_ && replay_->busy() ? 1ms : 20ms);
-    } while (Clock::now() < deadline);
-    subscriber_.watch([this](int) {
-      if (FrameStream* stream = streams_.only()) stream->link_lost();
-    });
+    // An idle reader waits for 100 ms, so another round just before the deadline would double the interval.
+    do reader_.run();
+    while (Clock::now() + 10ms < deadline);
   }
 
-  std::string problem() const override { return subscriber_.problem(); }
+  std::string problem() const override { return socket_.problem(); }
 
  private:
-  void take_live(const ZmqMessage& message) {
-    try {
-      if (!message.fault.empty()) throw DecodeError(std::string(message.fault));
-      frames_.topic = message.topic;
-      frames_.sequence = message.sequence;
-      frames_.payload = message.payload;
-      if (options_.raw) {
-        writer_.add(frames_);
-      } else {
-        streams_.live(frames_, Clock::now());
-      }
-    } catch (const DecodeError& error) {
-      if (!std::has_single_bit(++unreadable_)) return;
-      log::warn("messages that could not be read: {}; the last: {}", unreadable_, error.what());
+  struct Worker {
+    EngineFollower* follower = nullptr;
+    std::optional<SourceKey> key;
+    /// One for each of the follower's streams that has had a batch.
+    std::map<std::size_t, std::optional<StreamPlayer>> players;
+  };
+
+  void take(const ZmqMessage& message) {
+    if (!message.fault.empty()) return warn_unreadable(message.fault);
+    if (options_.raw) {
+      writer_.add({.kind = LogRecord::Kind::frames,
+                   .source = given_,
+                   .engine = options_.engine.kind,
+                   .topic = std::string(message.topic),
+                   .payload = std::string(message.payload),
+                   .sequence = message.sequence});
+    } else if (Worker* worker = worker_of(message)) {
+      worker->follower->receive(message, Clock::now());
+      worker->follower->report(Clock::now());
     }
   }
 
-  void take_replayed(const ZmqMessage& message) {
-    if (!message.fault.empty()) return;
-    if (!probing_) return streams_.only()->replayed(message.sequence, message.payload, Clock::now());
-    if (streams_.only() == nullptr && message.sequence != EngineStream::end_of_replay) take_live(message);
+  /// Returns null if the topic makes no valid key.
+  Worker* worker_of(const ZmqMessage& message) try {
+    if (sole_ != nullptr && sole_->key) return sole_;
+    const SourceKey key = named_by_topic(given_, message.topic);
+    state_.check(key);
+    Worker& worker = sole_ != nullptr ? *sole_ : follow(key);
+    worker.key = key;
+    return &worker;
+  } catch (const DecodeError& error) {
+    warn_unreadable(error.what());
+    return nullptr;
   }
 
-  void ask_for_replay() {
-    std::optional<std::uint64_t> first_sequence;
-    if (FrameStream* stream = streams_.only()) {
-      first_sequence = stream->tick(Clock::now());
-    } else if (Clock::now() >= next_probe_) {
-      first_sequence = 0;
-      next_probe_ = Clock::now() + 2s;
+  Worker& follow(const SourceKey& key) {
+    Worker& worker = workers_[key];
+    if (worker.follower != nullptr) return worker;
+    worker.follower = &reader_.add(
+        key, options_.address, options_.engine,
+        [this, &worker](auto index, auto& stream, auto& events, auto&) { play(worker, index, stream, events); });
+    return worker;
+  }
+
+  void play(Worker& worker, std::size_t index, const EngineStream& stream, const EventBatch& events) {
+    if (!worker.key || stream.totals().batches == 0 || (sole_ != nullptr && index > 0)) return;
+    // Rank 0 is assumed until a batch names a rank.
+    std::optional<StreamPlayer>& player = worker.players[index];
+    if (!player || stream.rank().value_or(player->rank()) != player->rank()) {
+      worker.key->dp_rank = stream.rank().value_or(0);
+      player.emplace(state_, *worker.key, options_.engine);
     }
-    if (!first_sequence) return;
-    probing_ = streams_.only() == nullptr;
-    if (!replay_ || replay_->busy()) replay_.emplace(options_.address.replay_endpoint);
-    replay_->request(*first_sequence);
+    if (!player->play(stream, events)) warn_unreadable(stream.totals().last_error);
+  }
+
+  void warn_unreadable(std::string_view why) {
+    if (std::has_single_bit(++unreadable_))
+      log::warn("messages that could not be read: {}; the last: {}", unreadable_, why);
   }
 
   const RecordOptions& options_;
+  const SourceKey given_;
   LogWriter& writer_;
   LogState state_;
-  FrameStreams streams_;
-  ZmqSubscriber subscriber_;
-  LogRecord frames_;
+  std::map<SourceKey, Worker> workers_;
+  Worker* sole_ = nullptr;
   std::uint64_t unreadable_ = 0;
-
-  std::optional<ZmqReplayClient> replay_;
-  /// An idle engine sends nothing, so any one batch is fetched to learn whose stream it is.
-  bool probing_ = true;
-  Time next_probe_;
+  EngineReader reader_;
+  const ZmqSubscriber& socket_;
 };
 
 /// What was sent just before the end is still on its way, and even a brief recording should hold the state.

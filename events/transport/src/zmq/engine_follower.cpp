@@ -102,6 +102,7 @@ bool EngineFollower::read_replay() {
   const Time now = Clock::now();
   Lane& lane = lanes_.front();
   const bool more = replay_->read([&](const ZmqMessage& message) {
+    if (replay_tap) replay_tap(message);
     if (message.fault.empty()) {
       lane.stream->replayed(message.sequence, message.payload, now, lane.events);
     } else {

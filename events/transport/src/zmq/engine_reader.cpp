@@ -23,6 +23,7 @@ struct EngineReader::Port {
   ZmqSubscriber socket;
   TopicRoutes routes;
   Discover discover;
+  ZmqHandler tap;
   /// Messages that were nobody's since the last watch, and the latest one's topic.
   std::uint64_t strays = 0;
   std::string stray_topic;
@@ -35,7 +36,7 @@ EngineReader::~EngineReader() = default;
 
 EngineReader::Port& EngineReader::open(const std::string& endpoint, bool bind) {
   for (Port& port : ports_) {
-    if (bind && port.bind && port.endpoint == endpoint) return port;
+    if (((bind && port.bind) || port.tap) && port.endpoint == endpoint) return port;
   }
   std::list<Port> opened;
   Port& port = opened.emplace_back(endpoint, bind);
@@ -60,7 +61,7 @@ void EngineReader::remove(EngineFollower& follower) {
   Port& port = *followers_.at(&follower).port;
   port.routes.remove(follower);
   followers_.erase(&follower);
-  if (!port.routes.followers().empty() || port.discover) return;
+  if (!port.routes.followers().empty() || port.discover || port.tap) return;
   turns_.remove(port.socket.descriptor());
   ports_.remove_if([&](const Port& other) { return &other == &port; });
 }
@@ -71,7 +72,14 @@ void EngineReader::listen(const std::string& endpoint, Discover discover) {
   port.routes.require_names();
 }
 
+const ZmqSubscriber& EngineReader::tap(const EngineAddress& address, ZmqHandler handle) {
+  Port& port = open(address.endpoint, address.bind);
+  port.tap = std::move(handle);
+  return port.socket;
+}
+
 bool EngineReader::read(Port& port) {
+  if (port.tap) return port.socket.read(port.tap);
   const Time now = Clock::now();
   const bool more = port.socket.read([&](const ZmqMessage& message) {
     const auto& followers = port.routes.followers();

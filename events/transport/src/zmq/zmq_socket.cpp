@@ -220,11 +220,6 @@ class ZmqSubscriber::Impl {
 ZmqSubscriber::ZmqSubscriber(const std::string& endpoint, bool bind) : impl_(open<Impl>(endpoint, bind, bind)) {}
 ZmqSubscriber::~ZmqSubscriber() = default;
 
-void ZmqSubscriber::wait(std::chrono::milliseconds timeout) {
-  zmq_pollitem_t item{impl_->socket.raw.handle(), 0, ZMQ_POLLIN, 0};
-  zmq_poll(&item, 1, timeout.count());
-}
-
 bool ZmqSubscriber::read(const ZmqHandler& handle) {
   Socket& socket = impl_->socket;
   const auto describe = [&](std::size_t count) {

@@ -56,6 +56,8 @@ class EngineFollower {
   EngineLink link;
   /// The connection that its last message came on.
   std::optional<int> peer;
+  /// If it is set, it sees each message from the replay socket before the stream does.
+  ZmqHandler replay_tap;
 
  private:
   struct Lane {

@@ -23,6 +23,9 @@ class EngineReader {
 
   /// Binds the endpoint for good. Throws as ZmqSubscriber does.
   void listen(const std::string& endpoint, Discover discover);
+  /// Opens the endpoint for good, and gives its messages to `handle` instead of routing them by topic. The handler may
+  /// add followers at the same address and pass messages to them. Throws as ZmqSubscriber does.
+  const ZmqSubscriber& tap(const EngineAddress& address, ZmqHandler handle);
 
   /// Does the work that is due, after waiting up to 100 ms for some.
   void run();

@@ -1,4 +1,4 @@
-// The two sockets of an engine's event stream. Neither is thread-safe, and only wait() blocks.
+// The two sockets of an engine's event stream. Neither is thread-safe, and no call blocks.
 #pragma once
 
 #include <chrono>
@@ -35,8 +35,6 @@ class ZmqSubscriber {
   ZmqSubscriber(const std::string& endpoint, bool bind);
   ~ZmqSubscriber();
 
-  /// Waits until there may be something to read.
-  void wait(std::chrono::milliseconds timeout);
   /// Handles waiting messages, up to a fair share. True if there may be more.
   bool read(const ZmqHandler& handle);
   /// Brings connected() up to date, and returns through `lost` each peer that has gone. Call it a few times a second.
