@@ -21,7 +21,7 @@ inline double cpu_seconds() {
   return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
 }
 
-inline double wall_seconds() { return std::chrono::duration<double>(Clock::now().time_since_epoch()).count(); }
+inline double wall_seconds() { return to_seconds(Clock::now().time_since_epoch()); }
 
 inline std::int64_t resident_bytes() {
   std::int64_t pages = 0;

@@ -47,7 +47,7 @@ void add_sweep(const SimulateOptions& options, sim::Plan& plan) {
   const sim::Settings& settings = plan.settings;
   auto workers = numbers<std::uint32_t>("--sweep-workers", options.sweep_workers, 1, max_workers);
   auto host = numbers<std::uint64_t>("--sweep-host-cache-tokens", options.sweep_host_cache_tokens, 0, max_cache_tokens);
-  plan.ttft_target_s = std::chrono::duration<double>(options.ttft_target).count();
+  plan.ttft_target_s = to_seconds(options.ttft_target);
   if (workers.empty() && host.empty()) {
     if (plan.ttft_target_s == 0) return;
     for (const std::uint32_t quarters : {2, 3, 4, 6, 8}) workers.push_back((settings.workers * quarters + 3) / 4);

@@ -21,7 +21,7 @@ class ProgressTimer {
 
  private:
   std::chrono::seconds interval_{2};
-  std::chrono::steady_clock::time_point next_ = Clock::now() + interval_;
+  Time next_ = Clock::now() + interval_;
 };
 
 }  // namespace kvatlas::logs

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "base/executor.hpp"
 #include "base/stop_signal.hpp"
 #include "transport/nats_connection.hpp"
 
@@ -28,11 +29,12 @@ Republisher::Republisher(NatsOptions nats) : nats_(std::move(nats)) {
 }
 
 Republisher::~Republisher() {
-  std::vector<std::jthread> closing;
+  // Each publisher may wait two seconds for a broker that has gone, so those without a connection wait together.
+  std::vector<Entry*> waiting;
   for (auto& [id, entry] : entries_) {
-    // Each may wait two seconds for a broker that has gone.
-    if (!entry.publisher->stats().connected) closing.emplace_back([&entry] { entry.publisher.reset(); });
+    if (!entry.publisher->stats().connected) waiting.push_back(&entry);
   }
+  run_in_parallel("close", waiting.size(), waiting.size(), [&](std::size_t i) { waiting[i]->publisher.reset(); });
 }
 
 void Republisher::described(const CatalogSource& source) {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <thread>
 
+#include "base/executor.hpp"
 #include "measure.hpp"
 #include "recording.hpp"
 
@@ -50,7 +51,8 @@ std::vector<double> play_beside_writes(const Recording& recording, bool single_r
   const auto wait_for = [](const std::atomic<std::size_t>& counter, std::size_t value) {
     while (counter < value) std::this_thread::yield();
   };
-  std::thread reader([&] {
+  Executor reader("reader", 1, 1);
+  const bool posted = reader.post([&] {
     std::vector<LocalHash> prompt;
     for (std::size_t turn = 1; turn < requests.size(); ++turn) {
       prompt.assign(requests[turn].hashes.begin(), requests[turn].hashes.end());
@@ -61,12 +63,13 @@ std::vector<double> play_beside_writes(const Recording& recording, bool single_r
       times_us.push_back((wall_seconds() - start) * 1e6);
     }
   });
+  if (!posted) throw std::runtime_error("cannot start a thread");
   for (std::size_t turn = 1; turn < requests.size(); ++turn) {
     wait_for(ready, turn);
     started = turn;
     write_request(index, requests[turn - 1], single_removals);
   }
-  reader.join();
+  reader.close();
   return times_us;
 }
 

@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <cmath>
 #include <numeric>
 
+#include "base/json.hpp"
 #include "contenders.hpp"
 #include "passes.hpp"
 
@@ -121,13 +123,14 @@ ThreadsResult look_up_on(unsigned threads, const Recording& recording) {
   ThreadsResult result;
   const double start = wall_seconds();
   {
-    std::vector<std::jthread> readers;
+    Executor readers("reader", threads, threads);
     for (unsigned thread = 0; thread < threads; ++thread) {
-      readers.emplace_back([&, at = half * thread / threads]() mutable {
+      const bool posted = readers.post([&, at = half * thread / threads]() mutable {
         std::uint64_t done = 0;
         for (; !stop.load(std::memory_order_relaxed); ++done) index.lookup(requests[at++ % half].hashes);
         lookups += done;
       });
+      if (!posted) throw std::runtime_error("cannot start a thread");
     }
     double due = start;
     for (std::size_t at = half; at < requests.size() && due < start + seconds; ++at) {
@@ -177,12 +180,13 @@ void measure_threads(const Trace& trace) {
       lags[at].insert(lags[at].end(), result.write_lags_us.begin(), result.write_lags_us.end());
     }
   }
+  nlohmann::ordered_json report;
   for (std::size_t at = 0; at < counts.size(); ++at) {
-    fmt::print(R"({}"{}": {{"lookups_per_s": {:.0f}, "write_lag_p50_us": {:.0f}, "write_lag_p99_us": {:.0f}}})",
-               at == 0 ? "{" : ", ", counts[at], percentile(rates[at], 50), percentile(lags[at], 50),
-               percentile(lags[at], 99));
+    report[std::to_string(counts[at])] = {{"lookups_per_s", std::llround(percentile(rates[at], 50))},
+                                          {"write_lag_p50_us", std::llround(percentile(lags[at], 50))},
+                                          {"write_lag_p99_us", std::llround(percentile(lags[at], 99))}};
   }
-  fmt::print("}}\n");
+  fmt::print("{}\n", report.dump());
 }
 
 }  // namespace kvatlas::bench

@@ -5,9 +5,10 @@
 #include <simdjson.h>
 
 #include <atomic>
-#include <future>
+#include <thread>
 #include <zmq.hpp>
 
+#include "base/executor.hpp"
 #include "net/client.hpp"
 
 namespace kvatlas::bench {
@@ -85,14 +86,9 @@ class Contender::Impl {
   void ask(const std::vector<Query>& queries) {
     std::vector<http::Reply> replies(queries.size());
     std::atomic<std::size_t> next{0};
-    std::vector<std::future<void>> askers;
-    for (std::size_t connection = 0; connection < connections; ++connection) {
-      askers.push_back(std::async(std::launch::async, [&, connection] {
-        for (std::size_t i = 0; (i = next++) < queries.size();)
-          replies[i] = post(connection, "/query", queries[i].body);
-      }));
-    }
-    for (auto& asker : askers) asker.get();
+    run_in_parallel("ask", connections, connections, [&](std::size_t connection) {
+      for (std::size_t i = 0; (i = next++) < queries.size();) replies[i] = post(connection, "/query", queries[i].body);
+    });
     for (std::size_t i = 0; i < queries.size(); ++i) costs.wrong_answers += is_right(replies[i], queries[i]) ? 0 : 1;
   }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <list>
 
+#include "base/json.hpp"
 #include "contender.hpp"
 #include "measure.hpp"
 #include "trace_source.hpp"
@@ -50,15 +51,15 @@ int run(const std::vector<std::string>& words) {
   });
   if (builder.requests() > 0) play_round();
 
-  std::string list;
+  Json report{{"queries", trace.size()},
+              {"prompt_tokens", total.prompt_tokens},
+              {"events", total.events},
+              {"blocks", total.blocks}};
   for (const Contender& contender : contenders) {
-    const Costs& costs = contender.costs();
-    list += fmt::format(R"({}{{"query_cpu_s": {}, "ingest_cpu_s": {}, "wrong_answers": {}}})", list.empty() ? "" : ", ",
-                        costs.query_cpu_s, costs.ingest_cpu_s, costs.wrong_answers);
+    const auto& [query_s, ingest_s, wrong] = contender.costs();
+    report["contenders"].push_back({{"query_cpu_s", query_s}, {"ingest_cpu_s", ingest_s}, {"wrong_answers", wrong}});
   }
-  fmt::print(R"({{"queries": {}, "prompt_tokens": {}, "events": {}, "blocks": {}, "contenders": [{}]}})"
-             "\n",
-             trace.size(), total.prompt_tokens, total.events, total.blocks, list);
+  fmt::print("{}\n", to_text(report));
   return 0;
 }
 

@@ -9,6 +9,7 @@
 #include <random>
 #include <thread>
 
+#include "base/random.hpp"
 #include "feeds/nats_feed.hpp"
 #include "measure.hpp"
 #include "transport/nats_connection.hpp"
@@ -50,7 +51,7 @@ class Worker {
   }
 
  private:
-  std::mt19937_64 random_{std::random_device{}()};
+  std::mt19937_64 random_{random_word()};
   std::deque<std::vector<BlockName>> chains_;
   Publisher publisher_;
 };

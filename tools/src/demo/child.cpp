@@ -11,10 +11,10 @@
 
 #include <algorithm>
 #include <csignal>
-#include <random>
 #include <system_error>
 #include <thread>
 
+#include "base/random.hpp"
 #include "base/time.hpp"
 
 namespace kvatlas::demo {
@@ -91,7 +91,7 @@ std::vector<int> free_ports(std::size_t count) {
   // Below the ports that the kernel gives to outgoing connections, one of which could take a port before its server.
   constexpr int first = 10000;
   constexpr int range = 22000;
-  const int start = static_cast<int>(std::random_device()() % range);
+  const int start = static_cast<int>(random_word() % range);
   std::vector<int> ports;
   for (int step = 0; step < range && ports.size() < count; ++step) {
     if (const int port = first + (start + step) % range; is_free(port)) ports.push_back(port);

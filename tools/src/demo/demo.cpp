@@ -1,11 +1,12 @@
 #include "tools/demo/demo.hpp"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <cmath>
 #include <fstream>
 
+#include "base/json.hpp"
 #include "base/log.hpp"
 #include "base/stop_signal.hpp"
 #include "base/table.hpp"
@@ -58,20 +59,22 @@ Results measure(const DemoOptions& options, const Trace& trace) {
   return results;
 }
 
-std::string json_of(const Tally& tally) {
-  return fmt::format(R"({{"hit_rate": {}, "prediction_accuracy": {}, "prompt_tokens": {}, "cached_tokens": {}, )"
-                     R"("worker_requests": [{}], "seconds": {:.3f}}})",
-                     tally.traffic.hit_rate(), tally.traffic.accuracy(), tally.traffic.prompt_tokens,
-                     tally.traffic.cached_tokens, fmt::join(tally.worker_requests, ", "), tally.seconds);
+nlohmann::ordered_json json_of(const Tally& tally) {
+  return {{"hit_rate", tally.traffic.hit_rate()},         {"prediction_accuracy", tally.traffic.accuracy()},
+          {"prompt_tokens", tally.traffic.prompt_tokens}, {"cached_tokens", tally.traffic.cached_tokens},
+          {"worker_requests", tally.worker_requests},     {"seconds", std::round(tally.seconds * 1000) / 1000}};
 }
 
 void print_json(const DemoOptions& options, const Results& results) {
-  fmt::print(R"({{"requests": {}, "workers": {}, "cache_tokens": {}, "block_size": {}, "in_flight": {}, )"
-             R"("policies": {{"round-robin": {}, "default": {}}}, "index_check": {{"requests": {}, "predicted": {}}}}})"
-             "\n",
-             results.prefix_aware.traffic.requests, options.cluster.workers, options.cluster.cache_tokens,
-             options.cluster.block_size, options.in_flight, json_of(results.round_robin), json_of(results.prefix_aware),
-             results.check.requests, results.check.exact_predictions);
+  const nlohmann::ordered_json report{
+      {"requests", results.prefix_aware.traffic.requests},
+      {"workers", options.cluster.workers},
+      {"cache_tokens", options.cluster.cache_tokens},
+      {"block_size", options.cluster.block_size},
+      {"in_flight", options.in_flight},
+      {"policies", {{"round-robin", json_of(results.round_robin)}, {"default", json_of(results.prefix_aware)}}},
+      {"index_check", {{"requests", results.check.requests}, {"predicted", results.check.exact_predictions}}}};
+  fmt::print("{}\n", report.dump());
 }
 
 std::vector<std::string> row_of(const char* name, const Tally& tally) {

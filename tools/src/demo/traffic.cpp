@@ -5,9 +5,12 @@
 
 #include <atomic>
 #include <charconv>
-#include <future>
+#include <mutex>
+#include <utility>
 
+#include "base/executor.hpp"
 #include "base/log.hpp"
+#include "base/periodic_task.hpp"
 #include "base/stop_signal.hpp"
 
 namespace kvatlas::demo {
@@ -84,7 +87,7 @@ Tally send_trace(Cluster& cluster, const Trace& trace, std::uint32_t in_flight) 
   Tally tally{.worker_requests = std::vector<std::uint64_t>(cluster.engines().size())};
   std::mutex tally_mutex;
   std::atomic<std::size_t> next = 0;
-  const auto send = [&] {
+  const auto send = [&](std::size_t) {
     Sender sender;
     try {
       for (std::size_t index = next++; index < trace.size(); index = next++) {
@@ -102,16 +105,19 @@ Tally send_trace(Cluster& cluster, const Trace& trace, std::uint32_t in_flight) 
     }
   };
 
-  std::vector<std::future<void>> senders(in_flight);
-  for (std::future<void>& sender : senders) sender = std::async(std::launch::async, send);
-  for (const std::future<void>& sender : senders) {
-    while (sender.wait_for(std::chrono::seconds(5)) != std::future_status::ready) {
-      log::info("sent {} of {} requests", std::min(next.load(), trace.size()), trace.size());
-    }
+  const PeriodicTask progress("progress", std::chrono::seconds(5), [&, first = true]() mutable {
+    if (std::exchange(first, false)) return;
+    log::info("sent {} of {} requests", std::min(next.load(), trace.size()), trace.size());
+  });
+  try {
+    run_in_parallel("sender", in_flight, in_flight, send);
+  } catch (const std::exception&) {
+    // A process that has ended explains more than the request that failed because of it.
+    cluster.check_running();
+    throw;
   }
   cluster.check_running();
-  for (std::future<void>& sender : senders) sender.get();
-  tally.seconds = std::chrono::duration<double>(Clock::now() - start).count();
+  tally.seconds = to_seconds(Clock::now() - start);
   return tally;
 }
 

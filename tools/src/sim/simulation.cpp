@@ -18,7 +18,7 @@ Duration from_ms(double milliseconds) {
   return std::chrono::round<Duration>(std::chrono::duration<double, std::milli>(milliseconds));
 }
 
-double seconds(Time time) { return std::chrono::duration<double>(time.time_since_epoch()).count(); }
+double seconds(Time time) { return to_seconds(time.time_since_epoch()); }
 
 std::uint64_t tokens_to_hold(const Trace& trace, std::uint32_t block_size) {
   std::uint64_t tokens = 0;

@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <future>
 #include <set>
 #include <thread>
+#include <utility>
 
+#include "base/executor.hpp"
 #include "base/log.hpp"
+#include "base/periodic_task.hpp"
 
 namespace kvatlas::sim {
 namespace {
@@ -15,23 +17,16 @@ namespace {
 using Run = std::function<void()>;
 
 void run_all(const std::vector<Run>& runs) {
-  // Each run holds a whole fleet's books.
-  constexpr unsigned max_threads = 8;
-  constexpr auto progress_interval = std::chrono::seconds(5);
-  std::atomic<std::size_t> started = 0;
+  // Each run holds the block tables of a whole fleet, so memory limits how many go at once.
+  const unsigned threads = std::clamp(std::thread::hardware_concurrency(), 1U, 8U);
   std::atomic<std::size_t> done = 0;
-  std::vector<std::future<void>> threads(std::clamp(std::thread::hardware_concurrency(), 1U, max_threads));
-  for (std::future<void>& thread : threads) {
-    thread = std::async(std::launch::async, [&] {
-      for (std::size_t index = started++; index < runs.size(); index = started++, ++done) runs[index]();
-    });
-  }
-  for (std::future<void>& thread : threads) {
-    while (thread.wait_for(progress_interval) != std::future_status::ready) {
-      log::info("{} of {} simulations are done", done.load(), runs.size());
-    }
-    thread.get();
-  }
+  const PeriodicTask progress("progress", std::chrono::seconds(5), [&, first = true]() mutable {
+    if (!std::exchange(first, false)) log::info("{} of {} simulations are done", done.load(), runs.size());
+  });
+  run_in_parallel("simulation", runs.size(), threads, [&](std::size_t index) {
+    runs[index]();
+    ++done;
+  });
 }
 
 /// The host tier holds copies of the device's blocks, so a worker's caches hold as much as the larger of them.

@@ -1,11 +1,10 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <future>
 #include <map>
 #include <system_error>
 
+#include "base/executor.hpp"
 #include "gpu/back_ends.hpp"
 #include "rig.hpp"
 
@@ -30,16 +29,9 @@ StoragePtr open_scratch_file(const std::string& folder, const gpu::Layout& layou
 
 /// One pread for each block, straight into the host tier.
 void read_raw(gpu::Storage& file, const gpu::Storage& host, const Moves& moves, std::uint32_t threads) {
-  std::atomic<std::size_t> next = 0;
-  std::vector<std::future<void>> readers;
-  for (std::uint32_t thread = 0; thread < threads; ++thread) {
-    readers.push_back(std::async(std::launch::async, [&] {
-      for (std::size_t i = next++; i < moves.size(); i = next++) {
-        static_cast<gpu::BlockStore&>(file).read(moves[i].from, host.region(moves[i].to, 0).data());
-      }
-    }));
-  }
-  for (auto& reader : readers) reader.get();
+  run_in_parallel("read", moves.size(), threads, [&](std::size_t i) {
+    static_cast<gpu::BlockStore&>(file).read(moves[i].from, host.region(moves[i].to, 0).data());
+  });
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ gpu::TransferResult Rig::transfer(gpu::Transfer transfer) {
 double seconds_of(const std::function<void()>& action) {
   const auto start = Clock::now();
   action();
-  return std::chrono::duration<double>(Clock::now() - start).count();
+  return to_seconds(Clock::now() - start);
 }
 
 double median(std::vector<double> values) {

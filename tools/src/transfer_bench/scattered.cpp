@@ -3,6 +3,7 @@
 #include <atomic>
 #include <future>
 
+#include "base/executor.hpp"
 #include "rig.hpp"
 
 namespace kvatlas::transfer_bench {
@@ -76,7 +77,10 @@ class Direction {
       for (std::size_t i = 0; i < ways_.size(); ++i) {
         const Moves moves = fresh_moves(large_batch);
         const double alone = rig_.probe->time_decode_product().value();
-        auto loaded = std::async(std::launch::async, [this] { return rig_.probe->time_decode_product().value(); });
+        std::packaged_task<double()> product([this] { return rig_.probe->time_decode_product().value(); });
+        auto loaded = product.get_future();
+        Executor beside("decode", 1, 1);
+        if (!beside.post(std::ref(product))) throw std::runtime_error("cannot start a thread");
         double bytes = 0;
         const double seconds = seconds_of([&] {
           do {

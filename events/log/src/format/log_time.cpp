@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "base/time.hpp"
+
 namespace kvatlas {
 namespace {
 
@@ -36,7 +38,7 @@ struct Scanner {
 
 }  // namespace
 
-LogTime log_time_now() { return chrono::floor<chrono::microseconds>(chrono::system_clock::now()); }
+LogTime log_time_now() { return LogTime(chrono::floor<chrono::microseconds>(unix_time())); }
 
 std::string format_log_time(LogTime time) {
   const auto day = chrono::floor<chrono::days>(time);
