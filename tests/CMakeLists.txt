@@ -17,10 +17,14 @@ foreach(module base net events transport log gpu blockmgr indexer feeds router)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${module}/*.cpp)
   add_executable(test_${module} ${sources})
   target_link_libraries(test_${module} PRIVATE test_support kvatlas::${module})
-  add_test(NAME ${module} COMMAND test_${module})
-  set_tests_properties(${module} PROPERTIES TIMEOUT 900)
+  add_test(NAME ${module} COMMAND test_${module} "~[cuda]")
+  set_tests_properties(${module} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77)
 endforeach()
 target_link_libraries(test_gpu PRIVATE kvatlas::probe)
+
+# The cases that need a GPU are a test of their own, so that ctest can report them as skipped. See support/skip.hpp.
+add_test(NAME cuda COMMAND test_gpu "[cuda]")
+set_tests_properties(cuda PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77)
 
 # The model and the fault simulation run for hundreds of seeds.
 set_source_files_properties(indexer/cache_model.cpp indexer/fault_simulation.cpp indexer/virtual_fleet.cpp

@@ -2,12 +2,13 @@
 #include "base/time.hpp"
 #include "tests/gpu/pool.hpp"
 #include "tests/support/catch.hpp"
+#include "tests/support/skip.hpp"
 
 namespace kvatlas::gpu::test {
 namespace {
 
 #define NEED_GPU() \
-  if (!why_no_gpu().empty()) SKIP(why_no_gpu())
+  if (!why_no_gpu().empty()) SKIP_TEST(why_no_gpu())
 
 // One region a block, so that one kernel can write a block.
 const Layout& layout() {
@@ -26,7 +27,7 @@ void finish_compute() {
   while (!fence.passed()) continue;
 }
 
-TEST_CASE("an offload waits for the kernel that writes its block") {
+TEST_CASE("an offload waits for the kernel that writes its block", "[cuda]") {
   NEED_GPU();
   const Memory memory = GENERATE(Memory::pinned, Memory::ordinary, Memory::disk, Memory::device);
   TransferEngine engine;
@@ -39,7 +40,7 @@ TEST_CASE("an offload waits for the kernel that writes its block") {
   CHECK(lower.as_expected());
 }
 
-TEST_CASE("a load waits for the kernel that reads its block") {
+TEST_CASE("a load waits for the kernel that reads its block", "[cuda]") {
   NEED_GPU();
   const Memory memory = GENERATE(Memory::pinned, Memory::ordinary, Memory::disk, Memory::device);
   TransferEngine engine;
@@ -54,7 +55,7 @@ TEST_CASE("a load waits for the kernel that reads its block") {
   CHECK(device.as_expected());
 }
 
-TEST_CASE("a load that waits behind a stalled stream until its deadline writes nothing") {
+TEST_CASE("a load that waits behind a stalled stream until its deadline writes nothing", "[cuda]") {
   NEED_GPU();
   const Memory memory = GENERATE(Memory::pinned, Memory::ordinary, Memory::disk, Memory::device);
   TransferEngine engine;
@@ -74,7 +75,7 @@ TEST_CASE("a load that waits behind a stalled stream until its deadline writes n
   CHECK(device.as_expected());
 }
 
-TEST_CASE("a stream can be made to wait for a load") {
+TEST_CASE("a stream can be made to wait for a load", "[cuda]") {
   NEED_GPU();
   const Memory memory = GENERATE(Memory::pinned, Memory::disk);
   TransferEngine engine;
@@ -93,7 +94,7 @@ TEST_CASE("a stream can be made to wait for a load") {
   CHECK(read.as_expected());
 }
 
-TEST_CASE("large blocks arrive whole, through staging or past it") {
+TEST_CASE("large blocks arrive whole, through staging or past it", "[cuda]") {
   NEED_GPU();
   // Blocks larger than a staging chunk; many chunks of small pieces; and pieces that are copied directly.
   const auto [shape, blocks] =
@@ -116,7 +117,7 @@ TEST_CASE("large blocks arrive whole, through staging or past it") {
 }
 
 // compute-sanitizer reports every failed CUDA call, so it is told to leave this one out.
-TEST_CASE("CUDA's refusals reach the caller, and the GPU still works", "[refusals]") {
+TEST_CASE("CUDA's refusals reach the caller, and the GPU still works", "[cuda][refusals]") {
   NEED_GPU();
   CHECK_THROWS_WITH(Storage::allocate(Memory::device, layout().packed(1U << 31)), contains("out of memory"));
   CHECK_THROWS_WITH(Storage::allocate(Memory::device, layout(), 999), contains("use GPU 999"));

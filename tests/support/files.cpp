@@ -9,13 +9,6 @@ namespace kvatlas::test {
 
 std::string source_path(const std::string& relative) { return std::string(KVATLAS_SOURCE_DIR) + "/" + relative; }
 
-std::string data_set(const std::string& name) {
-  const char* folder = std::getenv("KVATLAS_TEST_DATA");
-  if (folder == nullptr) return {};
-  const std::filesystem::path path = std::filesystem::path(folder) / name;
-  return std::filesystem::exists(path) ? path.string() : std::string();
-}
-
 std::string read_file(const std::string& path) {
   const std::ifstream file(path, std::ios::binary);
   if (!file) throw std::runtime_error("cannot read " + path);

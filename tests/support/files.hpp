@@ -7,9 +7,6 @@ namespace kvatlas::test {
 /// The full path of a file in the repository.
 std::string source_path(const std::string& relative);
 
-/// The path of a data set in the folder that KVATLAS_TEST_DATA names; empty if it is not there.
-std::string data_set(const std::string& name);
-
 std::string read_file(const std::string& path);
 void write_file(const std::string& path, const std::string& bytes);
 
