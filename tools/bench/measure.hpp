@@ -14,7 +14,7 @@
 
 namespace kvatlas::bench {
 
-/// Of the whole process.
+/// The CPU time of the whole process.
 inline double cpu_seconds() {
   timespec time{};
   clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);

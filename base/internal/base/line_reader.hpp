@@ -22,7 +22,7 @@ struct Line {
   std::uint64_t number = 0;
   /// The input ended without a line break. If the text does not parse, its writer was probably interrupted.
   bool unterminated = false;
-  /// It passed the reader's limit and was skipped; `text` is empty.
+  /// The line was longer than the reader's limit and was skipped, so `text` is empty.
   bool too_long = false;
 };
 

@@ -15,12 +15,12 @@ class Announcer {
  public:
   static constexpr Duration heartbeat_interval = std::chrono::seconds(1);
 
-  /// Takes a message for the source's subject. It may drop it: the number is used up, and indexers see the gap.
+  /// Sends a message on the source's NATS subject. It may drop the message: routers then see a gap in the numbers.
   using Send = std::function<void(std::string)>;
 
   Announcer(SourceKey source, SourceInfo info, wire::Epoch epoch, bool count_copies, Send send);
 
-  /// Every message stays within this, or within 256 KiB if that is less.
+  /// Limits each message to `bytes`, or to 256 KiB if that is less.
   void set_max_message_bytes(std::size_t bytes);
 
   void apply(const EventBatch& events);
@@ -46,7 +46,7 @@ class Announcer {
     wire::Message head;
     std::vector<std::string> chunks;
     Time last_used;
-    /// Attempts that have not taken the last chunk.
+    /// The attempts (ChunkId::attempt) that have not fetched the last chunk yet.
     std::vector<std::uint64_t> readers;
   };
 

@@ -6,10 +6,11 @@
 
 namespace kvatlas {
 
-/// Events kept in order, to be played later. It allocates nothing once it has grown and been reset.
+/// A list of events, to be played into another sink later. It is not thread-safe. reset() keeps its memory, so a batch
+/// that is reused stops allocating.
 ///
-/// Neighbouring events that say the same together are joined: removals from one tier, and stores that continue one
-/// chain. The index is much faster on the joined form than on the single-hash removals that vLLM sends.
+/// Adjacent events are merged where that keeps their meaning: removals from one tier, and stores that continue one
+/// chain. The index is much faster on merged removals than on the single-hash ones that vLLM sends.
 class EventBatch final : public EventSink {
  public:
   void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override;

@@ -8,7 +8,8 @@ namespace kvatlas {
 
 /// A publisher's own record of what its cache holds, from which it answers snapshot requests. Not thread-safe.
 ///
-/// It passes on each change as plain set operations: no copy counts, no orphans, no unknown names.
+/// It passes each change on to `changes` in resolved form: a block is stored once in a tier, always after its parent,
+/// and only blocks that are held are removed.
 class Mirror final : public Resolver {
  public:
   /// A disk tier that returns after a restart may announce this many blocks ahead of their parents.
@@ -16,9 +17,9 @@ class Mirror final : public Resolver {
 
   Mirror(EventSink& changes, bool count_copies) : Resolver(max_orphan_blocks, count_copies), changes_(changes) {}
 
-  /// Appends the events that build the set from empty.
+  /// Appends the events that would fill an empty cache with the blocks held now.
   void snapshot(EventBatch& events) const;
-  /// The same, with copies and orphans.
+  /// As snapshot(), but also includes duplicate copies and orphans, for a checkpoint.
   void dump(EventBatch& events) const;
 
  private:

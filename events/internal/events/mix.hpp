@@ -15,7 +15,8 @@ constexpr std::uint64_t mix(std::uint64_t value) {
   return fold_multiply(value ^ 0x2d358dccaa6c78a5U, 0x9e3779b97f4a7c15U);
 }
 
-/// One held block's share of its source's digest, which is the wrapping sum of these. Part of the wire format.
+/// What one block in one tier adds to its source's digest, which is the sum of these modulo 2^64. The formula is part
+/// of the wire format.
 constexpr std::uint64_t block_digest(BlockName name, LocalHash local, std::uint32_t depth, Tier tier) {
   const std::uint64_t place = (std::uint64_t{depth} * 4 + static_cast<std::uint64_t>(tier) + 1) * 0x9e3779b97f4a7c15U;
   return fold_multiply(static_cast<std::uint64_t>(name) ^ 0x8bb84b93962eacc9U,

@@ -10,7 +10,8 @@
 
 namespace kvatlas {
 
-/// Blocks whose parent is not known yet. Past the limit, the oldest are given up.
+/// Holds blocks whose parent has not been announced yet. Beyond `max_blocks`, the oldest are dropped. It is not
+/// thread-safe.
 class Orphans {
  public:
   struct Block {
@@ -21,9 +22,9 @@ class Orphans {
 
   Orphans(std::size_t max_blocks, bool count_copies) : max_blocks_(max_blocks), count_copies_(count_copies) {}
 
-  /// False if the block is its own parent, or already waits as a different block.
+  /// Returns false if the block is its own parent, or if a different block already waits under its name.
   bool add(Tier tier, BlockName parent, StoredBlock block);
-  /// Each is false if no such block waits.
+  /// These return false if no block of this name waits.
   bool add_by_name(Tier tier, BlockName name);
   bool remove(Tier tier, BlockName name);
 

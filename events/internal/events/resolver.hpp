@@ -1,7 +1,8 @@
-// What events mean, stated once for the publisher's mirror and for the index.
+// Applies events to a set of blocks. The publisher's mirror and the router's index both derive from it, so that they
+// agree on what each event means. It is not thread-safe.
 //
-// A feed may announce a block twice, before its parent, or by name alone. This class turns that into changes of a
-// plain set of (name, place, tier), which a subclass keeps in whatever structure suits it.
+// An engine may announce a block twice, before its parent, or by its name alone. This class counts the copies and holds
+// the orphans. A subclass then only has to record which blocks are in which tier, and under which parent.
 #pragma once
 
 #include "events/event_batch.hpp"
@@ -34,18 +35,20 @@ class Resolver : public EventSink {
   Resolver(std::size_t max_orphan_blocks, bool count_copies)
       : orphans_(max_orphan_blocks, count_copies), count_copies_(count_copies) {}
 
-  /// The local hash of a name that some tier holds.
+  /// Returns the local hash of the named block, or nothing if no tier holds it.
   virtual std::optional<LocalHash> local_of(BlockName name) const = 0;
-  /// Whether a chain's parent is known, if it has one. A subclass may start to fetch what attach() will need.
+  /// Returns whether the chain can be attached now: it has no parent, or the parent is known. A subclass may also
+  /// prefetch the memory that attach() will need.
   virtual bool prepare(std::optional<BlockName> parent, std::span<const StoredBlock> /*blocks*/) const {
     return !parent || local_of(*parent);
   }
-  /// Holds a chain under a known parent. It stops before a name that is known in another place, and returns how many
-  /// blocks it took. It calls stored_again() for those that the tier already held.
+  /// Adds a chain under a known parent, and returns how many blocks it added. It must stop before a name that is
+  /// already known under another prefix, and call stored_again() for each block that the tier already held.
   virtual std::size_t attach(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) = 0;
-  /// Holds known names. It calls stored_again() likewise, and stored_unknown() for the others.
+  /// Adds known blocks to the tier. It must call stored_again() for those that the tier already held, and
+  /// stored_unknown() for unknown names.
   virtual void hold(Tier tier, std::span<const BlockName> names) = 0;
-  /// Lets names go. It calls removed_unknown() for those that the tier does not hold.
+  /// Removes blocks from the tier. It must call removed_unknown() for those that the tier does not hold.
   virtual void release(Tier tier, std::span<const BlockName> names) = 0;
   virtual void release_all() = 0;
 
@@ -60,10 +63,10 @@ class Resolver : public EventSink {
   }
   void lost(Tier tier, std::uint64_t blocks, std::uint64_t digest) { gained(tier, -blocks, -digest); }
 
-  /// Lets held names go however many copies they have.
+  /// Removes blocks from the tier, however many copies of them were announced.
   void forget(Tier tier, std::span<const BlockName> names);
   void forget_orphans(double share);
-  /// What a dump needs besides the set: further copies, and the orphans.
+  /// Appends the events that a dump needs besides the subclass's blocks: duplicate copies and orphans.
   void dump_unresolved(EventBatch& events) const;
   std::size_t unresolved_bytes() const;
 

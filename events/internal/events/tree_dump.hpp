@@ -10,8 +10,9 @@ namespace kvatlas {
 
 /// Writes a tree of blocks, parents first, as the events that build it from empty.
 ///
-/// A block can outlive its ancestors, and needs them for its place. They are stored under made-up names and removed
-/// again at the end, so a snapshot needs no event of its own kind.
+/// A cache may hold a block whose ancestors were evicted, but a store needs a parent to say which prefix it continues.
+/// So evicted ancestors are stored under made-up names and removed again at the end. That way a snapshot consists of
+/// ordinary events.
 class TreeDump {
  public:
   explicit TreeDump(EventBatch& events) : events_(events) {}

@@ -1,4 +1,4 @@
-// The messages between publishers and indexers. docs/wire-format.md gives the bytes.
+// Encodes and decodes the messages between publishers and routers. docs/wire-format.md gives the bytes.
 #pragma once
 
 #include <kvatlas/events/source.hpp>
@@ -11,12 +11,12 @@ namespace kvatlas::wire {
 
 inline constexpr std::uint8_t version = 1;
 
-/// One run of one publisher. Random, so epochs have no order.
+/// Identifies one run of one publisher. It is random, so epochs cannot be ordered.
 enum class Epoch : std::uint64_t {};
 
 enum class Kind : std::uint8_t { batch = 1, heartbeat = 2, goodbye = 3, snapshot_request = 4, snapshot_chunk = 5 };
 
-/// What a source held after a numbered batch.
+/// The digest and the block count of a source after a batch. The router compares them with its index.
 struct Proof {
   std::uint64_t digest = 0;
   std::uint64_t blocks = 0;
@@ -24,9 +24,9 @@ struct Proof {
   friend bool operator==(const Proof&, const Proof&) = default;
 };
 
-/// Names one piece of one frozen snapshot.
+/// Identifies one chunk of one snapshot.
 struct ChunkId {
-  /// Chosen by the asker, and the same for all its requests of one attempt.
+  /// The router chooses it, and uses the same value for every chunk of one attempt to fetch a snapshot.
   std::uint64_t attempt = 0;
   /// Chosen by the publisher. A first request has 0.
   std::uint64_t snapshot = 0;
@@ -45,7 +45,7 @@ struct Message {
   Kind kind = Kind::batch;
   SourceKey source;
   Epoch epoch{};
-  /// A batch's own number, from 1. In other messages, that of the last batch that they take in.
+  /// In a batch, its number, from 1. In other messages, the number of the latest batch that they reflect.
   std::uint64_t sequence = 0;
   /// Absent from all but the last message of a batch that had to be split.
   std::optional<Proof> proof;
@@ -63,16 +63,16 @@ struct Message {
 std::string encode(const Message& message);
 std::string encode(const SnapshotRequest& request);
 
-/// Each throws DecodeError. A message of a kind that this version does not know gives false.
+/// Both throw DecodeError. decode() returns false for a kind of message that this version does not know.
 bool decode(std::string_view bytes, Message& message);
 SnapshotRequest decode_request(std::string_view bytes);
 
-/// Packs events into pieces of at most `max_bytes`, and at least one. A long event is cut, and goes on in the next.
+/// Packs events into one or more pieces of at most `max_bytes`. An event that does not fit is split across pieces.
 std::vector<std::string> pack_events(const EventBatch& events, std::size_t max_bytes);
 /// Appends to `events`. Throws DecodeError.
 void unpack_events(std::string_view bytes, EventBatch& events);
 
-/// Subjects. Any text may be given: each becomes exactly one token, without wildcards.
+/// These build NATS subjects. Any text is allowed: each is escaped into exactly one token, without wildcards.
 std::string subject_token(std::string_view text);
 std::string events_subject(std::string_view name_space, const SourceKey& source);
 /// The pattern for the events of one model, or of all if `model` is empty.

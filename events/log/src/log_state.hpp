@@ -1,4 +1,4 @@
-// The caches that a log describes, rebuilt record by record, with a tally of what each one went through.
+// Rebuilds the caches that a log describes, record by record, and counts the events of each. It is not thread-safe.
 #pragma once
 
 #include "format/log_record.hpp"
@@ -10,7 +10,7 @@ namespace kvatlas::logs {
 inline constexpr const char* unnamed_model = "(unnamed)";
 
 struct LogStateOptions {
-  /// For records that lack them.
+  /// The model and the block size to assume for records that give none.
   std::string model;
   std::uint32_t block_size = 0;
   /// Tells the observers of each event alone, so that they see a block that comes and goes within one record.
@@ -42,7 +42,7 @@ class LogState {
   void play(const LogRecord& record);
   /// Throws DecodeError if play() would refuse this key.
   void check(const SourceKey& key) const;
-  /// Puts in place the snapshots whose last part never came.
+  /// Applies any snapshot whose last part never came. Call it at the end of the log.
   void finish();
 
   /// Sets the total of a source's events that were skipped for a reason, which must be a literal.

@@ -1,4 +1,5 @@
-// Writes down what a catalog goes through. Each file starts with the state of every source. Thread-safe.
+// Writes each change of a catalog to an event log. Every file starts with the state of every source, so that it can be
+// replayed alone. All methods are thread-safe.
 #pragma once
 
 #include <set>
@@ -41,7 +42,7 @@ class LogWriter final : public SyncObserver {
   std::mutex mutex_;
   RotatingFile file_;
   std::set<SourceId> described_;
-  /// That of the change being written. It never goes back, even if the clock does.
+  /// The timestamp of the change being written. It never decreases, even if the system clock is set back.
   LogTime time_ = log_time_now();
   std::string failure_;
 };

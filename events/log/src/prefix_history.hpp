@@ -30,7 +30,7 @@ class PrefixHistory final : public SyncObserver {
  private:
   using Tokens = std::array<std::uint64_t, tier_count>;
   struct Prefix {
-    /// Empty for any.
+    /// An empty model matches every model.
     std::string model;
     std::string routing_group;
     HashSeed seed = HashSeed::plain;

@@ -1,4 +1,5 @@
-// Announces a replay's sources on NATS, each through a Publisher of its own, so that services see live workers.
+// Announces a replay's sources on NATS, each through a Publisher of its own, so that routers see live workers. It is
+// not thread-safe.
 #pragma once
 
 #include <kvatlas/transport/publisher.hpp>
@@ -11,7 +12,7 @@ namespace kvatlas::logs {
 class Republisher final : public SyncObserver {
  public:
   explicit Republisher(NatsOptions nats);
-  /// Says no goodbye, so services keep the blocks until they forget a silent worker.
+  /// Sends no goodbye, so routers keep the blocks until they forget the worker for its silence.
   ~Republisher() override;
 
   void described(const CatalogSource& source) override;
@@ -20,13 +21,13 @@ class Republisher final : public SyncObserver {
   void replaced(const CatalogSource& source) override;
   void closed(const CatalogSource& source, bool said_goodbye) override;
 
-  /// Returns once the broker has everything, and services have stopped asking for snapshots.
+  /// Returns once the broker has everything, and routers have stopped asking for snapshots.
   void finish();
 
  private:
   struct Entry {
     std::unique_ptr<Publisher> publisher;
-    /// Of what has been announced.
+    /// The digest of the blocks that have been announced.
     std::uint64_t digest = 0;
   };
 

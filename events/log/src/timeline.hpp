@@ -1,4 +1,4 @@
-// The time of a replay: where it ends, and how fast it passes.
+// Decides where a replay ends (--until) and when each record is played (--speed).
 #pragma once
 
 #include "base/time.hpp"
@@ -20,7 +20,7 @@ class Timeline {
   /// When the record that was last admitted should be played.
   Time due() const;
 
-  /// Of the admitted records; nothing if they have no times.
+  /// The times of the first and last admitted records, or nothing if the records have no times.
   std::optional<std::string> first_time() const;
   std::optional<std::string> last_time() const;
   double duration_s() const;

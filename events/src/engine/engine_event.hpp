@@ -9,7 +9,7 @@
 
 namespace kvatlas {
 
-/// Texts point into the payload, and lists into the decoder. An absent text is empty.
+/// The string views point into the payload, and the spans into the decoder. A string that is absent is empty.
 struct EngineEvent {
   enum class Type : std::uint8_t { unknown, stored, removed, cleared };
 
@@ -22,7 +22,7 @@ struct EngineEvent {
   std::optional<std::uint32_t> group;
   std::optional<BlockName> parent;
   std::span<const BlockName> names;
-  /// Of token pairs, the first elements.
+  /// If the engine sends pairs of tokens, this holds the first of each pair.
   std::span<const Token> tokens;
   std::string_view medium;
   std::string_view lora_name;
@@ -30,7 +30,7 @@ struct EngineEvent {
   std::string_view group_kind;
   std::string_view locality;
   std::string_view owner;
-  /// The msgpack of `block_hashes`, and of the list with an entry for each block.
+  /// The undecoded msgpack of `block_hashes` and of `extra_keys`.
   std::string_view packed_names;
   std::string_view packed_extra_keys;
 };

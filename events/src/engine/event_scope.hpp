@@ -1,4 +1,4 @@
-// Which of an engine's events concern the cache that serves prefixes.
+// Decides which of an engine's events concern its prefix cache, and which tier.
 #pragma once
 
 #include "engine_event.hpp"
@@ -6,10 +6,11 @@
 
 namespace kvatlas {
 
-/// The tier that an engine's `medium` means, in any case of letters. No medium is the device.
+/// Returns the tier that an event's `medium` names, ignoring case. An empty medium means the device.
 std::optional<Tier> tier_of_medium(std::string_view medium);
 
-/// Whether the event's cache group is one of full attention, or it has no group. Stores teach `state` the kinds.
+/// Returns whether the event's KV cache group uses full attention, or the event names no group. A store also records
+/// its group's kind in `state`.
 bool in_full_attention_group(const EngineEvent& event, Tier tier, NormaliserState& state);
 
 }  // namespace kvatlas

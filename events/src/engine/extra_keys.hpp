@@ -13,11 +13,11 @@ class ExtraKeys {
     std::uint64_t hash;
   };
 
-  /// False unless the list is absent or has an entry for each block.
+  /// Returns false if the event has a list that lacks an entry for each block.
   bool read(const EngineEvent& event);
 
   std::string_view salt() const { return salt_; }
-  /// All but the adapter and the salt, in the order of their blocks.
+  /// The keys other than the adapter and the salt, in the order of their blocks.
   const std::vector<Key>& keys() const { return keys_; }
 
  private:

@@ -1,5 +1,5 @@
-// The blocks that an engine stored last. An offloaded block that spans several of them may be announced by the hash
-// of its last one alone, shortly after they were stored; this gives the others.
+// Remembers the blocks that an engine stored most recently. An offloading connector may store several of them as one
+// larger block, and announce it only by the hash of the last one. This class finds the others. It is not thread-safe.
 #pragma once
 
 #include <kvatlas/events/types.hpp>
@@ -31,7 +31,8 @@ class RecentBlocks {
 
   std::vector<Entry> ring_;
   std::uint64_t added_ = 0;
-  /// Built only when asked, since most engines never ask. It may point at slots that have been overwritten.
+  /// Maps names to slots of the ring. It is built on demand, because most engines never need it, and may point at slots
+  /// that have since been overwritten.
   std::unordered_map<BlockName, std::size_t> slots_;
   std::uint64_t indexed_ = 0;
 };

@@ -1,4 +1,5 @@
-// When to ask an engine's replay socket, and when to stop waiting for it.
+// Decides when to ask an engine's replay socket for batches, and when to stop waiting for its answer. It reads no
+// clock.
 #pragma once
 
 #include "base/time.hpp"
@@ -26,7 +27,8 @@ class ReplaySchedule {
   /// Drops the open request, whose answer no longer fits.
   void start_over() { *this = {}; }
 
-  /// The last batch before a pause may be lost, and no later one would show it.
+  /// Schedules a check for shortly after the stream goes quiet. If the last batch before a pause is lost, no later
+  /// batch reveals the gap.
   void live_batch(Time now) { next_request_ = now + std::chrono::milliseconds(500); }
 
   void rest(Time now) {

@@ -22,7 +22,7 @@ void write_request(Contender& index, const Recording::Request& request, bool sin
   for (const Recording::Step& step : request.steps) index.write(request.worker, step, single_removals);
 }
 
-/// Each request's lookup, then its events.
+/// Plays each request's lookup and then its events, on one thread.
 template <typename Contender>
 Throughput play_in_order(const Recording& recording, bool single_removals) {
   Throughput result;
@@ -38,8 +38,9 @@ Throughput play_in_order(const Recording& recording, bool single_removals) {
   return result;
 }
 
-/// Each lookup starts on one thread as the previous request's events start on another. Returns their microseconds.
-/// A prompt is in the reader's cache, as one is that has just been hashed.
+/// Starts each lookup on one thread just as the previous request's events start on another, and returns the lookups'
+/// times in microseconds. Each prompt is first copied into the reader's CPU cache, where a freshly hashed prompt would
+/// be.
 template <typename Contender>
 std::vector<double> play_beside_writes(const Recording& recording, bool single_removals) {
   const auto& requests = recording.requests();

@@ -7,13 +7,14 @@
 namespace kvatlas::demo {
 
 struct Tally {
-  /// Of these, the engines' own figures and `exact_predictions` are filled in.
+  /// Only the engines' own counts and `exact_predictions` are filled in.
   Traffic traffic;
   std::vector<std::uint64_t> worker_requests;
   double seconds = 0;
 };
 
-/// Through the proxy, as fast as it goes. With one request in flight, each waits for the events of the one before.
+/// Sends the trace through the proxy as fast as possible. With one request in flight, each request waits until the
+/// router has the events of the one before.
 Tally send_trace(Cluster& cluster, const Trace& trace, std::uint32_t in_flight);
 
 /// Asks the idle cluster's index about each request, and then sends that straight to an engine to compare.

@@ -14,10 +14,11 @@
 
 namespace kvatlas::sim {
 
-/// Stand-ins for the hashes of a request's whole blocks: equal exactly where those of its tokens would be.
+/// Returns cheap substitutes for the hashes of a request's whole blocks. Two are equal exactly when the real hashes
+/// would be.
 std::vector<LocalHash> block_hashes(const TraceRequest& request, std::uint32_t block_size);
 
-/// Only keeps the books, and announces its changes to `events`.
+/// Options for a block manager that tracks blocks without storing their bytes, and announces its changes to `events`.
 BlockManagerOptions bookkeeping_options(std::uint32_t block_size, std::uint64_t cache_tokens, EventSink* events);
 
 class Engine {
@@ -60,13 +61,14 @@ class Engine {
   const std::size_t capacity_tokens_;
 
   std::deque<Job> waiting_;
-  /// Their prefill ends with the current step.
+  /// The jobs whose prefill ends with the current step.
   std::vector<Job> prefilled_;
-  /// By the number of the step that gives their last token.
+  /// The decoding jobs, keyed by the number of the step that produces their last token.
   std::multimap<std::uint64_t, Job> decoding_;
   std::uint64_t steps_done_ = 0;
 
-  // Steps that only decode are all alike, so they are taken as one run, which an arrival cuts short.
+  // Consecutive steps that only decode all take the same time, so they are simulated as one run. A new request cuts the
+  // run short.
   Time run_start_;
   Duration step_time_{};
   std::int64_t run_steps_ = 0;

@@ -16,7 +16,7 @@ class Rig {
   explicit Rig(const Options& options);
 
   StoragePtr allocate(gpu::Memory memory, const gpu::Layout& layout) const;
-  /// Distinct blocks at each end.
+  /// Picks `count` moves at random. No block occurs twice as a source, or twice as a target.
   Moves random_moves(const gpu::Storage& from, const gpu::Storage& to, std::uint32_t count);
 
   /// Gives the sources of these moves bytes that no block has had before.

@@ -9,13 +9,14 @@ namespace kvatlas {
 
 /// Receives the changes of one cache, in the order in which they happened. Spans are valid only during a call.
 ///
-/// A name is known from its store until it has left every tier. Names resolve across tiers.
+/// A block name is known from the event that stores it until the block has left every tier. A name that was stored in
+/// one tier may be used in events about another, also as a parent.
 class EventSink {
  public:
   virtual ~EventSink() = default;
 
-  /// One chain entered `tier`. Its first block follows `parent`, or starts a prompt if there is none.
-  /// A chain whose parent is unknown waits for it.
+  /// Consecutive blocks of one prompt entered `tier`. The first follows `parent`, or starts the prompt if there is no
+  /// parent. If the parent is unknown, the blocks are kept aside until it is stored.
   virtual void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) = 0;
 
   /// Blocks that are already known entered `tier`. Unknown names are skipped.

@@ -1,4 +1,5 @@
-// Token hashing. The values equal NVIDIA Dynamo's, so either side can query the other by hash.
+// Hashes blocks of tokens. The values equal NVIDIA Dynamo's, so either system can query the other by hash. Every
+// function is thread-safe.
 #pragma once
 
 #include <kvatlas/events/types.hpp>

@@ -1,4 +1,4 @@
-// A source is one cache: a worker and a data-parallel rank.
+// A source is the KV cache of one data-parallel rank of one worker. These types identify and describe it.
 #pragma once
 
 #include <kvatlas/events/types.hpp>
@@ -21,17 +21,18 @@ struct SourceKey {
 
 /// What a source says about itself in each heartbeat.
 struct SourceInfo {
-  /// Tokens in a block; 0 while it is not known. A change empties the source.
+  /// Tokens in a block, or 0 while that is unknown. If it changes, the source's blocks are forgotten.
   std::uint32_t block_size = 0;
   /// Where its requests go, such as "http://host:8000"; empty if they do not go through the proxy.
   std::string url;
   /// The blocks that each tier can hold; 0 if unknown or absent.
   std::array<std::uint64_t, tier_count> capacity_blocks{};
-  /// A tier that keeps blocks in aligned groups of this many serves only whole groups.
+  /// For each tier, how many consecutive blocks it stores as one unit. Only whole, aligned groups count as a hit.
   std::array<std::uint32_t, tier_count> group_blocks{1, 1, 1};
   std::uint32_t running_requests = 0;
   std::uint32_t waiting_requests = 0;
-  /// False if the publisher is not the engine, so that its heartbeat does not show that the engine is up.
+  /// False if the publisher runs outside the engine, as a relay does. Its heartbeats then do not prove that the engine
+  /// is up.
   bool in_engine = true;
   /// False if some of the cache's history is lost, so that it may hold blocks that were not announced.
   bool history_complete = true;

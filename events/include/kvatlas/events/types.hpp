@@ -14,7 +14,8 @@ enum class LocalHash : std::uint64_t {};
 /// The hash of a block together with every block before it.
 enum class SequenceHash : std::uint64_t {};
 
-/// What one cache calls a block, in parents and removals. It means nothing to any other cache.
+/// The id by which one cache refers to a block in its events, such as vLLM's block hash. Names from different caches
+/// cannot be compared.
 enum class BlockName : std::uint64_t {};
 
 /// The block manager names its blocks by sequence hash.

@@ -1,4 +1,5 @@
-// Follows the event ids of one Dynamo worker rank. Nothing can be fetched again, so it only decides what to forget.
+// Checks the event ids of one Dynamo worker rank for gaps and restarts. Lost events cannot be fetched again, so either
+// one clears the rank's blocks. It is not thread-safe.
 #pragma once
 
 #include <map>
@@ -23,9 +24,11 @@ class DynamoStream {
 
   void follow_ids(const RouterEvent& event, EventSink& sink);
 
-  /// A worker's lower tiers may have publishers of their own, and each counts for itself.
+  /// The latest event id of each publisher. A worker's host and disk tiers may have publishers of their own, which
+  /// number their events separately.
   std::map<std::uint64_t, std::uint64_t> last_ids_;
-  /// In JSON those publishers have no ids, so only the device's count tells of a restart that did not begin at 0.
+  /// JSON events do not name their publisher. There, a restart whose first event was missed shows only as a drop in the
+  /// ids of the device tier's events.
   std::uint64_t last_device_id_ = 0;
   bool complete_ = true;
   StreamTotals totals_;

@@ -21,7 +21,7 @@ struct RouterEvent {
   std::uint64_t event_id = 0;
   /// Set if the event came in a msgpack envelope.
   std::optional<std::uint64_t> publisher_id;
-  /// It is the first that its publisher sent: its id is 0, or is 1 and it opens the envelope numbered 0.
+  /// Whether this is its publisher's first event: its id is 0, or its id is 1 and it opens the envelope numbered 0.
   bool first = false;
 
   /// Set if the event must not be applied. It still uses up its id.

@@ -1,4 +1,5 @@
-// The stored state of one engine stream. docs/relay.md describes the format.
+// Encodes and decodes a checkpoint: the blocks of one engine rank, with the position in its event stream. docs/relay.md
+// describes the format.
 #pragma once
 
 #include <deque>
@@ -13,11 +14,12 @@ namespace kvatlas {
 
 /// How far a stream has come.
 struct StreamPosition {
-  /// Enough to cover the batches that a sibling's checkpoint and our own socket have in common.
+  /// This is enough to cover the batches that are both in a peer's checkpoint and waiting in our own socket.
   static constexpr std::size_t max_fingerprints = 1024;
 
   std::uint64_t next_sequence = 0;
-  /// Of the latest batches, the last one last. They tell a repeated batch from one of another run of the engine.
+  /// Hashes of the latest batches, oldest first. If a sequence number comes again, they show whether the batch is a
+  /// duplicate or the engine has restarted.
   std::deque<std::uint64_t> fingerprints;
   /// Whether every batch since the cache was last empty has been applied.
   bool complete = true;

@@ -1,8 +1,8 @@
 // Follows the numbered batches of one engine rank: it puts them in order, fills gaps from the engine's replay buffer,
 // notices restarts, and clears the cache where history is lost. It does no I/O, reads no clock and is not thread-safe.
 //
-// Calls append to `out`. After any number of them, pass describe()'s result to the sink, then play `out` into it.
-// No input makes a method throw, except a bad checkpoint.
+// Methods append events to `out`. After any number of calls, first give the sink the result of describe(), and then
+// play `out` into it. No input makes a method throw, except a bad checkpoint.
 #pragma once
 
 #include <functional>
@@ -25,14 +25,16 @@ struct StreamTotals {
   std::string last_error;
 };
 
-/// Who wrote a checkpoint. A file may be of any age, so its blocks are held back until the engine bears them out.
+/// Where a checkpoint came from. A file may be of any age, so its blocks are withheld until the engine's batches
+/// confirm that the engine has not restarted since.
 enum class CheckpointOrigin : std::uint8_t { file, sibling };
 
 class EngineStream {
  public:
   /// The sequence number of the marker that ends a replay.
   static constexpr std::uint64_t end_of_replay = ~std::uint64_t{0};
-  /// Batches that wait for a replay may take this much. Beyond it, the gap counts as lost.
+  /// Live batches that wait for a gap to be filled may use this much memory. Beyond it, the missing batches count as
+  /// lost.
   static constexpr std::size_t max_held_bytes = std::size_t{64} << 20;
 
   /// Without `can_replay`, a gap clears the cache at once and tick() asks for nothing.
@@ -43,8 +45,8 @@ class EngineStream {
   void live(std::uint64_t sequence, std::string_view payload, Time now, EventBatch& out);
   /// A batch, or the end marker, in answer to the latest request.
   void replayed(std::uint64_t sequence, std::string_view payload, Time now, EventBatch& out);
-  /// Call it after input, and every 100 ms or so. If it returns a number, ask the replay socket for the batches from
-  /// that one on, and pass on no more of any earlier answer.
+  /// Call it after input, and about every 100 ms. If it returns a sequence number, ask the replay socket for the
+  /// batches from that one on, and discard the rest of any earlier answer.
   std::optional<std::uint64_t> tick(Time now, EventBatch& out);
 
   /// The connection broke, so the engine may have restarted.
@@ -53,8 +55,8 @@ class EngineStream {
   void undecodable(std::string why);
   void skip(Skip reason);
 
-  /// The whole state as bytes: the stream's own, and the blocks that `dump` plays from the sink, which must have had
-  /// every event. Empty if there is nothing to start from.
+  /// Encodes the stream's state together with the blocks that `dump` plays. The sink behind `dump` must have received
+  /// every event so far. The result is empty if there is nothing to resume from.
   std::string checkpoint(const std::function<void(EventSink&)>& dump) const;
   /// Holds live batches back until restore(), or until `deadline`.
   void await_checkpoint(Time deadline);
@@ -65,11 +67,12 @@ class EngineStream {
   /// Sets the block size, the group sizes and `history_complete`.
   void describe(SourceInfo& info) const;
   StreamState state() const;
-  /// The rank that the first batch named. Batches of other ranks only use up their sequence numbers.
+  /// The rank that the first batch named. The events in batches of other ranks are skipped, but their numbers still
+  /// count.
   std::optional<std::uint32_t> rank() const;
   const StreamTotals& totals() const;
   SkipCounts skipped() const;
-  /// What an operator must mend, with the remedy; empty if all is well.
+  /// A problem that an operator must fix, with the remedy. It is empty if all is well.
   std::string problem() const;
 
  private:

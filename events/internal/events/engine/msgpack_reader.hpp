@@ -1,7 +1,8 @@
 // Reads msgpack in place, one value at a time, without allocation or recursion.
 //
-// msgpack-cxx only pushes values at a visitor, and an empty visitor alone takes longer than decoding, hashing and
-// batching do with this reader. bench_ingest measures both.
+// It replaces msgpack-cxx because that library takes longer just to parse a batch, with an empty visitor, than kvatlas
+// takes to decode, hash and batch it with this reader. bench_ingest measures both, and docs/compatibility.md has the
+// figures.
 #pragma once
 
 #include <cstdint>
@@ -45,7 +46,8 @@ class MsgpackReader {
   std::optional<std::uint32_t> array() { return container(0x90, 0xdc); }
   std::optional<std::uint32_t> map() { return container(0x80, 0xde); }
 
-  /// Fills `out` as uint32() would, but faster. False if some value is anything else; the place is then undefined.
+  /// Fills `out` as repeated calls of uint32() would, but faster. Returns false if a value is not such an integer, and
+  /// the reader's position is then undefined.
   bool uint32s(std::span<std::uint32_t> out);
 
   /// Passes over whole values, and returns their bytes.

@@ -1,5 +1,6 @@
-// Turns the msgpack batches of vLLM, SGLang and TensorRT-LLM into our events. It hashes the tokens, and leaves copy
-// counts, late parents and names across tiers to the index or the publisher. Not thread-safe.
+// Turns the msgpack batches of vLLM, SGLang and TensorRT-LLM into kvatlas's events, and hashes their tokens. Duplicate
+// stores, blocks that arrive before their parent and names from other tiers are passed on as they are, for a Resolver
+// to handle. It is not thread-safe.
 #pragma once
 
 #include <kvatlas/events/source.hpp>
@@ -47,8 +48,8 @@ class Normaliser {
   std::unique_ptr<Impl> impl_;
 };
 
-/// The data-parallel rank that a batch names; nothing if it names none or is malformed.
-/// It costs next to nothing when the answer is `likely` or nothing.
+/// Returns the data-parallel rank that a batch names, or nothing if it names none or is malformed. `likely` is a hint:
+/// the call is nearly free if the batch names that rank or no rank.
 std::optional<std::uint32_t> batch_rank(std::string_view payload, std::optional<std::uint32_t> likely = std::nullopt);
 
 }  // namespace kvatlas

@@ -14,8 +14,8 @@ struct NormaliserState {
   static constexpr std::uint32_t max_group_blocks = 1024;
   static constexpr std::size_t max_keyed_blocks = std::size_t{1} << 22;
 
-  /// A block under a salt or with an image. vLLM names a salt only on a prompt's first block, and neither on an
-  /// offloaded one, so later events cannot be read without this.
+  /// A block whose hash includes a cache salt or an image. vLLM sends the salt only with a prompt's first block, and
+  /// sends neither with an offloaded block, so they must be remembered to hash later events.
   struct KeyedBlock {
     HashSeed seed = HashSeed::plain;
     std::array<std::uint32_t, tier_count> copies{};
@@ -26,10 +26,11 @@ struct NormaliserState {
   /// How many of the source's blocks each tier keeps under one hash.
   std::array<std::uint32_t, tier_count> group_blocks{1, 1, 1};
 
-  /// Removals do not say what kind a cache group is, so stores teach it.
+  /// Which of vLLM's KV cache groups use full attention. Removals do not say so, so it is learned from stores.
   std::bitset<max_cache_groups> full_attention_groups;
   std::bitset<max_cache_groups> other_groups;
-  /// All full-attention groups announce the same hashes, and a hit needs them all. So only this one's stores count.
+  /// The one full-attention group whose stores are used. All such groups announce the same hashes, and a hit needs the
+  /// block in all of them.
   std::optional<std::uint32_t> leading_group;
 
   std::unordered_map<BlockName, KeyedBlock> keyed_blocks;

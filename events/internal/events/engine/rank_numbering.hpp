@@ -1,5 +1,7 @@
-// An engine numbers each rank's batches apart. Behind a proxy that renumbers, the ranks on a socket count together,
-// and each rank's stream must then be given every batch, or it would see gaps.
+// Detects whether the ranks on one socket share one sequence of batch numbers.
+//
+// An engine numbers each rank's batches separately, but a ZMQ proxy in front of it may renumber them all in one
+// sequence. Each rank's stream must then be given every batch, or it would take the other ranks' numbers for gaps.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +11,7 @@ namespace kvatlas {
 
 class RankNumbering {
  public:
-  /// Takes each batch's number, with how many ranks have been heard. Says whether several ranks share the numbers.
+  /// Call it for each batch, with the number of ranks seen so far. Returns whether those ranks share one sequence.
   bool is_shared(std::uint64_t sequence, std::size_t ranks) {
     if (ranks > 1 && last_ && sequence != *last_ + 1) apart_ = true;
     last_ = sequence;

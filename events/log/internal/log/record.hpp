@@ -1,3 +1,4 @@
+// `kvatlas record`: writes the cache events of a fleet on NATS, or of engines on ZMQ, to an event log.
 #pragma once
 
 #include <kvatlas/transport/nats_options.hpp>
@@ -14,7 +15,7 @@ struct RecordOptions {
   RotatingFileOptions file;
   /// Zero to run until a signal comes.
   Duration duration{};
-  /// On NATS the only model to follow, and otherwise the engine's. May be empty.
+  /// With NATS, the only model to record. With an engine, the name of its model. It may be empty.
   std::string model;
 
   NatsOptions nats;

@@ -1,3 +1,4 @@
+// `kvatlas replay`: rebuilds the caches that event logs describe, and then summarises, queries or republishes them.
 #pragma once
 
 #include <kvatlas/transport/nats_options.hpp>

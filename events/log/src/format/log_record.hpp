@@ -22,7 +22,7 @@ struct LogRecord {
   std::optional<LogTime> time;
   /// The time counts from the start of the recording, as in Dynamo's logs, and not from 1970.
   bool relative_time = false;
-  /// The model is empty if the recorder did not know it. So may the worker be, in frames.
+  /// The model is empty if the recorder did not know it. In a record of frames, the worker may be empty too.
   SourceKey source;
 
   // source

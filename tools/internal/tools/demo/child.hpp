@@ -7,10 +7,10 @@
 
 namespace kvatlas::demo {
 
-/// A process that ends with this object, or with the thread that started it, even if that is killed.
+/// A child process. It ends when this object is destroyed or the thread that started it ends, even by a kill.
 ///
-/// It has a process group of its own, so Ctrl-C reaches only its parent, and it sees no KVATLAS_* variable, so that the
-/// settings of a real fleet cannot reach it. Its output is kept in memory.
+/// It has its own process group, so Ctrl-C reaches only the parent. It inherits no KVATLAS_* variable, so the settings
+/// of a real fleet cannot reach it. Its output is kept in memory.
 class Child {
  public:
   /// The first word is the program's path.

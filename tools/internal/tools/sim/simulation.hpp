@@ -8,7 +8,7 @@ namespace kvatlas::sim {
 
 struct Settings {
   std::uint32_t workers = 8;
-  /// Of each worker.
+  /// The sizes of each worker's device and host caches.
   std::uint64_t cache_tokens = 1 << 20;
   std::uint64_t host_cache_tokens = 0;
   std::uint32_t block_size = trace_block_tokens;

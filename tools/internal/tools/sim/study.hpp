@@ -1,4 +1,4 @@
-// The simulations behind one report, and their figures.
+// A study is the set of simulations behind one report: each policy, and optionally other cache and fleet sizes.
 #pragma once
 
 #include "tools/sim/simulation.hpp"
@@ -13,7 +13,7 @@ struct Figures {
   /// The time from one token to the next, over all tokens.
   double tpot_mean_ms = 0;
   double latency_mean_s = 0;
-  /// The busiest worker's requests over the mean.
+  /// The busiest worker's number of requests, divided by the mean.
   double imbalance = 0;
 };
 
@@ -28,15 +28,15 @@ struct Plan {
   /// Whether to run smaller and larger caches too.
   bool cache_curves = false;
 
-  /// The first policy is run with each pair of these, if there are any.
+  /// The first policy is also run with every combination of these worker counts and host cache sizes.
   std::vector<std::uint32_t> sweep_workers;
   std::vector<std::uint64_t> sweep_host_cache_tokens;
-  /// For the 99th percentile; 0 if there is none.
+  /// The target for the p99 TTFT, or 0 if there is none.
   double ttft_target_s = 0;
 };
 
 struct CurvePoint {
-  /// Of each worker.
+  /// The size of each worker's cache.
   std::uint64_t cache_tokens = 0;
   double pooled_hit_rate = 0;
   /// One for each policy.

@@ -23,8 +23,8 @@ struct Options {
 struct Method {
   std::string name;
   double bytes_per_s = 0;
-  /// How much longer a decode-shaped product takes while the method runs without pause, as a share, and the method's
-  /// rate meanwhile. Only for the largest batch, and where cuBLAS is found.
+  /// The fraction by which a matrix product like a decode step's slows down while this method runs continuously, and
+  /// the method's rate meanwhile. They are measured only for the largest batch, and only if cuBLAS is found.
   std::optional<double> slowdown;
   double loaded_bytes_per_s = 0;
 };
@@ -34,15 +34,15 @@ struct Scattered {
   std::size_t piece_bytes = 0;
   std::size_t block_bytes = 0;
   std::uint32_t blocks = 0;
-  /// One large copy between pinned and device memory, in the same direction and the same rounds.
+  /// The rate of one large copy between pinned and device memory, in the same direction and the same rounds.
   double ceiling_bytes_per_s = 0;
-  /// Ours comes first.
+  /// The transfer engine comes first, and the baselines follow.
   std::vector<Method> methods;
 };
 
 struct Disk {
   bool direct_io = false;
-  /// Reads into pinned memory with nothing else, on the number of threads that did best.
+  /// The rate of plain reads into pinned memory, with the number of threads that was fastest.
   double raw_read_bytes_per_s = 0;
   std::uint32_t raw_read_threads = 0;
   double to_device_bytes_per_s = 0;

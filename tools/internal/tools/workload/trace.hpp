@@ -23,7 +23,7 @@ struct TraceRequest {
   friend bool operator==(const TraceRequest&, const TraceRequest&) = default;
 };
 
-/// In the order of their timestamps, which start at 0.
+/// Requests in the order of their timestamps, which start at 0.
 using Trace = std::vector<TraceRequest>;
 
 /// Reads JSON Lines, plain or compressed; "-" is standard input. Throws DecodeError, naming the line, or

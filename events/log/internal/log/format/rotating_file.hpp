@@ -17,12 +17,12 @@ namespace kvatlas {
 struct RotatingFileOptions {
   /// "-" is standard output, which like any pipe or device is never rotated.
   std::string path;
-  /// Of text before compression, not counting a file's preamble. 0 is no limit, here and in the next two.
+  /// Counts text before compression, without a file's preamble. For this limit and the next two, 0 means no limit.
   std::uint64_t rotate_bytes = std::uint64_t{1} << 30;
   Duration rotate_after{};
   /// How many of the files that this object sets aside are kept.
   std::size_t keep_files = 0;
-  /// Whether a file that is already at the path is set aside, and not refused.
+  /// If a file already exists at the path, rotate it away instead of failing.
   bool resume = false;
   bool owner_only = false;
 };
@@ -41,8 +41,8 @@ class RotatingFile {
   bool rotation_due(Time now) const;
   /// Sets the file aside and starts another.
   void rotate();
-  /// What the file holds so far does not count toward its limits, which would otherwise be reached at once by a large
-  /// preamble.
+  /// Marks the text so far as the preamble, which does not count toward the limits. Otherwise a large preamble would
+  /// make every new file due for rotation at once.
   void end_preamble(Time now);
 
  private:
