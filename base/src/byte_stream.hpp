@@ -18,15 +18,15 @@ class ByteStream {
   virtual bool cut_short() const { return false; }
 };
 
-class InputFile {
+class InputFile final : public ByteStream {
  public:
   /// "-" is standard input. This and read() throw std::system_error, naming the file.
   explicit InputFile(const std::string& path);
-  ~InputFile();
+  ~InputFile() override;
   InputFile(const InputFile&) = delete;
   InputFile& operator=(const InputFile&) = delete;
 
-  std::size_t read(std::span<char> out);
+  std::size_t read(std::span<char> out) override;
   const std::string& name() const { return name_; }
   std::optional<double> progress() const;
 
@@ -37,8 +37,8 @@ class InputFile {
   std::uint64_t read_bytes_ = 0;
 };
 
-/// Reads the first bytes of `file`, which must outlive the result, and stacks the decoders that they call for.
+/// Reads the first bytes of `file` and stacks the decoders that they call for.
 /// Throws DecodeError for a compression that is recognised but not supported.
-std::unique_ptr<ByteStream> open_text(InputFile& file);
+std::unique_ptr<ByteStream> open_text(const std::shared_ptr<InputFile>& file);
 
 }  // namespace kvatlas

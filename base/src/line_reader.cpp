@@ -15,7 +15,7 @@ constexpr std::size_t read_bytes = 1U << 16;
 }  // namespace
 
 LineReader::LineReader(const std::string& path, std::size_t max_line_bytes)
-    : max_line_bytes_(max_line_bytes), file_(std::make_unique<InputFile>(path)), buffer_(2 * read_bytes + padding) {}
+    : max_line_bytes_(max_line_bytes), file_(std::make_shared<InputFile>(path)), buffer_(2 * read_bytes + padding) {}
 
 LineReader::~LineReader() = default;
 
@@ -24,7 +24,7 @@ void LineReader::fill() {
   scanned_ -= begin_;
   end_ -= std::exchange(begin_, 0);
   if (buffer_.size() < end_ + read_bytes + padding) buffer_.resize(end_ + read_bytes + padding);
-  if (!text_) text_ = open_text(*file_);
+  if (!text_) text_ = open_text(file_);
   const std::size_t count = text_->read({buffer_.data() + end_, read_bytes});
   end_ += count;
   ended_ = count == 0;

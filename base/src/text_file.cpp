@@ -24,19 +24,10 @@ namespace {
 
 using namespace std::string_view_literals;
 
-class FileBytes final : public ByteStream {
- public:
-  explicit FileBytes(InputFile& file) : file_(file) {}
-  std::size_t read(std::span<char> out) override { return file_.read(out); }
-
- private:
-  InputFile& file_;
-};
-
 /// A stream whose next bytes can be looked at before they are taken.
 class Lookahead final : public ByteStream {
  public:
-  explicit Lookahead(std::unique_ptr<ByteStream> from) : from_(std::move(from)), buffer_(1U << 16) {}
+  explicit Lookahead(std::shared_ptr<ByteStream> from) : from_(std::move(from)), buffer_(1U << 16) {}
 
   /// At least `count` bytes, unless the input ends first.
   std::string_view peek(std::size_t count) {
@@ -62,7 +53,7 @@ class Lookahead final : public ByteStream {
   bool cut_short() const override { return from_->cut_short(); }
 
  private:
-  std::unique_ptr<ByteStream> from_;
+  std::shared_ptr<ByteStream> from_;
   std::vector<char> buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
@@ -228,23 +219,23 @@ std::optional<double> InputFile::progress() const {
   return std::min(1.0, static_cast<double>(read_bytes_) / static_cast<double>(size_bytes_));
 }
 
-std::unique_ptr<ByteStream> open_text(InputFile& file) {
-  auto stream = std::make_unique<Lookahead>(std::make_unique<FileBytes>(file));
+std::unique_ptr<ByteStream> open_text(const std::shared_ptr<InputFile>& file) {
+  auto stream = std::make_unique<Lookahead>(file);
   std::string_view head = stream->peek(4);
   if (head.starts_with("\x1F\x8B")) {
-    stream = std::make_unique<Lookahead>(std::make_unique<Gzip>(std::move(stream), file.name()));
+    stream = std::make_unique<Lookahead>(std::make_unique<Gzip>(std::move(stream), file->name()));
   } else if (is_zstd(head)) {
-    stream = std::make_unique<Lookahead>(std::make_unique<Zstd>(std::move(stream), file.name()));
+    stream = std::make_unique<Lookahead>(std::make_unique<Zstd>(std::move(stream), file->name()));
   }
   for (const auto& [magic, tool] : {std::pair{"BZh"sv, "bzip2"sv}, {"\3757zX", "xz"}, {"PK\3\4", "zip"}}) {
     if (stream->peek(4).starts_with(magic)) {
       throw DecodeError(
-          fmt::format("{} is compressed with {}; unpack it first, or use gzip or zstd", file.name(), tool));
+          fmt::format("{} is compressed with {}; unpack it first, or use gzip or zstd", file->name(), tool));
     }
   }
   head = stream->peek(4);
   if (head.starts_with("\xFF\xFE") || head.starts_with("\xFE\xFF")) {
-    return std::make_unique<Utf16>(std::move(stream), file.name());
+    return std::make_unique<Utf16>(std::move(stream), file->name());
   }
   return stream;
 }

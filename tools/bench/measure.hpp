@@ -14,10 +14,10 @@
 
 namespace kvatlas::bench {
 
-/// The CPU time of the whole process.
-inline double cpu_seconds() {
+/// Reads a CPU clock, by default that of this whole process.
+inline double cpu_seconds(clockid_t clock = CLOCK_PROCESS_CPUTIME_ID) {
   timespec time{};
-  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+  if (clock_gettime(clock, &time) != 0) throw std::runtime_error("the measured process has exited");
   return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
 }
 

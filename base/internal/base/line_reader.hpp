@@ -51,7 +51,7 @@ class LineReader {
   void fill();
 
   const std::size_t max_line_bytes_;
-  std::unique_ptr<InputFile> file_;
+  std::shared_ptr<InputFile> file_;
   std::unique_ptr<ByteStream> text_;
   std::vector<char> buffer_;
   // The bytes from begin_ to end_ are unread, and those before scanned_ hold no line break.

@@ -31,14 +31,7 @@ struct Cost {
   double wall_s;
 };
 
-Cost clocks() {
-  const auto read = [](clockid_t clock) {
-    timespec time{};
-    clock_gettime(clock, &time);
-    return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
-  };
-  return {read(CLOCK_THREAD_CPUTIME_ID), read(CLOCK_MONOTONIC)};
-}
+Cost clocks() { return {bench::cpu_seconds(CLOCK_THREAD_CPUTIME_ID), bench::wall_seconds()}; }
 
 void compute(Slot& slot) {
   if (!slot.allocate(slot.token_count())) throw std::runtime_error("a request is larger than the cache");

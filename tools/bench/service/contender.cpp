@@ -9,6 +9,7 @@
 #include <zmq.hpp>
 
 #include "base/executor.hpp"
+#include "measure.hpp"
 #include "net/client.hpp"
 
 namespace kvatlas::bench {
@@ -67,17 +68,11 @@ class Contender::Impl {
     return clients_.at(connection).fetch(url_, {.method = "POST", .target = target, .body = body}, 120s);
   }
 
-  double cpu_seconds() const {
-    timespec time{};
-    if (clock_gettime(clock_, &time) != 0) throw std::runtime_error(url_.origin + " has exited");
-    return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
-  }
-
   /// Watching the clock, unlike asking, costs the service nothing.
   double cpu_seconds_once_idle() const {
-    for (double earlier = cpu_seconds();;) {
+    for (double earlier = cpu_seconds(clock_);;) {
       std::this_thread::sleep_for(5ms);
-      const double now = cpu_seconds();
+      const double now = cpu_seconds(clock_);
       if (now - earlier < 250e-6) return now;
       earlier = now;
     }
