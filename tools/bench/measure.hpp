@@ -14,14 +14,14 @@
 
 namespace kvatlas::bench {
 
-/// Of the whole process.
-inline double cpu_seconds() {
+/// Reads a CPU clock, by default that of this whole process.
+inline double cpu_seconds(clockid_t clock = CLOCK_PROCESS_CPUTIME_ID) {
   timespec time{};
-  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+  if (clock_gettime(clock, &time) != 0) throw std::runtime_error("the measured process has exited");
   return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
 }
 
-inline double wall_seconds() { return std::chrono::duration<double>(Clock::now().time_since_epoch()).count(); }
+inline double wall_seconds() { return to_seconds(Clock::now().time_since_epoch()); }
 
 inline std::int64_t resident_bytes() {
   std::int64_t pages = 0;

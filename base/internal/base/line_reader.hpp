@@ -22,7 +22,7 @@ struct Line {
   std::uint64_t number = 0;
   /// The input ended without a line break. If the text does not parse, its writer was probably interrupted.
   bool unterminated = false;
-  /// It passed the reader's limit and was skipped; `text` is empty.
+  /// The line was longer than the reader's limit and was skipped, so `text` is empty.
   bool too_long = false;
 };
 
@@ -51,7 +51,7 @@ class LineReader {
   void fill();
 
   const std::size_t max_line_bytes_;
-  std::unique_ptr<InputFile> file_;
+  std::shared_ptr<InputFile> file_;
   std::unique_ptr<ByteStream> text_;
   std::vector<char> buffer_;
   // The bytes from begin_ to end_ are unread, and those before scanned_ hold no line break.

@@ -4,6 +4,7 @@
 #include <simdjson.h>
 
 #include "base/json_text.hpp"
+#include "base/text_file.hpp"
 #include "indexer/query/token_scan.hpp"
 
 namespace kvatlas::api {
@@ -71,7 +72,7 @@ struct JsonBody::Workspace {
   void parse(std::string_view body) {
     body_bytes = body.size();
     scanned_tokens.reset();
-    if (body.starts_with("\xEF\xBB\xBF")) body.remove_prefix(3);
+    body = without_byte_order_mark(body);
     if (parse_around_tokens(body)) return;
     const auto error = parser.parse(body.data(), body.size(), false).get(root);
     if (error == simdjson::SUCCESS) return;

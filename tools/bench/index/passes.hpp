@@ -4,6 +4,7 @@
 #include <atomic>
 #include <thread>
 
+#include "base/executor.hpp"
 #include "measure.hpp"
 #include "recording.hpp"
 
@@ -21,7 +22,7 @@ void write_request(Contender& index, const Recording::Request& request, bool sin
   for (const Recording::Step& step : request.steps) index.write(request.worker, step, single_removals);
 }
 
-/// Each request's lookup, then its events.
+/// Plays each request's lookup and then its events, on one thread.
 template <typename Contender>
 Throughput play_in_order(const Recording& recording, bool single_removals) {
   Throughput result;
@@ -37,8 +38,9 @@ Throughput play_in_order(const Recording& recording, bool single_removals) {
   return result;
 }
 
-/// Each lookup starts on one thread as the previous request's events start on another. Returns their microseconds.
-/// A prompt is in the reader's cache, as one is that has just been hashed.
+/// Starts each lookup on one thread just as the previous request's events start on another, and returns the lookups'
+/// times in microseconds. Each prompt is first copied into the reader's CPU cache, where a freshly hashed prompt would
+/// be.
 template <typename Contender>
 std::vector<double> play_beside_writes(const Recording& recording, bool single_removals) {
   const auto& requests = recording.requests();
@@ -50,7 +52,8 @@ std::vector<double> play_beside_writes(const Recording& recording, bool single_r
   const auto wait_for = [](const std::atomic<std::size_t>& counter, std::size_t value) {
     while (counter < value) std::this_thread::yield();
   };
-  std::thread reader([&] {
+  Executor reader("reader", 1, 1);
+  const bool posted = reader.post([&] {
     std::vector<LocalHash> prompt;
     for (std::size_t turn = 1; turn < requests.size(); ++turn) {
       prompt.assign(requests[turn].hashes.begin(), requests[turn].hashes.end());
@@ -61,12 +64,13 @@ std::vector<double> play_beside_writes(const Recording& recording, bool single_r
       times_us.push_back((wall_seconds() - start) * 1e6);
     }
   });
+  if (!posted) throw std::runtime_error("cannot start a thread");
   for (std::size_t turn = 1; turn < requests.size(); ++turn) {
     wait_for(ready, turn);
     started = turn;
     write_request(index, requests[turn - 1], single_removals);
   }
-  reader.join();
+  reader.close();
   return times_us;
 }
 

@@ -5,9 +5,11 @@
 #include <simdjson.h>
 
 #include <atomic>
-#include <future>
+#include <thread>
 #include <zmq.hpp>
 
+#include "base/executor.hpp"
+#include "measure.hpp"
 #include "net/blocking_client.hpp"
 
 namespace kvatlas::bench {
@@ -66,17 +68,11 @@ class Contender::Impl {
     return clients_.at(connection).fetch(url_, {.method = "POST", .target = target, .body = body}, 120s);
   }
 
-  double cpu_seconds() const {
-    timespec time{};
-    if (clock_gettime(clock_, &time) != 0) throw std::runtime_error(url_.origin + " has exited");
-    return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
-  }
-
   /// Watching the clock, unlike asking, costs the service nothing.
   double cpu_seconds_once_idle() const {
-    for (double earlier = cpu_seconds();;) {
+    for (double earlier = cpu_seconds(clock_);;) {
       std::this_thread::sleep_for(5ms);
-      const double now = cpu_seconds();
+      const double now = cpu_seconds(clock_);
       if (now - earlier < 250e-6) return now;
       earlier = now;
     }
@@ -85,14 +81,9 @@ class Contender::Impl {
   void ask(const std::vector<Query>& queries) {
     std::vector<http::Reply> replies(queries.size());
     std::atomic<std::size_t> next{0};
-    std::vector<std::future<void>> askers;
-    for (std::size_t connection = 0; connection < connections; ++connection) {
-      askers.push_back(std::async(std::launch::async, [&, connection] {
-        for (std::size_t i = 0; (i = next++) < queries.size();)
-          replies[i] = post(connection, "/query", queries[i].body);
-      }));
-    }
-    for (auto& asker : askers) asker.get();
+    run_in_parallel("ask", connections, connections, [&](std::size_t connection) {
+      for (std::size_t i = 0; (i = next++) < queries.size();) replies[i] = post(connection, "/query", queries[i].body);
+    });
     for (std::size_t i = 0; i < queries.size(); ++i) costs.wrong_answers += is_right(replies[i], queries[i]) ? 0 : 1;
   }
 

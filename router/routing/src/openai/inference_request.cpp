@@ -8,6 +8,7 @@
 
 #include "base/json_text.hpp"
 #include "base/request_error.hpp"
+#include "base/text_file.hpp"
 #include "events/block_hashing.hpp"
 #include "indexer/query/token_scan.hpp"
 
@@ -41,7 +42,7 @@ constexpr std::string_view unrendered_keys[] = {"type", "role", "cache_control",
 
 bool among(std::span<const std::string_view> keys, std::string_view key) { return std::ranges::count(keys, key) > 0; }
 
-std::string_view trimmed(const char* begin, const char* end) {
+std::string_view text_between(const char* begin, const char* end) {
   const std::string_view text(begin, end);
   return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
 }
@@ -54,8 +55,7 @@ struct Workspace {
 /// One body, parsed with the thread's buffers.
 class Document {
  public:
-  explicit Document(std::string_view body) : body_(body) {
-    if (body_.starts_with("\xEF\xBB\xBF")) body_.remove_prefix(3);
+  explicit Document(std::string_view body) : body_(without_byte_order_mark(body)) {
     document_ = workspace_.parser.iterate(body_.data(), body_.size(), body_.size() + json_padding);
   }
   ~Document() {
@@ -113,7 +113,7 @@ class Reader {
       read_member(key, field.value());
       if (!among(template_keys, key)) continue;
       const char* end = is_scalar ? token.data() + token.size() : document_.location();
-      request_.template_members.push_back(trimmed(start, end == nullptr ? document_.end() : end));
+      request_.template_members.push_back(text_between(start, end == nullptr ? document_.end() : end));
     }
     if (document_.location() != nullptr) throw simdjson::simdjson_error(simdjson::TRAILING_CONTENT);
     request_.text.insert(0, preamble_);
@@ -123,7 +123,7 @@ class Reader {
  private:
   static std::string_view token_of(json::value& value) {
     const std::string_view token = value.raw_json_token();
-    return trimmed(token.data(), token.data() + token.size());
+    return text_between(token.data(), token.data() + token.size());
   }
 
   static std::string text_of(json::value& value, std::string_view key) {

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "api/options.hpp"
+#include "feeds/dynamo_feed.hpp"
 #include "front/options.hpp"
 #include "proxy/options.hpp"
 #include "routing/planner.hpp"
-#include "feeds/dynamo_feed.hpp"
 #include "service/monitor/report.hpp"
 #include "service/workers/registry.hpp"
 

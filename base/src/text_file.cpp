@@ -1,4 +1,4 @@
-#include "byte_stream.hpp"
+#include "base/text_file.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -9,31 +9,25 @@
 #include <zstd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
+#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "base/decode_error.hpp"
+#include "byte_stream.hpp"
 
 namespace kvatlas {
 namespace {
 
 using namespace std::string_view_literals;
 
-class FileBytes final : public ByteStream {
- public:
-  explicit FileBytes(InputFile& file) : file_(file) {}
-  std::size_t read(std::span<char> out) override { return file_.read(out); }
-
- private:
-  InputFile& file_;
-};
-
 /// A stream whose next bytes can be looked at before they are taken.
 class Lookahead final : public ByteStream {
  public:
-  explicit Lookahead(std::unique_ptr<ByteStream> from) : from_(std::move(from)), buffer_(1U << 16) {}
+  explicit Lookahead(std::shared_ptr<ByteStream> from) : from_(std::move(from)), buffer_(1U << 16) {}
 
   /// At least `count` bytes, unless the input ends first.
   std::string_view peek(std::size_t count) {
@@ -59,7 +53,7 @@ class Lookahead final : public ByteStream {
   bool cut_short() const override { return from_->cut_short(); }
 
  private:
-  std::unique_ptr<ByteStream> from_;
+  std::shared_ptr<ByteStream> from_;
   std::vector<char> buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
@@ -190,6 +184,10 @@ class Utf16 final : public ByteStream {
   iconv_t converter_;
 };
 
+std::system_error unreadable(int error, const std::string& name) {
+  return {error, std::generic_category(), "cannot read " + name};
+}
+
 bool is_zstd(std::string_view head) {
   const bool skippable_frame = head.size() >= 4 && (head[0] & 0xF0) == 0x50 && head.substr(1, 3) == "\x2A\x4D\x18";
   return skippable_frame || head.starts_with("\x28\xB5\x2F\xFD");
@@ -200,7 +198,7 @@ bool is_zstd(std::string_view head) {
 InputFile::InputFile(const std::string& path)
     : name_(path == "-" ? "standard input" : path),
       descriptor_(path == "-" ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0) : open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-  if (descriptor_ < 0) throw std::runtime_error(fmt::format("cannot read {}: {}", name_, std::strerror(errno)));
+  if (descriptor_ < 0) throw unreadable(errno, name_);
   struct stat facts{};
   if (fstat(descriptor_, &facts) == 0 && S_ISREG(facts.st_mode)) size_bytes_ = facts.st_size;
 }
@@ -210,7 +208,7 @@ InputFile::~InputFile() { close(descriptor_); }
 std::size_t InputFile::read(std::span<char> out) {
   ssize_t count = 0;
   while ((count = ::read(descriptor_, out.data(), out.size())) < 0) {
-    if (errno != EINTR) throw std::runtime_error(fmt::format("cannot read {}: {}", name_, std::strerror(errno)));
+    if (errno != EINTR) throw unreadable(errno, name_);
   }
   read_bytes_ += count;
   return count;
@@ -221,25 +219,41 @@ std::optional<double> InputFile::progress() const {
   return std::min(1.0, static_cast<double>(read_bytes_) / static_cast<double>(size_bytes_));
 }
 
-std::unique_ptr<ByteStream> open_text(InputFile& file) {
-  auto stream = std::make_unique<Lookahead>(std::make_unique<FileBytes>(file));
+std::unique_ptr<ByteStream> open_text(const std::shared_ptr<InputFile>& file) {
+  auto stream = std::make_unique<Lookahead>(file);
   std::string_view head = stream->peek(4);
   if (head.starts_with("\x1F\x8B")) {
-    stream = std::make_unique<Lookahead>(std::make_unique<Gzip>(std::move(stream), file.name()));
+    stream = std::make_unique<Lookahead>(std::make_unique<Gzip>(std::move(stream), file->name()));
   } else if (is_zstd(head)) {
-    stream = std::make_unique<Lookahead>(std::make_unique<Zstd>(std::move(stream), file.name()));
+    stream = std::make_unique<Lookahead>(std::make_unique<Zstd>(std::move(stream), file->name()));
   }
   for (const auto& [magic, tool] : {std::pair{"BZh"sv, "bzip2"sv}, {"\3757zX", "xz"}, {"PK\3\4", "zip"}}) {
     if (stream->peek(4).starts_with(magic)) {
       throw DecodeError(
-          fmt::format("{} is compressed with {}; unpack it first, or use gzip or zstd", file.name(), tool));
+          fmt::format("{} is compressed with {}; unpack it first, or use gzip or zstd", file->name(), tool));
     }
   }
   head = stream->peek(4);
   if (head.starts_with("\xFF\xFE") || head.starts_with("\xFE\xFF")) {
-    return std::make_unique<Utf16>(std::move(stream), file.name());
+    return std::make_unique<Utf16>(std::move(stream), file->name());
   }
   return stream;
+}
+
+std::optional<std::string> read_text_file(const std::string& path, std::size_t max_bytes) {
+  InputFile file(path == "-" ? "./-" : path);
+  std::string text;
+  std::array<char, 4096> chunk{};
+  while (const std::size_t count = file.read(chunk)) {
+    if (text.append(chunk.data(), count).size() > max_bytes) return std::nullopt;
+  }
+  return std::string(without_byte_order_mark(text));
+}
+
+std::string_view trimmed(std::string_view text) {
+  constexpr const char* space = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(space), text.size()));
+  return text.substr(0, text.find_last_not_of(space) + 1);
 }
 
 }  // namespace kvatlas
