@@ -17,7 +17,7 @@ foreach(module base net events transport log gpu blockmgr indexer feeds router)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${module}/*.cpp)
   add_executable(test_${module} ${sources})
   target_link_libraries(test_${module} PRIVATE test_support kvatlas::${module})
-  add_test(NAME ${module} COMMAND test_${module} "~[cuda]")
+  add_test(NAME ${module} COMMAND test_${module} "~[cuda]~[.]") # without [.], the filter would also select the hidden cases
   set_tests_properties(${module} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77)
 endforeach()
 target_link_libraries(test_gpu PRIVATE kvatlas::probe)

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/environment.hpp"
+#include "base/text.hpp"
 
 namespace kvatlas::log {
 namespace {
@@ -34,16 +35,7 @@ void write(Level level, fmt::string_view format, fmt::format_args args) {
   constexpr std::array levels{spdlog::level::debug, spdlog::level::info, spdlog::level::warn, spdlog::level::err};
   const auto severity = levels.at(static_cast<std::size_t>(level));
   if (!logger().should_log(severity)) return;
-  std::string line;
-  for (const char c : fmt::vformat(format, args)) {
-    const auto byte = static_cast<unsigned char>(c);
-    if (byte < 0x20 || byte == 0x7f) {
-      line += fmt::format("\\x{:02x}", byte);
-    } else {
-      line += c;
-    }
-  }
-  logger().log(severity, spdlog::string_view_t(line));
+  logger().log(severity, spdlog::string_view_t(printable(fmt::vformat(format, args))));
 }
 
 }  // namespace kvatlas::log

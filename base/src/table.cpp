@@ -1,7 +1,5 @@
 #include "base/table.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
 namespace kvatlas {
@@ -14,19 +12,6 @@ std::size_t characters(std::string_view utf8) {
 bool is_figure(const std::string& cell) { return cell.empty() || cell == "-" || (cell[0] >= '0' && cell[0] <= '9'); }
 
 }  // namespace
-
-std::string printable(std::string_view text) {
-  std::string result;
-  for (const char c : text) {
-    const auto byte = static_cast<unsigned char>(c);
-    if (byte < 0x20 || byte == 0x7f) {
-      result += fmt::format("\\x{:02x}", byte);
-    } else {
-      result += c;
-    }
-  }
-  return result;
-}
 
 std::string format_table(const std::vector<std::vector<std::string>>& rows) {
   struct Column {

@@ -250,10 +250,4 @@ std::optional<std::string> read_text_file(const std::string& path, std::size_t m
   return std::string(without_byte_order_mark(text));
 }
 
-std::string_view trimmed(std::string_view text) {
-  constexpr const char* space = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(space), text.size()));
-  return text.substr(0, text.find_last_not_of(space) + 1);
-}
-
 }  // namespace kvatlas

@@ -3,7 +3,7 @@
 // Every stored and removed block passes through here, so this is where the index spends its time and its memory.
 // Names of neighbouring blocks sit side by side in pages, which share one place; a chain is written and read in order.
 // The hash table then needs only five bytes for a name: a tag, and a handle into the pages. An operation touches one
-// random cache line, which the caller can prefetch.
+// random cache line, which the caller can prefetch. docs/design.md compares it with a library table.
 #pragma once
 
 #include <array>

@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <cstring>
-
 #include "client_connection.hpp"
 #include "parser.hpp"
 
@@ -30,40 +28,9 @@ std::string request_head(const Url& url, const ClientRequest& request) {
   return head;
 }
 
-/// Bytes that have been received and not yet consumed. Thousands of streams may each wait for one token, so the buffer
-/// is large only while reads are. That size also bounds what a proxy holds for one slow client.
-class Input {
- public:
-  std::span<char> unread() { return {bytes_.get() + begin_, end_ - begin_}; }
-  void consume(std::size_t size) { begin_ += size; }
-
-  /// Room for the next read, behind what is unread.
-  std::span<char> space() {
-    const std::span<char> kept = unread();
-    const std::size_t wanted = (last_read_ < small_bytes / 2 ? small_bytes : large_bytes) + kept.size();
-    auto old = wanted == capacity_ ? nullptr : std::exchange(bytes_, std::make_unique_for_overwrite<char[]>(wanted));
-    if (!kept.empty()) std::memmove(bytes_.get(), kept.data(), kept.size());
-    capacity_ = wanted;
-    begin_ = 0;
-    end_ = kept.size();
-    return {bytes_.get() + end_, capacity_ - end_};
-  }
-  void received(std::size_t size) { end_ += last_read_ = size; }
-
- private:
-  static constexpr std::size_t small_bytes = 2048;
-  static constexpr std::size_t large_bytes = 32768;
-
-  std::unique_ptr<char[]> bytes_;
-  std::size_t capacity_ = 0;
-  std::size_t begin_ = 0;
-  std::size_t end_ = 0;
-  std::size_t last_read_ = 0;
-};
-
 }  // namespace
 
-class Call::Impl {
+class Call::Impl final : ClientConnection::Reader {
  public:
   Impl(ConnectionPool& pool, const std::stop_token& stop)
       : pool_(pool), on_stop_(stop, [this] { abort("it was cancelled"); }) {}
@@ -77,7 +44,7 @@ class Call::Impl {
       if (head.status != 0) co_return;
       const bool harmless =
           request.method == "GET" || (error_ == asio::error::eof && connection_->closed_before_delivery());
-      if (!harmless || !input_.unread().empty()) throw closed("before");
+      if (!harmless || !unread_.empty()) throw closed("before");
     }
     connection_ = std::make_unique<ClientConnection>(pool_);
     std::string failure;
@@ -88,15 +55,10 @@ class Call::Impl {
     if (head.status == 0) throw closed("before");
   }
 
-  Task<std::string_view> read() {
-    std::string_view piece = take_piece();
-    while (piece.empty() && !done) {
-      input_.received(co_await connection_->read(input_.space(), error_));
-      done = error_ == asio::error::eof && parser_.ends_at_close();
-      if (error_ && !done) throw closed("during");
-      if (!done) piece = take_piece();
-    }
-    co_return piece;
+  Task<> read(std::function<bool(std::string_view)> take) {
+    take_ = std::move(take);
+    if (!done && wants_more({})) co_await receive();
+    if (failure_) std::rethrow_exception(failure_);
   }
 
   void abort(std::string reason) {
@@ -111,27 +73,49 @@ class Call::Impl {
   /// Leaves the head's status at 0 if the connection closes first.
   Task<> exchange_heads(std::string_view request_head, std::string_view body) {
     connection_->start_writing(request_head, body);
-    std::string malformed;
-    try {
-      for (error_.clear(); !error_ && !take_head();)
-        input_.received(co_await connection_->read(input_.space(), error_));
-    } catch (const ParseError& error) {
-      malformed = error.what();
-    }
+    error_.clear();
+    co_await receive();
     const bool wrote_all = co_await connection_->stop_writing();
     reusable_ = wrote_all && head.keep_alive;
-    if (!malformed.empty()) throw CallFailed("malformed HTTP reply: " + malformed, true);
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+  /// Reads until wants_more() says no.
+  Task<bool> receive() {
+    connection_->start_reading(*this, head.status != 0);
+    return paused_.wait();
+  }
+
+  void on_read(ErrorCode error, std::span<char> bytes) override {
+    if (!error_) error_ = error;
+    wants_more(bytes) ? connection_->start_reading(*this, head.status != 0) : paused_.notify();
+  }
+
+  /// Consumes what has been received. An exception is kept for the coroutine that waits.
+  bool wants_more(std::span<char> bytes) {
+    try {
+      if (head.status == 0) {
+        unread_.append(bytes.data(), bytes.size());
+        return !take_head() && !error_;
+      }
+      std::string joined = std::exchange(unread_, {});
+      return take_piece(joined.empty() ? bytes : std::span<char>(joined.append(bytes.data(), bytes.size())));
+    } catch (const ParseError& error) {
+      failure_ = std::make_exception_ptr(CallFailed(fmt::format("malformed HTTP reply: {}", error.what()), true));
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+    }
+    return false;
   }
 
   /// Passes over interim replies, such as 100 Continue. False if more input is needed.
   bool take_head() {
     while (true) {
-      const std::string_view text(input_.unread().data(), input_.unread().size());
-      const std::size_t size = head_size(text);
-      if (size == 0 && text.size() > max_reply_head_bytes) throw ParseError("its headers are too long");
+      const std::size_t size = head_size(unread_);
+      if (size == 0 && unread_.size() > max_reply_head_bytes) throw ParseError("its headers are too long");
       if (size == 0) return false;
-      head_text_ = text.substr(0, size);
-      input_.consume(size);
+      head_text_.assign(unread_, 0, size);
+      unread_.erase(0, size);
       Head parsed = parser_.parse_head(head_text_);
       if (parsed.status < 200) continue;
       head = std::move(parsed);
@@ -139,18 +123,16 @@ class Call::Impl {
     }
   }
 
-  std::string_view take_piece() {
-    Parser::Progress progress;
-    try {
-      progress = parser_.parse_body(input_.unread());
-    } catch (const ParseError& error) {
-      throw CallFailed(fmt::format("malformed HTTP reply: {}", error.what()), true);
-    }
-    input_.consume(progress.consumed);
-    done = parser_.done();
-    if (done && reusable_ && input_.unread().empty() && abort_reason_.empty())
-      pool_.keep(origin_, std::move(connection_));
-    return progress.payload;
+  /// True if more is to be read.
+  bool take_piece(std::span<char> bytes) {
+    const Parser::Progress progress = parser_.parse_body(bytes);
+    unread_.assign(bytes.data() + progress.consumed, bytes.size() - progress.consumed);
+    done = parser_.done() || (error_ == asio::error::eof && parser_.ends_at_close());
+    if (!done && error_ && progress.payload.empty()) throw closed("during");
+    if (!done) return progress.payload.empty() || take_(progress.payload);
+    take_(progress.payload);
+    if (reusable_ && !error_ && unread_.empty() && abort_reason_.empty()) pool_.keep(origin_, std::move(connection_));
+    return false;
   }
 
   CallFailed closed(std::string_view when) const {
@@ -163,11 +145,15 @@ class Call::Impl {
   std::string origin_;
   std::unique_ptr<ClientConnection> connection_;
   bool reusable_ = false;
-  Input input_;
+  /// Received and not yet consumed: part of the head, what came with it, or part of a chunk's framing.
+  std::string unread_;
   Parser parser_{Parser::Kind::reply};
   std::string head_text_;
   /// Of the last read.
   ErrorCode error_;
+  std::exception_ptr failure_;
+  std::function<bool(std::string_view)> take_;
+  Event paused_{pool_.loop};
   std::string abort_reason_;
   std::stop_callback<std::function<void()>> on_stop_;
 };
@@ -176,7 +162,7 @@ Call::Call(Client& client, std::stop_token stop) : impl_(std::make_unique<Impl>(
 Call::~Call() = default;
 Task<> Call::send(const Url& url, const ClientRequest& request) { return impl_->send(url, request); }
 const Head& Call::head() const { return impl_->head; }
-Task<std::string_view> Call::read() { return impl_->read(); }
+Task<> Call::read(std::function<bool(std::string_view)> take) { return impl_->read(std::move(take)); }
 bool Call::done() const { return impl_->done; }
 void Call::abort(std::string reason) { impl_->abort(std::move(reason)); }
 
@@ -197,11 +183,9 @@ Task<Reply> Client::fetch(const Url& url, const ClientRequest& request, Duration
   try {
     co_await call.send(url, request);
     reply.body.reserve(std::min<std::uint64_t>(call.head().content_length.value_or(0), max_bytes) + json_padding);
-    while (!call.done()) {
-      reply.body += co_await call.read();
-      if (reply.body.size() > max_bytes)
-        throw CallFailed(fmt::format("the reply exceeds the limit of {} bytes", max_bytes), true);
-    }
+    co_await call.read([&](std::string_view piece) { return reply.body.append(piece).size() <= max_bytes; });
+    if (reply.body.size() > max_bytes)
+      throw CallFailed(fmt::format("the reply exceeds the limit of {} bytes", max_bytes), true);
     reply.status = call.head().status;
     reply.timed_out = false;
     for (const Header& header : call.head().headers) reply.headers.emplace_back(header.name, header.value);

@@ -26,6 +26,7 @@ bool is_numeric(const std::string& host) {
 
 struct ClientConnection::Tls : asio::ssl::stream<Socket&> {
   using stream::stream;
+  std::array<char, 16384> record;
 };
 
 ClientConnection::ClientConnection(ConnectionPool& pool)
@@ -113,14 +114,22 @@ Task<bool> ClientConnection::stop_writing() {
   co_return writing_ == Writing::done;
 }
 
-Task<std::size_t> ClientConnection::read(std::span<char> space, ErrorCode& error) {
-  const auto buffer = asio::buffer(space.data(), space.size());
-  if (!tls_) return socket_.async_read_some(buffer, into(error));
-  return [](Tls& tls, asio::mutable_buffer bytes, ErrorCode& failure) -> Task<std::size_t> {
-    const std::size_t size = co_await tls.async_read_some(bytes, into(failure));
-    if (failure == asio::ssl::error::stream_truncated) failure = asio::error::eof;
-    co_return size;
-  }(*tls_, buffer, error);
+void ClientConnection::start_reading(Reader& reader, bool in_bulk) {
+  if (tls_) {
+    return tls_->async_read_some(asio::buffer(tls_->record), [this, &reader](ErrorCode error, std::size_t size) {
+      reader.on_read(error == asio::ssl::error::stream_truncated ? asio::error::eof : error,
+                     {tls_->record.data(), size});
+    });
+  }
+  socket_.async_read_some(asio::buffer(buffer_), [this, &reader, in_bulk](ErrorCode error, std::size_t size) {
+    if (size < buffer_.size() || !in_bulk) return reader.on_read(error, {buffer_.data(), size});
+    // More is probably waiting. It is fetched at once, into a buffer that all connections of the loop share.
+    thread_local std::vector<char> shared(32768);
+    std::ranges::copy(buffer_, shared.begin());
+    ErrorCode second;
+    size += socket_.read_some(asio::buffer(shared) + size, second);
+    reader.on_read(second == asio::error::would_block ? error : second, {shared.data(), size});
+  });
 }
 
 bool ClientConnection::is_quiet() {

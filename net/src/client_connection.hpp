@@ -24,6 +24,15 @@ struct NameLookup {
 
 class ClientConnection {
  public:
+  class Reader {
+   public:
+    /// The bytes last only during the call. An orderly close is asio::error::eof.
+    virtual void on_read(ErrorCode error, std::span<char> bytes) = 0;
+
+   protected:
+    ~Reader() = default;
+  };
+
   explicit ClientConnection(ConnectionPool& pool);
   ~ClientConnection();
 
@@ -37,8 +46,8 @@ class ClientConnection {
   void start_writing(std::string_view head, std::string_view body);
   /// Returns whether all of it had been written.
   Task<bool> stop_writing();
-  /// An orderly close is asio::error::eof.
-  Task<std::size_t> read(std::span<char> space, ErrorCode& error);
+  /// Calls `reader` later with what has arrived: up to 1 KiB, or with `in_bulk` up to 32 KiB.
+  void start_reading(Reader& reader, bool in_bulk);
 
   /// For an idle connection: whether the server has neither closed it nor sent anything.
   bool is_quiet();
@@ -57,6 +66,8 @@ class ClientConnection {
   std::unique_ptr<Tls> tls_;
   std::shared_ptr<NameLookup> lookup_;
   bool closed_ = false;
+  /// Small, because thousands of streams may each wait for one token.
+  std::array<char, 1024> buffer_;
 
   enum class Writing { done, under_way, stopping, failed };
   Writing writing_ = Writing::done;

@@ -1,13 +1,13 @@
 #include "net/event_loop.hpp"
 
 #include <future>
-#include <optional>
 
 #include "asio.hpp"
 #include "base/log.hpp"
 #include "base/request_error.hpp"
 
 #include <boost/asio/co_spawn.hpp>
+#include <boost/asio/detail/concurrency_hint.hpp>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/post.hpp>
 
@@ -44,6 +44,9 @@ Task<> as_task(const std::function<void()>& action) {
 }
 
 }  // namespace
+
+// Only one thread touches each socket, so Asio need not lock them.
+EventLoop::EventLoop(std::size_t index) : index_(index), context_(BOOST_ASIO_CONCURRENCY_HINT_UNSAFE_IO) {}
 
 void EventLoop::run(Task<> task) {
   std::exception_ptr failure;

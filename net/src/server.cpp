@@ -57,6 +57,7 @@ class Server::Impl {
     raise_file_limit();
     first_loop_.call([&] { listen_on(acceptor_, options_.listen); });
     port = acceptor_.local_endpoint().port();
+    protocol_ = acceptor_.local_endpoint().protocol();
     for (std::size_t i = 0; i < loops.size(); ++i)
       shards_.emplace_back(new ServerShard{loops[i], options_, handler_, counters});
     on_each_loop(sweep);
@@ -119,7 +120,7 @@ class Server::Impl {
     for (int turn = 0; turn < accepts_per_turn; ++turn) {
       ServerShard& shard = *shards_[next_shard_ % shards_.size()];
       ErrorCode error;
-      auto socket = std::make_shared<Socket>(acceptor_.accept(shard.loop.context(), error));
+      Socket accepted = acceptor_.accept(error);
       const int code = error.value();
       if (error) return code == EMFILE || code == ENFILE || code == ENOBUFS || code == ENOMEM ? error : ErrorCode();
 
@@ -129,8 +130,10 @@ class Server::Impl {
       if (open >= options_.limits.max_connections + max_refusals) continue;
       ++counters.connections;
       ++next_shard_;
-      const auto start = [&shard, socket, admitted] {
-        shard.tasks.spawn(serve(std::make_unique<ServerConnection>(shard, std::move(*socket), admitted)));
+      // A socket belongs to one loop, so it travels as a plain descriptor.
+      const auto start = [&shard, protocol = protocol_, descriptor = accepted.release(), admitted] {
+        shard.tasks.spawn(serve(
+            std::make_unique<ServerConnection>(shard, Socket(shard.loop.context(), protocol, descriptor), admitted)));
       };
       &shard.loop == &first_loop_ ? start() : shard.loop.post(start);
     }
@@ -144,6 +147,7 @@ class Server::Impl {
   // These live on the first loop.
   EventLoop& first_loop_;
   Acceptor acceptor_{first_loop_.context()};
+  tcp protocol_ = tcp::v4();
   Event closed_{first_loop_};
   std::size_t next_shard_ = 0;
 };

@@ -173,6 +173,7 @@ void ServerConnection::count_body_bytes(std::size_t size) {
 void ServerConnection::release_body() {
   shard_.counters.buffered_bytes.fetch_sub(std::exchange(turn_.body_size, 0), std::memory_order_relaxed);
   turn_.body.reset();
+  if (!turn_.ended) input_.shrink_to_fit();
   turn_.request.body = Request().body;
 }
 

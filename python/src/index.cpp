@@ -9,11 +9,11 @@ namespace {
 
 struct Sources {
   explicit Sources(const std::optional<NatsOptions>& nats) {
-    if (nats) feed = std::make_unique<NatsFeed>(*catalog, *nats);
+    if (nats) feed = open_nats_feed(*catalog, *nats);
   }
 
   std::shared_ptr<Catalog> catalog = std::make_shared<Catalog>();
-  std::unique_ptr<NatsFeed> feed;
+  std::unique_ptr<Feed> feed;
 };
 
 using PythonIndex = Held<Sources>;

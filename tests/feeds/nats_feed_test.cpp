@@ -31,7 +31,7 @@ bool holds_exactly(const Catalog& catalog, std::span<const LocalHash> prompt, st
 TEST_CASE("nats feed: a publisher's tokens become scores, and its goodbye takes them away") {
   const NatsServer server;
   Catalog catalog;
-  const NatsFeed feed(catalog, {.url = server.url()});
+  const auto feed = open_nats_feed(catalog, {.url = server.url()});
   const std::vector<Token> tokens{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13};
   {
     Publisher publisher(publishing_to(server));
@@ -56,12 +56,12 @@ TEST_CASE("nats feed: a late indexer catches up, with every message under a smal
   REQUIRE(publisher.flush(30s));
 
   Catalog catalog;
-  const NatsFeed feed(catalog, {.url = server.url()});
+  const auto feed = open_nats_feed(catalog, {.url = server.url()});
   REQUIRE(eventually([&] { return holds_exactly(catalog, prompt_of(chain), 3000); }));
   publisher.stored(Tier::device, chain[2999].name, std::span(chain).subspan(3000));
   CHECK(eventually([&] { return holds_exactly(catalog, prompt_of(chain), 6000); }));
   CHECK(publisher.stats().messages_dropped == 0);
-  CHECK(eventually([&] { return feed.status().first_sync_done; }));
+  CHECK(eventually([&] { return feed->status().first_sync_done; }));
 }
 
 TEST_CASE("nats feed: a publisher that starts without a broker announces everything once one appears") {
@@ -71,8 +71,8 @@ TEST_CASE("nats feed: a publisher that starts without a broker announces everyth
   store(publisher, "ABC");
   CHECK_FALSE(publisher.flush(50ms));
   Catalog catalog;
-  const NatsFeed feed(catalog, {.url = server.url()});
-  CHECK(eventually([&] { return feed.status().last_error.starts_with("cannot reach NATS"); }));
+  const auto feed = open_nats_feed(catalog, {.url = server.url()});
+  CHECK(eventually([&] { return feed->status().last_error.starts_with("cannot reach NATS"); }));
   server.start();
   CHECK(eventually([&] { return holds_exactly(catalog, prompt_of("ABC"), 3); }));
 }
@@ -80,7 +80,7 @@ TEST_CASE("nats feed: a publisher that starts without a broker announces everyth
 TEST_CASE("nats feed: a paused broker holds up no engine and kills no worker, and what was dropped is repaired") {
   const NatsServer server;
   Catalog catalog;
-  const NatsFeed feed(catalog, {.url = server.url()});
+  const auto feed = open_nats_feed(catalog, {.url = server.url()});
   PublisherOptions options = publishing_to(server);
   options.max_queue_bytes = 1 << 20;
   Publisher publisher(options);
@@ -94,7 +94,7 @@ TEST_CASE("nats feed: a paused broker holds up no engine and kills no worker, an
     publisher.removed(Tier::device, names_of(chain));
   }
   remove(publisher, "C");
-  REQUIRE(eventually([&] { return !feed.status().connected; }));
+  REQUIRE(eventually([&] { return !feed->status().connected; }));
   CHECK_FALSE(catalog.find(key)->status().silent);
   server.resume();
   CHECK(eventually([&] { return holds_exactly(catalog, prompt_of("ABC"), 2); }));
@@ -103,8 +103,8 @@ TEST_CASE("nats feed: a paused broker holds up no engine and kills no worker, an
 TEST_CASE("nats feed: what is queued at shutdown still goes out") {
   const NatsServer server;
   Catalog catalog;
-  const NatsFeed feed(catalog, {.url = server.url()});
-  REQUIRE(eventually([&] { return feed.status().connected; }));
+  const auto feed = open_nats_feed(catalog, {.url = server.url()});
+  REQUIRE(eventually([&] { return feed->status().connected; }));
   PublisherOptions options = publishing_to(server);
   options.say_goodbye = false;
   {
@@ -118,13 +118,13 @@ TEST_CASE("nats feed: what is queued at shutdown still goes out") {
 TEST_CASE("nats feed: other namespaces and other models are not seen") {
   const NatsServer server;
   Catalog catalog;
-  const NatsFeed feed(catalog, {.url = server.url()}, {.models = {key.model}});
+  const auto feed = open_nats_feed(catalog, {.url = server.url()}, {.models = {key.model}});
   PublisherOptions elsewhere = publishing_to(server, {.model = key.model, .worker = "elsewhere"});
   elsewhere.nats.name_space = "staging";
   const Publisher other_namespace(elsewhere);
   const Publisher other_model(publishing_to(server, {.model = "other", .worker = "w"}));
   const Publisher wanted(publishing_to(server));
-  REQUIRE(eventually([&] { return feed.status().first_sync_done && catalog.find(key) != nullptr; }));
+  REQUIRE(eventually([&] { return feed->status().first_sync_done && catalog.find(key) != nullptr; }));
   CHECK(catalog.sources().size() == 1);
 }
 

@@ -3,20 +3,13 @@
 #pragma once
 
 #include <optional>
-#include <string>
-#include <string_view>
+
+#include "base/text.hpp"
 
 namespace kvatlas {
 
 /// Returns the whole file without its byte-order mark, or nothing if it is larger than `max_bytes`. Throws
 /// std::system_error. The bytes are never decompressed or converted, because a secret may start with any bytes.
 std::optional<std::string> read_text_file(const std::string& path, std::size_t max_bytes);
-
-constexpr std::string_view without_byte_order_mark(std::string_view text) {
-  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
-}
-
-/// Removes spaces, tabs and line breaks from both ends.
-std::string_view trimmed(std::string_view text);
 
 }  // namespace kvatlas

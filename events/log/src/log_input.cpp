@@ -1,7 +1,6 @@
 #include "log_input.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <filesystem>
 #include <set>
 

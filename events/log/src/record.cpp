@@ -21,9 +21,9 @@ constexpr auto longest_first_sync = 5s;
 constexpr auto longest_last_read = 2s;
 
 /// Where a recording's records come from.
-class Feed {
+class Input {
  public:
-  virtual ~Feed() = default;
+  virtual ~Input() = default;
   virtual void run_until(Time deadline) = 0;
   /// Whether the log has the state that the sources were in when the recording began.
   virtual bool caught_up() const { return true; }
@@ -33,16 +33,17 @@ class Feed {
   virtual std::string problem() const = 0;
 };
 
-class BrokerFeed final : public Feed {
+class BrokerInput final : public Input {
  public:
-  BrokerFeed(const RecordOptions& options, Catalog& catalog, LogWriter& writer)
+  BrokerInput(const RecordOptions& options, Catalog& catalog, LogWriter& writer)
       : catalog_(catalog),
-        feed_(catalog, options.nats,
-              {.models = options.model.empty() ? std::vector<std::string>{} : std::vector{options.model}}, &writer) {}
+        feed_(open_nats_feed(
+            catalog, options.nats,
+            {.models = options.model.empty() ? std::vector<std::string>{} : std::vector{options.model}}, &writer)) {}
 
   void run_until(Time deadline) override {
     std::this_thread::sleep_until(deadline);
-    const NatsFeed::Status status = feed_.status();
+    const Feed::Status status = feed_->status();
     reached_ = reached_ || status.connected;
     if (caught_up_ || !status.first_sync_done) return;
     caught_up_ = true;
@@ -53,7 +54,7 @@ class BrokerFeed final : public Feed {
   bool reached() const override { return reached_; }
 
   std::string problem() const override {
-    const NatsFeed::Status status = feed_.status();
+    const Feed::Status status = feed_->status();
     if (!status.connected) return "the broker does not answer: " + status.last_error;
     if (!catalog_.sources().empty()) return {};
     return status.totals.last_error.empty() ? "no publisher has been heard; check --namespace and --model"
@@ -62,16 +63,16 @@ class BrokerFeed final : public Feed {
 
  private:
   const Catalog& catalog_;
-  NatsFeed feed_;
+  std::unique_ptr<Feed> feed_;
   bool caught_up_ = false;
   bool reached_ = false;
 };
 
 /// Follows each worker that a topic names. A replay socket belongs to one rank, so with one there is a single follower,
 /// which starts at once and takes its name from the first message on either socket.
-class EngineFeed final : public Feed {
+class EngineInput final : public Input {
  public:
-  EngineFeed(const RecordOptions& options, Catalog& catalog, LogWriter& writer)
+  EngineInput(const RecordOptions& options, Catalog& catalog, LogWriter& writer)
       : options_(options),
         given_{.model = options.model, .worker = options.worker},
         writer_(writer),
@@ -165,7 +166,7 @@ class EngineFeed final : public Feed {
 };
 
 /// What was sent just before the end is still on its way, and even a brief recording should hold the state.
-void read_the_rest(Feed& feed, LogWriter& writer, Time start) {
+void read_the_rest(Input& feed, LogWriter& writer, Time start) {
   const Time end = Clock::now() + longest_last_read;
   for (bool more = true; more;) {
     const std::uint64_t lines = writer.lines();
@@ -188,11 +189,11 @@ void record(const RecordOptions& options) {
   RotatingFileOptions file = options.file;
   file.owner_only = options.raw;
   LogWriter writer(catalog, file);
-  std::unique_ptr<Feed> feed;
+  std::unique_ptr<Input> feed;
   if (from_engine) {
-    feed = std::make_unique<EngineFeed>(options, catalog, writer);
+    feed = std::make_unique<EngineInput>(options, catalog, writer);
   } else {
-    feed = std::make_unique<BrokerFeed>(options, catalog, writer);
+    feed = std::make_unique<BrokerInput>(options, catalog, writer);
   }
   // Until now the file has been left empty, so that a mistake in the flags does not use up its name.
   writer.flush();

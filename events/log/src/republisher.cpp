@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <thread>
-
 #include "base/executor.hpp"
 #include "base/stop_signal.hpp"
 #include "transport/nats_connection.hpp"

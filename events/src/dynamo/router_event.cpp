@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "base/decode_error.hpp"
-#include "base/text_file.hpp"
+#include "base/text.hpp"
 #include "events/engine/msgpack_reader.hpp"
 #include "msgpack_to_json.hpp"
 

@@ -1,4 +1,3 @@
-#include <fmt/core.h>
 
 #include "decode_product.hpp"
 #include "gpu/host_memory.hpp"

@@ -21,17 +21,17 @@ const DynamoOptions& checked(const DynamoOptions& options) {
   return options;
 }
 
-}  // namespace
-
-class DynamoFeed::Impl {
+class DynamoFeed final : public Feed {
  public:
-  Impl(Catalog& catalog, const NatsOptions& nats, const DynamoOptions& options)
+  DynamoFeed(Catalog& catalog, const NatsOptions& nats, const DynamoOptions& options)
       : catalog_(catalog), options_(checked(options)), connection_(nats, "kvatlas Dynamo feed") {
     connection_.subscribe(options.subject, [this](const NatsMessage& message) { receive(message.data); });
     watch_.emplace("kvatlas-dynamo", watch_interval, [this] { watch(); });
   }
 
-  void remove(const SourceKey& key) {
+  FeedKind kind() const override { return FeedKind::dynamo; }
+
+  void remove(const SourceKey& key) override {
     const std::lock_guard lock(mutex_);
     const auto found = entries_.find(key);
     if (found == entries_.end()) return;
@@ -41,12 +41,12 @@ class DynamoFeed::Impl {
     removed_.insert(key);
   }
 
-  void readmit(const SourceKey& key) {
+  void readmit(const SourceKey& key) override {
     const std::lock_guard lock(mutex_);
     removed_.erase(key);
   }
 
-  Status status() const {
+  Status status() const override {
     const std::lock_guard lock(mutex_);
     return {.first_sync_done = subscribed_,
             .has_broker = true,
@@ -161,12 +161,10 @@ class DynamoFeed::Impl {
   std::optional<PeriodicTask> watch_;
 };
 
-DynamoFeed::DynamoFeed(Catalog& catalog, const NatsOptions& nats, const DynamoOptions& options)
-    : impl_(std::make_unique<Impl>(catalog, nats, options)) {}
-DynamoFeed::~DynamoFeed() = default;
+}  // namespace
 
-void DynamoFeed::remove(const SourceKey& key) { impl_->remove(key); }
-void DynamoFeed::readmit(const SourceKey& key) { impl_->readmit(key); }
-DynamoFeed::Status DynamoFeed::status() const { return impl_->status(); }
+std::unique_ptr<Feed> open_dynamo_feed(Catalog& catalog, const NatsOptions& nats, const DynamoOptions& options) {
+  return std::make_unique<DynamoFeed>(catalog, nats, options);
+}
 
 }  // namespace kvatlas

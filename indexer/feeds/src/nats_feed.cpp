@@ -24,11 +24,9 @@ constexpr auto probe_overdue_after = 1500ms;
 // Long enough for a heartbeat from every publisher.
 constexpr auto roll_call = Announcer::heartbeat_interval + 250ms;
 
-}  // namespace
-
-class NatsFeed::Impl {
+class NatsFeed final : public Feed {
  public:
-  Impl(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options, SyncObserver* observer)
+  NatsFeed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options, SyncObserver* observer)
       : inbox_subject_(fmt::format("kvatlas.{}.inbox.{:016x}", wire::subject_token(nats.name_space), random_word())),
         sync_(
             catalog, options, random_word(),
@@ -45,7 +43,7 @@ class NatsFeed::Impl {
     thread_.post_or_throw([this] { run(); });
   }
 
-  ~Impl() {
+  ~NatsFeed() override {
     {
       const std::lock_guard guard(mutex_);
       stopping_ = true;
@@ -54,9 +52,24 @@ class NatsFeed::Impl {
     thread_.close();
   }
 
- private:
-  friend class NatsFeed;
+  FeedKind kind() const override { return FeedKind::nats; }
 
+  void remove(const SourceKey& key) override {
+    const std::lock_guard guard(sync_mutex_);
+    sync_.remove(key);
+  }
+
+  void readmit(const SourceKey& key) override {
+    const std::lock_guard guard(sync_mutex_);
+    sync_.readmit(key);
+  }
+
+  Status status() const override {
+    const std::lock_guard guard(mutex_);
+    return status_;
+  }
+
+ private:
   void receive(const NatsMessage& message) {
     {
       const std::lock_guard guard(mutex_);
@@ -114,7 +127,7 @@ class NatsFeed::Impl {
 
   const std::string inbox_subject_;
 
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable arrived_;
   FairInbox inbox_{max_waiting_bytes_for_a_source, max_waiting_bytes};
   std::optional<Time> broker_heard_;
@@ -130,24 +143,11 @@ class NatsFeed::Impl {
   Executor thread_{"kvatlas-sync", 1, 1};
 };
 
-NatsFeed::NatsFeed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options, SyncObserver* observer)
-    : impl_(std::make_unique<Impl>(catalog, nats, options, observer)) {}
+}  // namespace
 
-NatsFeed::~NatsFeed() = default;
-
-void NatsFeed::remove(const SourceKey& key) {
-  const std::lock_guard guard(impl_->sync_mutex_);
-  impl_->sync_.remove(key);
-}
-
-void NatsFeed::readmit(const SourceKey& key) {
-  const std::lock_guard guard(impl_->sync_mutex_);
-  impl_->sync_.readmit(key);
-}
-
-NatsFeed::Status NatsFeed::status() const {
-  const std::lock_guard guard(impl_->mutex_);
-  return impl_->status_;
+std::unique_ptr<Feed> open_nats_feed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options,
+                                     SyncObserver* observer) {
+  return std::make_unique<NatsFeed>(catalog, nats, options, observer);
 }
 
 }  // namespace kvatlas

@@ -4,7 +4,7 @@
 #include <simdjson.h>
 
 #include "base/json_text.hpp"
-#include "base/text_file.hpp"
+#include "base/text.hpp"
 #include "indexer/query/token_scan.hpp"
 
 namespace kvatlas::api {

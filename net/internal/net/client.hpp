@@ -51,9 +51,12 @@ class Call {
   /// Valid after send(), for as long as the call.
   const Head& head() const;
 
-  /// The next piece of the body, valid until the next read. Only the last piece can be empty. Throws CallFailed.
-  Task<std::string_view> read();
-  /// Whether the last piece has been read.
+  /// Hands each piece of the body to `take` as it arrives, until the body ends or `take` returns false. It can be
+  /// called again to go on. A piece is valid during that call, and only the last one can be empty. Throws CallFailed.
+  ///
+  /// With a callback, a streamed token does not have to resume a coroutine.
+  Task<> read(std::function<bool(std::string_view piece)> take);
+  /// Whether the last piece has been handed over, or is being handed over now.
   bool done() const;
 
   /// Makes the present wait, or else the next one, fail with this reason.

@@ -17,7 +17,7 @@ namespace kvatlas::http {
 
 class EventLoop {
  public:
-  explicit EventLoop(std::size_t index = 0) : index_(index) {}
+  explicit EventLoop(std::size_t index = 0);
 
   /// Runs the loop on the calling thread until `task` has ended, and passes on its exception.
   void run(Task<> task);
@@ -35,7 +35,7 @@ class EventLoop {
 
  private:
   std::size_t index_;
-  boost::asio::io_context context_{1};
+  boost::asio::io_context context_;
 };
 
 /// Loops that each run on a thread of their own. It must outlive everything that lives on them.

@@ -58,9 +58,13 @@ class Proxy::Forward {
     try {
       co_await send(call, plan, dispatch.target());
       if (dispatch.retries_after(call.head().status, Clock::now())) co_return Outcome::moved_on;
-      last_heard_ = Clock::now();
-      const std::string_view first_piece = co_await call.read();
-      co_await relay(call, dispatch, first_piece);
+      while (!call.done()) {
+        last_heard_ = Clock::now();
+        co_await call.read([&](std::string_view piece) { return relay(call, dispatch, piece); });
+        // Nothing is read while a slow client catches up, so the worker slows down too, and its silence is no fault.
+        last_heard_ = Time::max();
+        co_await exchange_.flush();
+      }
     } catch (const http::CallFailed& failure) {
       if (client_has_left()) co_return Outcome::ended;
       if (exchange_.status() == 0) {
@@ -87,25 +91,22 @@ class Proxy::Forward {
     co_await call.send(target.address, upstream);
   }
 
-  http::Task<> relay(http::Call& call, Dispatch& dispatch, std::string_view piece) {
-    const http::Head& head = call.head();
-    begin_reply(head.status, headers_for_client(head.headers), head.content_length, dispatch.target());
-    const bool is_stream = http::find_header(head.headers, "content-type").starts_with("text/event-stream");
-    dispatch.on_first_piece(head.status, is_stream, piece, Clock::now());
-    exchange_.release_body();
-
-    for (dispatch.on_piece(piece); !call.done(); dispatch.on_piece(piece)) {
-      if (!exchange_.write(piece)) {
-        // Nothing is read while a slow client catches up, so the worker slows down too, and its silence is no fault.
-        last_heard_ = Time::max();
-        co_await exchange_.flush();
-      }
-      last_heard_ = Clock::now();
-      piece = co_await call.read();
+  /// Passes one piece of the reply on. False if the client has not taken all of it.
+  bool relay(const http::Call& call, Dispatch& dispatch, std::string_view piece) {
+    last_heard_ = Clock::now();
+    if (exchange_.status() == 0) {
+      const http::Head& head = call.head();
+      begin_reply(head.status, headers_for_client(head.headers), head.content_length, dispatch.target());
+      const bool is_stream = http::find_header(head.headers, "content-type").starts_with("text/event-stream");
+      dispatch.on_first_piece(head.status, is_stream, piece, last_heard_);
+      exchange_.release_body();
     }
+    dispatch.on_piece(piece);
+    if (!call.done()) return exchange_.write(piece);
     // The load ends first, so that the client's next request finds it gone.
-    dispatch.finish(Clock::now());
+    dispatch.finish(last_heard_);
     exchange_.end(piece);
+    return true;
   }
 
   /// Aborts the call if its worker has frozen with the connection open.

@@ -4,9 +4,9 @@
 #include <thread>
 
 #include "base/log.hpp"
+#include "base/periodic_task.hpp"
 #include "base/stop_signal.hpp"
 #include "net/socket.hpp"
-#include "workers/dns_discovery.hpp"
 #include "workers/worker_lists.hpp"
 
 namespace kvatlas {
@@ -85,16 +85,21 @@ class WorkerFile {
   Settings settings_;
 };
 
-std::unique_ptr<DnsDiscovery> start_discovery(Service& service, const DiscoveryOptions& options,
-                                              const WorkerSpec& defaults) {
-  if (options.url.empty()) return nullptr;
-  const auto listener = [&service, options, defaults](const std::vector<std::string>& addresses) {
+/// Makes each address of a name a worker. While the name service gives no answer, the workers stay as they are.
+void discover(Service& service, const DiscoveryOptions& options, const WorkerSpec& defaults) {
+  const std::string name = Url::parse(options.url).address.host;
+  Problem failed{"discovery_failed", "", "Check the name in --discover"};
+  try {
+    const std::vector<std::string> addresses = http::resolve(name);
+    if (addresses.empty()) failed.cause = fmt::format("the name {} has no address", name);
     const auto errors =
         service.registry().replace_all(Registry::Origin::dns, workers_at_addresses(addresses, options, defaults));
     service.set_problem({"discovered_worker_refused", errors.empty() ? "" : errors.front(),
                          "Check the --discover flags and the limits"});
-  };
-  return std::make_unique<DnsDiscovery>(Url::parse(options.url).address.host, options.interval, listener);
+  } catch (const std::runtime_error& error) {
+    failed.cause = error.what();
+  }
+  service.set_problem(std::move(failed));
 }
 
 }  // namespace
@@ -110,13 +115,18 @@ int serve(ServeOptions options) {
   replace_workers(service, Registry::Origin::flag, from_flags);
   std::optional<WorkerFile> file;
   if (!options.config_path.empty()) file.emplace(service, options.config_path, defaults);
-  const auto discovery = start_discovery(service, options.discovery, defaults);
+  std::optional<PeriodicTask> discovery;
+  if (!options.discovery.url.empty()) {
+    // The first look comes before the service listens, so that a new replica is not ready without its workers.
+    discover(service, options.discovery, defaults);
+    discovery.emplace("kvatlas-dns", options.discovery.interval,
+                      [&] { discover(service, options.discovery, defaults); });
+  }
   const HostPort address{options.service.listen.host, service.listen()};
   log::info("serving on http://{}", address.text());
 
   while (!wait_for_stop(look_every)) {
     if (file) file->look();
-    if (discovery) service.set_problem({"discovery_failed", discovery->problem(), "Check the name in --discover"});
   }
 
   log::info("stopping");

@@ -1,4 +1,4 @@
-#include "service/serve_options.hpp"
+#include "service/serve.hpp"
 
 #include <fmt/core.h>
 

@@ -188,10 +188,10 @@ class Service::Impl {
   Planner planner_{fleet_, selector_, planner_options()};
 
   ZmqFeed zmq_{catalog_};
-  std::unique_ptr<NatsFeed> nats_ =
-      make_if<NatsFeed>(!options_.nats.url.empty(), catalog_, options_.nats, options_.sync);
-  std::unique_ptr<DynamoFeed> dynamo_ =
-      make_if<DynamoFeed>(!options_.dynamo.subject.empty(), catalog_, options_.nats, options_.dynamo);
+  std::unique_ptr<Feed> nats_ =
+      options_.nats.url.empty() ? nullptr : open_nats_feed(catalog_, options_.nats, options_.sync);
+  std::unique_ptr<Feed> dynamo_ =
+      options_.dynamo.subject.empty() ? nullptr : open_dynamo_feed(catalog_, options_.nats, options_.dynamo);
   const std::vector<Feed*> feeds_ = running_feeds();
   std::unique_ptr<ReplicaLink> replicas_ =
       make_if<ReplicaLink>(nats_ != nullptr, fleet_, selector_, options_.nats, fmt::format("{:016x}", identity_));

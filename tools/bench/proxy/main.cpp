@@ -103,15 +103,15 @@ class User {
     const double start_s = wall_seconds();
     http::Call call(run_.client);
     co_await call.send(run_.url, request);
-    while (!call.done()) {
-      const std::string_view data = co_await call.read();
+    co_await call.read([&](std::string_view data) {
       if (reply_.empty() && !data.empty()) {
         run_.first_token_s.push_back(wall_seconds() - start_s);
         run_.most_streams = std::max(run_.most_streams, ++run_.streams);
       }
       ++run_.reads;
       reply_ += data;
-    }
+      return true;
+    });
     if (!account()) throw std::runtime_error("a wrong reply: " + reply_.substr(0, 300));
   }
 

@@ -85,7 +85,7 @@ void cold_start(const std::string& url) {
   std::vector<double> times(5);
   for (double& time : times) {
     Catalog catalog;
-    const NatsFeed feed(catalog, {.url = url});
+    const auto feed = open_nats_feed(catalog, {.url = url});
     time = seconds_until_exact(catalog, fleet.size());
   }
   fmt::print("{{\"median_s\": {:.2f}, \"max_s\": {:.2f}}}\n", percentile(times, 50), percentile(times, 99));
@@ -93,7 +93,7 @@ void cold_start(const std::string& url) {
 
 void delay(const std::string& url) {
   Catalog catalog;
-  const NatsFeed feed(catalog, {.url = url});
+  const auto feed = open_nats_feed(catalog, {.url = url});
   Worker worker(url, 0);
   seconds_until_exact(catalog, 1);
   std::atomic<std::size_t> received{0};
@@ -124,7 +124,7 @@ void delay(const std::string& url) {
 /// 100,000 blocks a second are stored and as many removed, and a worker restarts every ten seconds.
 void churn(const std::string& url, int minutes) {
   Catalog catalog;
-  const NatsFeed feed(catalog, {.url = url});
+  const auto feed = open_nats_feed(catalog, {.url = url});
   auto fleet = start_fleet(url);
   constexpr std::size_t requests_a_minute = 12'000;
   std::vector<std::int64_t> resident_mb;

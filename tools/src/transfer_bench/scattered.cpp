@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 
-#include <atomic>
 #include <future>
 
 #include "base/executor.hpp"

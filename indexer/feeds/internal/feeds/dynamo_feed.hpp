@@ -19,22 +19,10 @@ struct DynamoOptions {
   Duration forget_after = std::chrono::hours(1);
 };
 
-class DynamoFeed final : public Feed {
- public:
-  /// Connects in the background. Throws std::invalid_argument for bad options. The catalog must outlive this object.
-  DynamoFeed(Catalog& catalog, const NatsOptions& nats, const DynamoOptions& options);
-  ~DynamoFeed() override;
-
-  FeedKind kind() const override { return FeedKind::dynamo; }
-  /// A worker whose event ids start again has restarted, and comes back without readmit().
-  void remove(const SourceKey& key) override;
-  void readmit(const SourceKey& key) override;
-  /// The first sync is done once the broker has the subscription.
-  Status status() const override;
-
- private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
-};
+/// Connects in the background. Throws std::invalid_argument for bad options. The catalog must outlive the feed.
+///
+/// Its first sync is done once the broker has the subscription. A removed worker whose event ids start again has
+/// restarted, and comes back without readmit().
+std::unique_ptr<Feed> open_dynamo_feed(Catalog& catalog, const NatsOptions& nats, const DynamoOptions& options);
 
 }  // namespace kvatlas

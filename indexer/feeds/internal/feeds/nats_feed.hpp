@@ -8,24 +8,12 @@
 
 namespace kvatlas {
 
-class NatsFeed final : public Feed {
- public:
-  /// Connects in the background. Throws std::invalid_argument for bad options.
-  /// The catalog and the observer, which may be null, must outlive this object.
-  NatsFeed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options = {},
-           SyncObserver* observer = nullptr);
-  ~NatsFeed() override;
-
-  FeedKind kind() const override { return FeedKind::nats; }
-  /// A publisher that restarts has a new epoch, and comes back without readmit().
-  void remove(const SourceKey& key) override;
-  void readmit(const SourceKey& key) override;
-  /// The first sync is done once every publisher has had time for a heartbeat and no snapshot is under way.
-  Status status() const override;
-
- private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
-};
+/// Connects in the background. Throws std::invalid_argument for bad options. The catalog and the observer, which may be
+/// null, must outlive the feed.
+///
+/// Its first sync is done once every publisher has had time for a heartbeat and no snapshot is under way. A removed
+/// publisher that restarts has a new epoch, and comes back without readmit().
+std::unique_ptr<Feed> open_nats_feed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options = {},
+                                     SyncObserver* observer = nullptr);
 
 }  // namespace kvatlas

@@ -8,7 +8,7 @@
 
 #include "base/json_text.hpp"
 #include "base/request_error.hpp"
-#include "base/text_file.hpp"
+#include "base/text.hpp"
 #include "events/block_hashing.hpp"
 #include "indexer/query/token_scan.hpp"
 

@@ -1,6 +1,7 @@
 #include "routing/select/selector.hpp"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "routing/select/traffic_trace.hpp"
 #include "selector_state.hpp"
@@ -97,37 +98,51 @@ bool Selector::free(std::string_view id, Time now, const Usage& usage) {
 void Selector::tick(Time now) {
   const Lock lock(state_->mutex);
   state_->expire(now);
-  state_->traffic().sample(now);
+  state_->traffic_.sample(now);
 }
 
 void Selector::keep_only(std::span<const SourceId> sources) {
   const Lock lock(state_->mutex);
-  state_->keep_only(sources);
-}
-
-Load Selector::own_load(SourceId source) const {
-  const Lock lock(state_->mutex);
-  return state_->own_load(source);
+  const std::unordered_set<SourceId> staying(sources.begin(), sources.end());
+  std::erase_if(state_->sources_,
+                [&](const auto& entry) { return entry.second->gone = !staying.contains(entry.first); });
+  std::erase_if(state_->pools_, [](const auto& entry) { return entry.second.expired(); });
 }
 
 Load Selector::load(SourceId source) const {
   const Lock lock(state_->mutex);
-  return state_->load(source);
+  const auto found = state_->sources_.find(source);
+  return found == state_->sources_.end() ? state_->replica_load(source)
+                                         : routing::operator+(found->second->own, found->second->replicas);
 }
 
 std::vector<SourceLoad> Selector::own_loads() const {
   const Lock lock(state_->mutex);
-  return state_->own_loads();
+  std::vector<SourceLoad> loads;
+  for (const auto& [id, source] : state_->sources_) {
+    if (source->own.requests > 0) loads.push_back({id, source->own});
+  }
+  return loads;
 }
 
 void Selector::set_replica_loads(std::string_view replica, std::span<const SourceLoad> loads, Time now) {
+  constexpr std::size_t max_replicas = 1024;
   const Lock lock(state_->mutex);
-  state_->set_replica_loads(replica, loads, now);
+  if (state_->reports_.size() >= max_replicas && !state_->reports_.contains(replica)) return;
+  auto& report = state_->reports_[std::string(replica)];
+  state_->count_report(report, false);
+  report = {now, {loads.begin(), loads.end()}};
+  state_->count_report(report, true);
 }
 
 SelectorStatistics Selector::statistics() const {
   std::unique_lock lock(state_->mutex);
-  SelectorStatistics statistics = state_->statistics();
+  SelectorStatistics statistics{.total = state_->traffic_.total(),
+                                .models = state_->traffic_.models(),
+                                .reservations = state_->open_.size(),
+                                .expired_reservations = state_->expired_,
+                                .history_bytes = state_->history_.size_bytes()};
+  for (const auto& [id, source] : state_->sources_) statistics.sources.push_back({id, source->key, source->traffic});
   lock.unlock();
   std::ranges::sort(statistics.sources, {}, &SourceTraffic::key);
   return statistics;
@@ -135,12 +150,12 @@ SelectorStatistics Selector::statistics() const {
 
 std::vector<RecentDecision> Selector::recent_decisions() const {
   const Lock lock(state_->mutex);
-  return state_->traffic().recent_decisions();
+  return state_->traffic_.recent_decisions();
 }
 
 std::vector<TrafficSample> Selector::timeline() const {
   const Lock lock(state_->mutex);
-  return state_->traffic().timeline();
+  return state_->traffic_.timeline();
 }
 
 }  // namespace kvatlas

@@ -3,17 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "policy.hpp"
 #include "routing/select/traffic_trace.hpp"
 
 namespace kvatlas::routing {
-namespace {
-
-constexpr std::size_t max_replicas = 1024;
-
-}  // namespace
 
 SelectorState::SelectorState(const SelectorOptions& options)
     : options_(options), random_(options.seed), history_(options.max_history_bytes) {}
@@ -155,23 +149,6 @@ void SelectorState::expire(Time now) {
   });
 }
 
-void SelectorState::keep_only(std::span<const SourceId> sources) {
-  const std::unordered_set<SourceId> staying(sources.begin(), sources.end());
-  std::erase_if(sources_, [&](const auto& entry) { return entry.second->gone = !staying.contains(entry.first); });
-  std::erase_if(pools_, [](const auto& entry) { return entry.second.expired(); });
-}
-
-void SelectorState::set_replica_loads(std::string_view replica, std::span<const SourceLoad> loads, Time now) {
-  auto found = reports_.find(replica);
-  if (found == reports_.end()) {
-    if (reports_.size() >= max_replicas) return;
-    found = reports_.emplace(replica, ReplicaLoads{}).first;
-  }
-  count_report(found->second, false);
-  found->second = {now, {loads.begin(), loads.end()}};
-  count_report(found->second, true);
-}
-
 void SelectorState::count_report(const ReplicaLoads& report, bool add) {
   const auto change = [add](std::uint64_t& sum, std::uint64_t part) { sum = add ? sum + part : sum - part; };
   for (const auto& [id, load] : report.loads) {
@@ -184,32 +161,9 @@ void SelectorState::count_report(const ReplicaLoads& report, bool add) {
   }
 }
 
-Load SelectorState::own_load(SourceId source) const {
-  const auto found = sources_.find(source);
-  return found == sources_.end() ? Load{} : found->second->own;
-}
-
 Load SelectorState::replica_load(SourceId source) const {
   const auto found = replica_loads_.find(source);
   return found == replica_loads_.end() ? Load{} : found->second;
-}
-
-std::vector<SourceLoad> SelectorState::own_loads() const {
-  std::vector<SourceLoad> loads;
-  for (const auto& [id, source] : sources_) {
-    if (source->own.requests > 0) loads.push_back({id, source->own});
-  }
-  return loads;
-}
-
-SelectorStatistics SelectorState::statistics() const {
-  SelectorStatistics statistics{.total = traffic_.total(),
-                                .models = traffic_.models(),
-                                .reservations = open_.size(),
-                                .expired_reservations = expired_,
-                                .history_bytes = history_.size_bytes()};
-  for (const auto& [id, source] : sources_) statistics.sources.push_back({id, source->key, source->traffic});
-  return statistics;
 }
 
 }  // namespace kvatlas::routing

@@ -1,6 +1,6 @@
 // The selector's state: statistics for each source, and a reservation for each unfinished request.
+// The Selector reads and changes it under `mutex`.
 // A reservation is known by the number of the decision that made it, and also by an id if a gateway holds it.
-// Callers hold `mutex` around every call.
 #pragma once
 
 #include <mutex>
@@ -20,7 +20,6 @@ class SelectorState {
   std::mutex mutex;
 
   const SelectorOptions& options() const { return options_; }
-  TrafficStats& traffic() { return traffic_; }
 
   std::optional<Decision> choose(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
                                  const SelectOptions& options);
@@ -39,15 +38,10 @@ class SelectorState {
 
   /// Ends abandoned reservations and drops old reports.
   void expire(Time now);
-  void keep_only(std::span<const SourceId> sources);
-  void set_replica_loads(std::string_view replica, std::span<const SourceLoad> loads, Time now);
-
-  Load own_load(SourceId source) const;
-  Load load(SourceId source) const { return own_load(source) + replica_load(source); }
-  std::vector<SourceLoad> own_loads() const;
-  SelectorStatistics statistics() const;
 
  private:
+  friend class kvatlas::Selector;
+
   struct OpenReservation {
     std::shared_ptr<SourceStats> source;
     History::Node* last_node;

@@ -1,8 +1,43 @@
 #pragma once
 
-#include "service/serve_options.hpp"
+#include "service/service.hpp"
 
 namespace kvatlas {
+
+/// Workers that are found by resolving a name.
+struct DiscoveryOptions {
+  /// Such as http://name:8000; empty for none.
+  std::string url;
+  Duration interval = std::chrono::seconds(2);
+  /// Rank N uses these ports plus N, as the engines do. 0 stands for none.
+  std::uint16_t events_port = 0;
+  std::uint16_t replay_port = 0;
+  std::uint32_t ranks = 1;
+};
+
+struct ServeOptions {
+  ServiceOptions service;
+  std::string listen = "127.0.0.1:8090";
+  bool allow_unauthenticated = false;
+  std::string config_path;
+  Duration stop_delay{};
+  Duration drain_timeout = std::chrono::seconds(25);
+
+  std::string policy = "default";
+  bool no_tokenize = false;
+  std::string trace_out;
+  std::string trace_key;
+
+  /// What workers from flags, the file, DNS and Dynamo have unless they say otherwise.
+  std::string model;
+  std::string routing_group = "default";
+  std::string engine = "vllm";
+  std::vector<std::string> workers;
+  DiscoveryOptions discovery;
+};
+
+/// Checks the options against each other and fills in `service`. Throws std::invalid_argument.
+void settle(ServeOptions& options);
 
 /// Serves until SIGTERM or SIGINT, and returns the exit status.
 int serve(ServeOptions options);

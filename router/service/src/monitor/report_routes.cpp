@@ -1,4 +1,3 @@
-#include <fmt/core.h>
 
 #include "admin_routes.hpp"
 #include "api/json_shapes.hpp"

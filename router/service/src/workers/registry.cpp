@@ -17,7 +17,7 @@ bool Registry::serves(const std::string& model) const {
 void Registry::add(const WorkerSpec& spec, Origin origin) {
   validate(spec);
   if (!serves(spec.key.model)) {
-    throw RegistryConflict(fmt::format("this replica does not serve model \"{}\" (--models)", spec.key.model));
+    throw RequestError(409, fmt::format("this replica does not serve model \"{}\" (--models)", spec.key.model));
   }
   const std::lock_guard lock(mutex_);
   if (origin == Origin::api) check_block_size(spec);
@@ -32,7 +32,8 @@ void Registry::check_block_size(const WorkerSpec& spec) const {
     if (other.key.model != key.model || other.key.routing_group != key.routing_group) return;
     if (other.key.worker == key.worker || other.engine.block_size == 0) continue;
     if (other.engine.block_size == spec.engine.block_size) return;
-    throw RegistryConflict(
+    throw RequestError(
+        409,
         fmt::format("block_size is {}, but {} is registered with {}; if they do differ, leave block_size out and it is "
                     "learnt from the events",
                     spec.engine.block_size, describe(other.key), other.engine.block_size));
@@ -56,7 +57,7 @@ void Registry::add_locked(const WorkerSpec& spec, Origin origin) {
     try {
       parts_.zmq.add({spec.key, spec.events, spec.engine, spec.url}, ask_peers);
     } catch (const std::runtime_error& error) {
-      throw RegistryConflict(error.what());
+      throw RequestError(409, error.what());
     }
     if (ask_peers) parts_.peers.start_from_sibling(spec.key);
   }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "service/config_file.hpp"
-#include "service/serve_options.hpp"
+#include "service/serve.hpp"
 
 namespace kvatlas {
 

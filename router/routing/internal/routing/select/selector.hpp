@@ -126,8 +126,7 @@ class Selector {
   /// Forgets the load, history and statistics of every source but these. Call it when the catalog's version changes.
   void keep_only(std::span<const SourceId> sources);
 
-  /// This replica's own share, and the sum over all replicas. Both are zero for an unknown source.
-  Load own_load(SourceId source) const;
+  /// The sum over all replicas. It is zero for an unknown source.
   Load load(SourceId source) const;
   /// This replica's share at every source where it is not zero, to be reported to the others.
   std::vector<SourceLoad> own_loads() const;

@@ -13,12 +13,6 @@ namespace kvatlas {
 
 class Peers;
 
-/// A registration contradicts another, or the service's own settings.
-class RegistryConflict : public RequestError {
- public:
-  explicit RegistryConflict(const std::string& text) : RequestError(409, text) {}
-};
-
 class Registry {
  public:
   enum class Origin : std::uint8_t { api, flag, file, dns };
@@ -37,7 +31,7 @@ class Registry {
   Registry(const Parts& parts, std::vector<std::string> models) : parts_(parts), models_(std::move(models)) {}
 
   /// Replaces a registration with the same key, and keeps its blocks if its events are read as before.
-  /// Throws std::invalid_argument, RegistryConflict or CatalogFull.
+  /// Throws std::invalid_argument, CatalogFull, or RequestError if it contradicts another or the service's settings.
   void add(const WorkerSpec& spec, Origin origin);
 
   /// Removes the matching sources with their blocks, however they came. False if there were none.
