@@ -1,6 +1,4 @@
 kvatlas_module(tools kvatlas::router kvatlas::blockmgr kvatlas::probe kvatlas::log kvatlas::relay)
-# It runs once at start-up, and its library is slow to optimise.
-set_source_files_properties(src/cli/command.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # Each command registers itself, so it must be part of the program: a library's unreferenced objects are left out.
 file(GLOB commands CONFIGURE_DEPENDS commands/*.cpp)

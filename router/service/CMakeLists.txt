@@ -1,6 +1,4 @@
 kvatlas_module(service kvatlas::api kvatlas::proxy kvatlas::feeds PkgConfig::prometheus tomlplusplus::tomlplusplus)
-# It runs once at start-up, and its library is slow to optimise.
-set_source_files_properties(src/config_file.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 include(embed.cmake)
 kvatlas_embed(openapi_json src/openapi.json)
