@@ -20,6 +20,11 @@ class Proxy::Forward {
   }
 
   ~Forward() {
+    record_.request_id = request_id_;
+    record_.path = request_.path;
+    record_.status = exchange_.status() == 0 ? 499 : exchange_.status();
+    record_.total = Clock::now() - record_.arrived;
+    if (options_.on_finished) options_.on_finished(std::move(record_));
     proxy_.count_reply(exchange_);
     --proxy_.active_requests_;
   }
@@ -31,10 +36,13 @@ class Proxy::Forward {
       Plan plan(proxy_.front_.planner, incoming);
       // With a token of the proxy's own, the client's Authorization header is not meant for the engines.
       const std::string_view authorization = options_.token.empty() ? request_.header("authorization") : "";
+      const Time planned = Clock::now();
       co_await proxy_.front_.tokenize(plan, exchange_, authorization);
+      record_.tokenizing = Clock::now() - planned;
       if (client_has_left()) co_return;
 
-      Dispatch dispatch(proxy_.front_.planner, plan, Clock::now(), !options_.shadow);
+      Dispatch dispatch(proxy_.front_.planner, plan, record_, Clock::now(), !options_.shadow);
+      record_.routing = Clock::now() - record_.arrived - record_.tokenizing;
       if (options_.shadow) co_return reply_with_choice(dispatch);
       for (Outcome outcome = Outcome::moved_on; outcome == Outcome::moved_on;) {
         outcome = co_await attempt(plan, dispatch);
@@ -129,6 +137,7 @@ class Proxy::Forward {
   bool client_has_left() {
     const bool left = exchange_.hang_up().stop_requested();
     proxy_.hang_ups_ += left;
+    record_.client_left = left;
     return left;
   }
 
@@ -173,6 +182,7 @@ class Proxy::Forward {
   }
 
   void refuse(const RequestError& error) {
+    record_.error = error.what();
     std::vector<http::Header> headers{{request_id_header, request_id_}};
     if (error.status() == 503) {
       ++proxy_.unserved_;
@@ -186,6 +196,7 @@ class Proxy::Forward {
   http::Exchange& exchange_;
   const http::Request& request_;
   std::string request_id_;
+  RequestRecord record_{.arrived = Clock::now()};
   /// When the present worker last sent anything.
   Time last_heard_;
 };

@@ -23,8 +23,8 @@ bool wants_rank_header(const FleetPool& pool, const FleetSource& source) {
 
 }  // namespace
 
-Dispatch::Dispatch(Planner& planner, Plan& plan, Time now, bool needs_url)
-    : planner_(planner), plan_(plan), needs_url_(needs_url) {
+Dispatch::Dispatch(Planner& planner, Plan& plan, RequestRecord& record, Time now, bool needs_url)
+    : planner_(planner), plan_(plan), record_(record), needs_url_(needs_url) {
   Choice choice = choose(now);
   if (!choice) {
     const Query asked = query();
@@ -60,6 +60,10 @@ void Dispatch::adopt(Choice choice, Time now) {
   planner_.recent_models().note(source.key().model, source.key().routing_group, now);
   reservation_.cancel();
   reservation_ = std::move(choice.reservation);
+  record_.source = source.key();
+  record_.integer_id = source.integer_id;
+  record_.text_only = choice.prompt.text_only;
+  record_.decision = choice.decision;
   target_ = {.cache = source.cache,
              .integer_id = source.integer_id,
              .url = source.url,
@@ -81,6 +85,8 @@ std::optional<Choice> Dispatch::move_on(std::string_view reason, bool reached, T
   }
   log::debug("request {} leaves worker {}: {}", plan_.request().id, target_.key().worker, reason);
   failed_deliveries_ += reached;
+  record_.failed_attempts.push_back(
+      {target_.key(), {reached ? FailureKind::closed : FailureKind::connect, std::string(reason)}, true});
   adopt(std::move(choice), now);
   return std::nullopt;
 }
@@ -114,6 +120,9 @@ bool Dispatch::can_retry(Time now) const { return may_retry(true) && planner_.su
 
 void Dispatch::on_first_piece(int status, bool is_stream, std::string_view piece, Time now) {
   if (status >= 300) reservation_.cancel();
+  if (status >= 400) record_.error = fmt::format("status {}", status);
+  record_.streamed = is_stream;
+  if (is_stream) record_.first_output = now - record_.arrived;
   if (is_stream) reservation_.prefill_complete(now);
   if (status == 200 && plan_.request().path == "/v1/responses")
     planner_.response_homes().remember(piece, target_.key());
@@ -123,7 +132,8 @@ void Dispatch::on_first_piece(int status, bool is_stream, std::string_view piece
 void Dispatch::finish(Time now) {
   Usage usage = plan_.usage_applies() ? usage_.usage() : Usage();
   planner_.complete_usage(usage, target_.url);
-  reservation_.finish(now, usage);
+  record_.usage = usage;
+  record_.hit = reservation_.finish(now, usage);
 }
 
 }  // namespace kvatlas

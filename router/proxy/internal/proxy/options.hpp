@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -8,6 +9,8 @@
 #include "base/time.hpp"
 
 namespace kvatlas {
+
+struct RequestRecord;
 
 struct ProxyOptions {
   /// The bearer token that clients must show. If there is none, their Authorization header goes on to the engine.
@@ -22,6 +25,8 @@ struct ProxyOptions {
   std::vector<std::string> pass_routes;
   /// Score each request and reply with the decision, forwarding nothing.
   bool shadow = false;
+  /// Optional. Hears of each inference request when it has ended, on the request's event loop. It must not block.
+  std::function<void(RequestRecord&&)> on_finished;
 };
 
 struct ProxyStats {

@@ -8,6 +8,7 @@
 #include "base/request_error.hpp"
 #include "routing/openai/usage_reader.hpp"
 #include "routing/plan.hpp"
+#include "routing/request_record.hpp"
 
 namespace kvatlas {
 
@@ -26,9 +27,10 @@ struct Target {
 
 class Dispatch {
  public:
-  /// Chooses the first worker. Throws RequestError if there is none. The plan must outlive it.
+  /// Chooses the first worker. Throws RequestError if there is none. It writes what happens into `record`,
+  /// which like the plan must outlive it.
   /// Without `needs_url`, any worker will do: the request is only scored.
-  Dispatch(Planner& planner, Plan& plan, Time now, bool needs_url = true);
+  Dispatch(Planner& planner, Plan& plan, RequestRecord& record, Time now, bool needs_url = true);
 
   const Target& target() const { return target_; }
   std::size_t retries() const { return tried_urls_.size(); }
@@ -61,6 +63,7 @@ class Dispatch {
 
   Planner& planner_;
   Plan& plan_;
+  RequestRecord& record_;
   const bool needs_url_;
   std::vector<std::string> tried_urls_;
   /// The attempts that a worker received and failed.

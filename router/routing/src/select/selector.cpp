@@ -19,12 +19,12 @@ std::string trace_ids(const SelectorState& state, const Prompt& prompt, std::spa
 }
 
 /// Ends a guard's request, unless it has ended, and empties the guard.
-void end_once(std::shared_ptr<SelectorState>& held, std::uint64_t number, Ending ending, std::optional<Time> now = {},
-              const Usage& usage = {}) {
+HitReport end_once(std::shared_ptr<SelectorState>& held, std::uint64_t number, Ending ending,
+                   std::optional<Time> now = {}, const Usage& usage = {}) {
   const std::shared_ptr<SelectorState> state = std::move(held);
-  if (!state) return;
+  if (!state) return {};
   const Lock lock(state->mutex);
-  state->end(number, ending, now, usage);
+  return state->end(number, ending, now, usage);
 }
 
 }  // namespace
@@ -46,7 +46,9 @@ void Reservation::prefill_complete(Time now) {
   state_->prefill_complete(number_, now);
 }
 
-void Reservation::finish(Time now, const Usage& usage) { end_once(state_, number_, Ending::finished, now, usage); }
+HitReport Reservation::finish(Time now, const Usage& usage) {
+  return end_once(state_, number_, Ending::finished, now, usage);
+}
 
 void Reservation::cancel() { end_once(state_, number_, Ending::cancelled); }
 

@@ -82,7 +82,7 @@ void SelectorState::prefill_complete(std::uint64_t number, Time now) {
   observe_first_token(*request.source, request.prefill_tokens, request.started, now);
 }
 
-void SelectorState::end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage) {
+HitReport SelectorState::end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage) {
   const auto entry = open_.extract(number);
   OpenReservation& request = entry.mapped();
   SourceStats& source = *request.source;
@@ -96,13 +96,15 @@ void SelectorState::end(std::uint64_t number, Ending ending, std::optional<Time>
   }
   history_.end(request.last_node, source, served);
   --source.own.requests;
-  if (ending == Ending::cancelled) return;
+  if (ending == Ending::cancelled) return {};
+  const HitReport hit{request.evidence.settle(usage)};
 
-  traffic_.count(source, request.evidence.settle(usage));
+  traffic_.count(source, hit.traffic);
   if (usage.cached_tokens) traffic_.reported(number, *usage.cached_tokens);
   if (!request.trace_ids.empty()) {
     options_.trace->add(request.started, request.prompt_tokens, usage.output_tokens.value_or(1), request.trace_ids);
   }
+  return hit;
 }
 
 void SelectorState::check_new_id(std::string_view id) const {

@@ -27,7 +27,7 @@ class SelectorState {
   std::uint64_t book(const Decision& decision, std::string trace_ids);
   void prefill_complete(std::uint64_t number, Time now);
   /// Without `now`, the time of the last decision is used.
-  void end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage);
+  HitReport end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage);
 
   /// Throws if a reservation with this id could not be kept.
   void check_new_id(std::string_view id) const;

@@ -19,6 +19,8 @@ struct InferenceRequest {
   std::string model;
   std::string cache_salt;
   std::string previous_response_id;
+  /// SGLang's way to name an adapter beside the model.
+  std::string lora_path;
 
   /// Of a prompt given as token ids. Here and below, a batch of prompts is represented by its first.
   std::vector<Token> tokens;

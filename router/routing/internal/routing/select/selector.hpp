@@ -54,6 +54,12 @@ struct Usage {
   std::optional<std::uint32_t> output_tokens;
 };
 
+/// How much of one request's prompt was cached, and why the rest was not.
+struct HitReport {
+  /// The request's share of the totals.
+  Traffic traffic;
+};
+
 /// Holds one request's load on its source until it ends or is destroyed. Calls after the end do nothing. One thread at
 /// a time may use it, and it may outlive the selector.
 class Reservation {
@@ -67,7 +73,7 @@ class Reservation {
   /// The first token came. Only the first call counts. Do not call it for a reply that is not streamed.
   void prefill_complete(Time now);
   /// The reply is complete.
-  void finish(Time now, const Usage& usage = {});
+  HitReport finish(Time now, const Usage& usage = {});
   /// The source never served it (no connection, or an error status), so it leaves no history and is not counted.
   void cancel();
 
