@@ -49,8 +49,8 @@ class Call::Impl final : ClientConnection::Reader {
     connection_ = std::make_unique<ClientConnection>(pool_);
     std::string failure;
     if (abort_reason_.empty()) failure = co_await connection_->connect(url);
-    if (!abort_reason_.empty()) throw CallFailed(abort_reason_, true);
-    if (!failure.empty()) throw CallFailed("cannot connect: " + failure, false);
+    if (!abort_reason_.empty()) throw CallFailed(abort_reason_, Mishap::timed_out);
+    if (!failure.empty()) throw CallFailed("cannot connect: " + failure, Mishap::unreachable);
     co_await exchange_heads(text, request.body);
     if (head.status == 0) throw closed("before");
   }
@@ -101,7 +101,8 @@ class Call::Impl final : ClientConnection::Reader {
       std::string joined = std::exchange(unread_, {});
       return take_piece(joined.empty() ? bytes : std::span<char>(joined.append(bytes.data(), bytes.size())));
     } catch (const ParseError& error) {
-      failure_ = std::make_exception_ptr(CallFailed(fmt::format("malformed HTTP reply: {}", error.what()), true));
+      failure_ =
+          std::make_exception_ptr(CallFailed(fmt::format("malformed HTTP reply: {}", error.what()), Mishap::closed));
     } catch (const std::exception&) {
       failure_ = std::current_exception();
     }
@@ -136,9 +137,9 @@ class Call::Impl final : ClientConnection::Reader {
   }
 
   CallFailed closed(std::string_view when) const {
-    if (!abort_reason_.empty()) return {abort_reason_, true};
+    if (!abort_reason_.empty()) return {abort_reason_, Mishap::timed_out};
     const std::string cause = error_ == asio::error::eof ? "" : ": " + error_.message();
-    return {fmt::format("the connection was closed {} the reply{}", when, cause), true};
+    return {fmt::format("the connection was closed {} the reply{}", when, cause), Mishap::closed};
   }
 
   ConnectionPool& pool_;
@@ -176,21 +177,18 @@ Task<Reply> Client::fetch(const Url& url, const ClientRequest& request, Duration
   Reply reply;
   Call call(*this, std::move(stop));
   Timer limit(pool_->loop);
-  limit.start(timeout, [&] {
-    reply.timed_out = true;
-    call.abort(fmt::format("no reply within {:g} s", to_seconds(timeout)));
-  });
+  limit.start(timeout, [&] { call.abort(fmt::format("no reply within {:g} s", to_seconds(timeout))); });
   try {
     co_await call.send(url, request);
     reply.body.reserve(std::min<std::uint64_t>(call.head().content_length.value_or(0), max_bytes) + json_padding);
     co_await call.read([&](std::string_view piece) { return reply.body.append(piece).size() <= max_bytes; });
     if (reply.body.size() > max_bytes)
-      throw CallFailed(fmt::format("the reply exceeds the limit of {} bytes", max_bytes), true);
+      throw CallFailed(fmt::format("the reply exceeds the limit of {} bytes", max_bytes), Mishap::closed);
     reply.status = call.head().status;
-    reply.timed_out = false;
     for (const Header& header : call.head().headers) reply.headers.emplace_back(header.name, header.value);
   } catch (const CallFailed& failure) {
     reply.failure = failure.what();
+    reply.mishap = failure.mishap;
     reply.body.clear();
   }
   reply.body.reserve(reply.body.size() + json_padding);

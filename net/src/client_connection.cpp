@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <sys/ioctl.h>
 
+#include <algorithm>
 #include <boost/asio/ssl/context.hpp>
 #include <boost/asio/ssl/error.hpp>
 #include <boost/asio/ssl/stream.hpp>
@@ -20,6 +21,13 @@ bool is_numeric(const std::string& host) {
   ErrorCode error;
   asio::ip::make_address(host, error);
   return !error;
+}
+
+void throw_if_starved(const ErrorCode& error) {
+  constexpr int shortages[] = {EMFILE, ENFILE, ENOBUFS, ENOMEM};
+  if (error.category() != asio::error::get_system_category() || std::ranges::count(shortages, error.value()) == 0)
+    return;
+  throw CallFailed("cannot open a connection: " + error.message(), Mishap::starved);
 }
 
 }  // namespace
@@ -53,6 +61,9 @@ Task<std::string> ClientConnection::connect_socket(const HostPort& address) {
   ErrorCode error;
   lookup_ = pool_.look_up(address.host);
   while (!lookup_->finished && !closed_) co_await lookup_->changed.async_wait(into(error));
+  // Without a descriptor, the C library reports that a name is unknown.
+  if (lookup_->error) socket_.open(tcp::v4(), error);
+  throw_if_starved(error);
   if (lookup_->error == asio::error::host_not_found) co_return fmt::format("the name {} is not known", address.host);
   if (lookup_->error) co_return fmt::format("cannot resolve {}: {}", address.host, lookup_->error.message());
 
@@ -60,11 +71,16 @@ Task<std::string> ClientConnection::connect_socket(const HostPort& address) {
     const tcp::endpoint endpoint(ip, address.port);
     socket_.close(error);
     if (!closed_) socket_.open(endpoint.protocol(), error);
+    throw_if_starved(error);
     if (closed_ || error) continue;
     tune_socket(socket_.native_handle());
     socket_.non_blocking(true, error);
     co_await socket_.async_connect(endpoint, into(error));
     if (!error) co_return "";
+    throw_if_starved(error);
+    // For IPv6 this error may also mean that the machine has no such address at all.
+    if (ip.is_v4() && error.value() == EADDRNOTAVAIL)
+      throw CallFailed("has no free port for a connection", Mishap::starved);
   }
   co_return error.message();
 }

@@ -36,7 +36,7 @@ class ClientConnection {
   explicit ClientConnection(ConnectionPool& pool);
   ~ClientConnection();
 
-  /// Returns why it failed, or nothing.
+  /// Returns why it failed, or nothing. Throws CallFailed if the fault is this process's own.
   Task<std::string> connect(const Url& url);
   /// Ends whatever is being waited for.
   void close();

@@ -98,7 +98,7 @@ def test_a_rank_with_a_url_of_its_own_is_not_named(stage, fake):
     ranks = [fake(router, dp_rank=rank) for rank in range(2)]
     for _ in range(2):
         router.post(COMPLETIONS, {"prompt": [1]})
-    assert [rank.got(COMPLETIONS)[0].headers["x-data-parallel-rank"] for rank in ranks] == ["0", None]
+    assert [rank.got(COMPLETIONS)[0].headers["x-data-parallel-rank"] for rank in ranks] == [None, None]
 
 
 def test_adapters_go_only_to_workers_that_list_them_and_hit_apart_as_salts_do(stage):

@@ -134,7 +134,7 @@ const Registration engine_replies(
       UsageReader reader;
       for (const std::string& piece : split(input)) reader.feed(piece);
       const auto cards = read_model_cards(std::string(input));
-      const bool has_adapters = !adapter_names(cards, "m").empty();
+      const bool has_adapters = !cards.empty() && !served_models(cards, "m").adapters.empty();
       return reader.usage().prompt_tokens.has_value() || !tokens.empty() || has_adapters;
     },
     [] {

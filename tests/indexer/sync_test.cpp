@@ -1,31 +1,15 @@
-#include <cstdlib>
-
 #include "tests/indexer/chains.hpp"
 #include "tests/indexer/fault_simulation.hpp"
 #include "tests/indexer/virtual_fleet.hpp"
-#include "tests/support/catch.hpp"
+#include "tests/support/seeds.hpp"
 
 namespace kvatlas::test {
 namespace {
 
 using namespace std::chrono_literals;
 
-std::uint64_t setting(const char* variable, std::uint64_t fallback) {
-  const char* const value = std::getenv(variable);
-  return value == nullptr ? fallback : std::stoull(value);
-}
-
 TEST_CASE("simulation: after any faults every index equals its cache within three heartbeats") {
-  const std::uint64_t first = setting("KVATLAS_FIRST_SEED", 0);
-  const std::uint64_t end = first + setting("KVATLAS_SEEDS", 500);
-  std::size_t failures = 0;
-  for (std::uint64_t seed = first; seed < end && failures < 10; ++seed) {
-    if (const std::string failure = simulate_faults(seed); !failure.empty()) {
-      ++failures;
-      UNSCOPED_INFO("seed " << seed << ": " << failure);
-    }
-  }
-  CHECK(failures == 0);
+  check_seeds(simulate_faults, 500);
 }
 
 TEST_CASE("the simulation finds wrong blocks when the digest check is taken out, the same way each time") {

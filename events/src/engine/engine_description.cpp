@@ -9,16 +9,43 @@
 namespace kvatlas {
 namespace {
 
+constexpr EngineDescription vllm{.name = "vllm",
+                                 .announces_each_copy = true,
+                                 .offloads_by_name = true,
+                                 .owner = "vllm",
+                                 .sleep_path = "/is_sleeping",
+                                 .counts_ranks_locally = true,
+                                 .checks_model_name = true};
+
+/// The same engine behind its Rust front end. It is recognised by its model cards, and has no name of its own.
+constexpr EngineDescription vllm_rust = [] {
+  EngineDescription rust = vllm;
+  rust.owner = "vllm-frontend-rs";
+  rust.counts_ranks_locally = false;
+  return rust;
+}();
+
+/// Its health check generates a token, and waits up to 20 s for that behind a long step.
+constexpr EngineDescription sglang{.name = "sglang",
+                                   .repeats_salt = true,
+                                   .owners_are_remote = true,
+                                   .owner = "sglang",
+                                   .least_health_timeout_s = 25,
+                                   .adapter_is_suffix = true};
+
+constexpr EngineDescription trtllm{.name = "trtllm", .owner = "tensorrt_llm"};
+
 /// In the order of EngineKind.
-constexpr std::array descriptions{
-    EngineDescription{.name = "vllm", .announces_each_copy = true, .offloads_by_name = true},
-    EngineDescription{.name = "sglang", .repeats_salt = true, .owners_are_remote = true},
-    EngineDescription{.name = "trtllm"},
-};
+constexpr std::array descriptions{vllm, sglang, trtllm, vllm_rust};
 
 }  // namespace
 
 const EngineDescription& description_of(EngineKind kind) { return descriptions.at(static_cast<std::size_t>(kind)); }
+
+const EngineDescription* description_of_owner(std::string_view owner) {
+  const auto* found = std::ranges::find(descriptions, owner, &EngineDescription::owner);
+  return found == descriptions.end() ? nullptr : found;
+}
 
 std::string_view to_string(EngineKind kind) { return description_of(kind).name; }
 

@@ -28,10 +28,9 @@ class Client {
 
 class CallFailed : public std::runtime_error {
  public:
-  CallFailed(const std::string& reason, bool was_reached) : std::runtime_error(reason), reached(was_reached) {}
+  CallFailed(const std::string& reason, Mishap what_happened) : std::runtime_error(reason), mishap(what_happened) {}
 
-  /// False if no connection could be made, so that the server cannot have seen the request.
-  bool reached;
+  Mishap mishap;
 };
 
 /// One request whose reply is read as it arrives. Destroying it before the reply's end closes the connection, which is
@@ -59,7 +58,7 @@ class Call {
   /// Whether the last piece has been handed over, or is being handed over now.
   bool done() const;
 
-  /// Makes the present wait, or else the next one, fail with this reason.
+  /// Makes the present wait, or else the next one, fail as timed out, with this reason.
   void abort(std::string reason);
 
  private:

@@ -73,6 +73,18 @@ struct ClientRequest {
   std::string_view body;
 };
 
+/// Why a call got no whole reply.
+enum class Mishap : std::uint8_t {
+  none,
+  /// This process lacks descriptors, ports or memory. That says nothing about the server.
+  starved,
+  /// No connection could be made, so the server cannot have seen the request.
+  unreachable,
+  /// The connection ended early, or carried something other than HTTP.
+  closed,
+  timed_out,
+};
+
 /// A whole reply, or the reason that there is none.
 struct Reply {
   std::string_view header(std::string_view name) const;
@@ -80,7 +92,7 @@ struct Reply {
   /// 0 if there is no reply.
   int status = 0;
   std::string failure;
-  bool timed_out = false;
+  Mishap mishap = Mishap::none;
   std::vector<std::pair<std::string, std::string>> headers;
   /// Its capacity leaves `json_padding` bytes after it.
   std::string body;

@@ -38,7 +38,8 @@ http::Task<> FrontEnd::tokenize(Plan& plan, http::Exchange& exchange, std::strin
     const http::Reply reply =
         co_await client_for(exchange).fetch(*call->server.url, request, call->timeout, exchange.hang_up());
     if (exchange.hang_up().stop_requested()) break;
-    plan.take_tokenize_reply({reply.status, reply.body, reply.failure, reply.timed_out}, Clock::now());
+    plan.take_tokenize_reply({reply.status, reply.body, reply.failure, reply.mishap == http::Mishap::timed_out},
+                             Clock::now());
   }
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "base/log.hpp"
+#include "front/failures.hpp"
 #include "header_rules.hpp"
 #include "proxy/proxy.hpp"
 #include "routing/dispatch.hpp"
@@ -41,32 +42,34 @@ class Proxy::Forward {
       record_.tokenizing = Clock::now() - planned;
       if (client_has_left()) co_return;
 
-      Dispatch dispatch(proxy_.front_.planner, plan, record_, Clock::now(), !options_.shadow);
+      const DispatchOptions limits{!options_.shadow, options_.reply_timeout, options_.frozen_timeout};
+      Dispatch dispatch(proxy_.front_.planner, plan, record_, limits, Clock::now());
       record_.routing = Clock::now() - record_.arrived - record_.tokenizing;
       if (options_.shadow) co_return reply_with_choice(dispatch);
-      for (Outcome outcome = Outcome::moved_on; outcome == Outcome::moved_on;) {
-        outcome = co_await attempt(plan, dispatch);
-        proxy_.retries_ += outcome == Outcome::moved_on;
-      }
+      do {
+        co_await attempt(plan, dispatch);
+        proxy_.retries_ += moved_on_;
+      } while (moved_on_);
     } catch (const RequestError& error) {
       refuse(error);
     }
   }
 
  private:
-  enum class Outcome { ended, moved_on };
-
-  /// Sends the request to the dispatch's present target. The reply's head is held back until its body's first byte, so
-  /// the request can still move to another worker all through its prefill.
-  http::Task<Outcome> attempt(Plan& plan, Dispatch& dispatch) {
+  /// Sends the request to the dispatch's present target. Nothing reaches the client before the engine's first output,
+  /// so the request can still move to another worker all through its prefill.
+  http::Task<> attempt(Plan& plan, Dispatch& dispatch) {
+    moved_on_ = false;
+    held_.clear();
     http::Call call(proxy_.front_.client_for(exchange_), exchange_.hang_up());
     http::Timer watchdog(exchange_.loop());
     last_heard_ = Clock::now();
     watch(watchdog, call, dispatch);
     try {
       co_await send(call, plan, dispatch.target());
-      if (dispatch.retries_after(call.head().status, Clock::now())) co_return Outcome::moved_on;
-      while (!call.done()) {
+      dispatch.on_head(call.head().status,
+                       http::find_header(call.head().headers, "content-type").starts_with("text/event-stream"));
+      while (!call.done() && !moved_on_) {
         last_heard_ = Clock::now();
         co_await call.read([&](std::string_view piece) { return relay(call, dispatch, piece); });
         // Nothing is read while a slow client catches up, so the worker slows down too, and its silence is no fault.
@@ -74,20 +77,17 @@ class Proxy::Forward {
         co_await exchange_.flush();
       }
     } catch (const http::CallFailed& failure) {
-      if (client_has_left()) co_return Outcome::ended;
-      if (exchange_.status() == 0) {
-        dispatch.on_failure(failure.what(), failure.reached, Clock::now());
-        co_return Outcome::moved_on;
-      }
-      log::warn("request {} is cut short: worker {} failed: {}", request_id_, dispatch.target().key().worker,
-                failure.what());
+      if (client_has_left()) co_return;
+      dispatch.on_failure(failure_of(failure.mishap, failure.what()), Clock::now());
+      moved_on_ = exchange_.status() == 0;
+      if (moved_on_) co_return;
+      log::warn("request {} is cut short: {}", request_id_, record_.error);
       ++proxy_.broken_replies_;
     }
-    co_return Outcome::ended;
   }
 
   http::Task<> send(http::Call& call, Plan& plan, const Target& target) {
-    const std::string rank = std::to_string(target.key().dp_rank);
+    const std::string rank = std::to_string(target.rank);
     http::ClientRequest upstream{
         request_.method, request_.target,
         headers_for_worker(request_.headers, proxy_.front_.tenant_headers, !options_.token.empty()),
@@ -96,41 +96,36 @@ class Proxy::Forward {
     if (!authorization.empty()) upstream.headers.push_back({"authorization", authorization});
     if (!target.rank_header.empty()) upstream.headers.push_back({target.rank_header, rank});
     upstream.headers.push_back({request_id_header, request_id_});
-    co_await call.send(target.address, upstream);
+    co_await call.send(target.server->address, upstream);
   }
 
-  /// Passes one piece of the reply on. False if the client has not taken all of it.
+  /// Passes one piece of the reply on. False if reading should pause: the client is behind, or the request has moved.
   bool relay(const http::Call& call, Dispatch& dispatch, std::string_view piece) {
     last_heard_ = Clock::now();
-    if (exchange_.status() == 0) {
-      const http::Head& head = call.head();
-      begin_reply(head.status, headers_for_client(head.headers), head.content_length, dispatch.target());
-      const bool is_stream = http::find_header(head.headers, "content-type").starts_with("text/event-stream");
-      dispatch.on_first_piece(head.status, is_stream, piece, last_heard_);
-      exchange_.release_body();
+    // After the last piece this ends the load, so the client's next request finds it gone.
+    const Dispatch::Step step = dispatch.on_piece(piece, call.done(), last_heard_);
+    moved_on_ = step == Dispatch::Step::move_on;
+    if (step != Dispatch::Step::relay) {
+      held_ += piece;
+      return !moved_on_;
     }
-    dispatch.on_piece(piece);
+    std::string start;
+    if (exchange_.status() == 0) {
+      begin_reply(call.head().status, headers_for_client(call.head().headers), call.head().content_length);
+      exchange_.release_body();
+      start.swap(held_);
+      if (!start.empty()) piece = start.append(piece);
+    }
     if (!call.done()) return exchange_.write(piece);
-    // The load ends first, so that the client's next request finds it gone.
-    dispatch.finish(last_heard_);
     exchange_.end(piece);
     return true;
   }
 
   /// Aborts the call if its worker has frozen with the connection open.
-  void watch(http::Timer& timer, http::Call& call, const Dispatch& dispatch) {
+  void watch(http::Timer& timer, http::Call& call, Dispatch& dispatch) {
     timer.start(std::min<Duration>(std::chrono::seconds(1), options_.reply_timeout), [&, this] {
-      const Time now = Clock::now();
-      const bool relaying = exchange_.status() != 0;
-      if (now - options_.reply_timeout >= last_heard_) {
-        call.abort("it sent nothing within --reply-timeout");
-      } else if (relaying && now - options_.frozen_timeout >= last_heard_ && dispatch.target_is_unresponsive()) {
-        call.abort("its reply has stalled, and it does not answer its health checks");
-      } else if (!relaying && dispatch.target_is_unresponsive() && dispatch.can_retry(now)) {
-        call.abort("it does not answer");
-      } else {
-        watch(timer, call, dispatch);
-      }
+      const std::string_view reason = dispatch.why_to_give_up(last_heard_, Clock::now());
+      reason.empty() ? watch(timer, call, dispatch) : call.abort(std::string(reason));
     });
   }
 
@@ -141,12 +136,11 @@ class Proxy::Forward {
     return left;
   }
 
-  void begin_reply(int status, std::vector<http::Header> headers, std::optional<std::uint64_t> length,
-                   const Target& target) {
-    const std::string rank = std::to_string(target.key().dp_rank);
-    const std::string cached_tokens = std::to_string(target.decision.cached_tokens);
+  void begin_reply(int status, std::vector<http::Header> headers, std::optional<std::uint64_t> length) {
+    const std::string rank = std::to_string(record_.source->dp_rank);
+    const std::string cached_tokens = std::to_string(record_.decision.cached_tokens);
     if (may_see_choice(status)) {
-      headers.push_back({"x-kvatlas-worker", target.key().worker});
+      headers.push_back({"x-kvatlas-worker", record_.source->worker});
       headers.push_back({"x-kvatlas-dp-rank", rank});
       headers.push_back({"x-kvatlas-cached-tokens", cached_tokens});
     }
@@ -166,18 +160,18 @@ class Proxy::Forward {
   }
 
   void reply_with_choice(Dispatch& dispatch) {
-    dispatch.finish(Clock::now());
+    dispatch.finish_scoring(Clock::now());
     const Target& target = dispatch.target();
-    const Decision& decision = target.decision;
+    const Decision& decision = record_.decision;
     const std::string& worker = target.key().worker;
     const std::string body =
         !may_see_choice(200)
             ? R"({"shadow":true})"
             : fmt::format(R"({{"shadow":true,"worker_id":{},"dp_rank":{},"prompt_tokens":{},"cached_tokens":{},)"
                           R"("best_cached_tokens":{},"reason":"{}"}})",
-                          target.integer_id ? worker : json_string(worker), target.key().dp_rank,
+                          record_.integer_id ? worker : json_string(worker), target.key().dp_rank,
                           decision.prompt_tokens, decision.cached_tokens, decision.best_cached_tokens, decision.reason);
-    begin_reply(200, {{"content-type", http::json_type}}, body.size(), target);
+    begin_reply(200, {{"content-type", http::json_type}}, body.size());
     exchange_.end(body);
   }
 
@@ -199,6 +193,9 @@ class Proxy::Forward {
   RequestRecord record_{.arrived = Clock::now()};
   /// When the present worker last sent anything.
   Time last_heard_;
+  /// The start of the present reply, while it is too early to tell whether that is a failure.
+  std::string held_;
+  bool moved_on_ = false;
 };
 
 http::Task<> Proxy::forward(http::Exchange& exchange, Route route) {

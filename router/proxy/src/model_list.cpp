@@ -20,11 +20,29 @@ ModelCard minimal_card(const std::string& id, std::string_view parent_json) {
                               json_string(id), parent_json)};
 }
 
+void add_other_names(const FleetPool& pool, const std::string& model, std::vector<ModelCard>& cards) {
+  NameSet aliases;
+  NameSet adapters;
+  const FleetSource* previous = nullptr;
+  for (const FleetSource* source : pool.by_key) {
+    // The ranks of a worker have the same lists, which may be long.
+    if (previous != nullptr && previous->key().worker == source->key().worker && previous->models == source->models)
+      continue;
+    previous = source;
+    if (source->models && !source->serves_other_model())
+      aliases.insert(source->models->names.begin(), source->models->names.end());
+    adapters.merge(source->adapters());
+  }
+  aliases.erase(model);
+  for (const std::string& alias : aliases) cards.push_back(minimal_card(alias, "null"));
+  for (const std::string& adapter : adapters) cards.push_back(minimal_card(adapter, json_string(model)));
+}
+
 http::Task<> fetch_cards(http::Client& client, const FleetSource& source, std::string_view authorization,
                          http::Reply& reply) {
   http::ClientRequest request{"GET", source.engine->models_path};
   if (!authorization.empty()) request.headers.push_back({"authorization", authorization});
-  reply = co_await client.fetch(*source.address, request, card_timeout);
+  reply = co_await client.fetch(source.server->address, request, card_timeout);
 }
 
 void answer(http::Exchange& exchange, std::vector<ModelCard> cards, const std::list<http::Reply>& replies) {
@@ -58,9 +76,9 @@ http::Task<> Proxy::list_models(http::Exchange& exchange) {
   if (const auto group = view->groups.find(tenant.routing_group); group != view->groups.end()) {
     for (const auto& [model, pool] : group->second) {
       cards.push_back(minimal_card(model, "null"));
-      for (const std::string& adapter : pool.adapters) cards.push_back(minimal_card(adapter, json_string(model)));
-      const auto usable = [](const FleetSource& source) { return source.address && source.in_service(); };
-      if (const auto source = std::ranges::find_if(pool.sources, usable); source != pool.sources.end()) {
+      add_other_names(*pool, model, cards);
+      const auto usable = [](const FleetSource& source) { return source.server && source.in_service(); };
+      if (const auto source = std::ranges::find_if(pool->sources, usable); source != pool->sources.end()) {
         fetches.spawn(fetch_cards(front_.client_for(exchange), *source, engine_authorization(exchange.request()),
                                   replies.emplace_back()));
       }

@@ -1,58 +1,84 @@
 #include "routing/dispatch.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/log.hpp"
+#include "events/block_hashing.hpp"
 
 namespace kvatlas {
 namespace {
 
-constexpr std::size_t max_workers_tried = 32;
+constexpr std::size_t max_servers_tried = 32;
+/// A search costs each server only a lookup.
+constexpr std::size_t max_servers_searched = 512;
+constexpr std::size_t max_reply_start_bytes = 1024;
+constexpr std::string_view responses_path = "/v1/responses";
 
-/// vLLM refuses a rank that is not behind the URL's own front end, which a rank with a URL to itself always is.
-bool wants_rank_header(const FleetPool& pool, const FleetSource& source) {
-  if (source.key().dp_rank == 0) return true;
-  bool has_other_url = false;
-  for (const FleetSource& other : pool.sources) {
-    if (&other == &source) continue;
-    if (other.url == source.url) return true;
-    has_other_url = has_other_url || other.key().worker == source.key().worker;
-  }
-  return !has_other_url;
+bool was_delivered(const Failure& failure) {
+  return failure.kind != FailureKind::connect && failure.kind != FailureKind::router;
+}
+
+/// Whether this is how a request would fail that had just crashed its worker.
+bool may_be_crash(const Failure& failure) {
+  return was_delivered(failure) && failure.kind != FailureKind::rejected && failure.status != 429;
 }
 
 }  // namespace
 
-Dispatch::Dispatch(Planner& planner, Plan& plan, RequestRecord& record, Time now, bool needs_url)
-    : planner_(planner), plan_(plan), record_(record), needs_url_(needs_url) {
-  Choice choice = choose(now);
+Dispatch::Dispatch(Planner& planner, Plan& plan, RequestRecord& record, const DispatchOptions& options, Time now)
+    : planner_(planner),
+      plan_(plan),
+      record_(record),
+      options_(options),
+      fingerprint_(hash_bytes(plan.request().body, hash_bytes(plan.request().path))) {
+  if (const std::size_t crashes = planner_.crash_guard().crashes(fingerprint_, now);
+      crashes >= CrashGuard::max_crashes) {
+    throw RequestError(
+        422, fmt::format("{} workers crashed while serving this very request, so it is refused for {} minutes", crashes,
+                         CrashGuard::memory / std::chrono::minutes(1)));
+  }
+  Choice choice = choose_first(now);
   if (!choice) {
     const Query asked = query();
     const bool has_left =
         choice.status == 404 && planner_.recent_models().contains(asked.model, asked.routing_group, now);
     throw RequestError(has_left ? 503 : choice.status, choice.refusal);
   }
+  planner_.retry_budget().on_request();
   adopt(std::move(choice), now);
 }
 
+Dispatch::~Dispatch() { leave_server(); }
+
 Query Dispatch::query() const {
   Query query = plan_.query();
-  query.needs_url = needs_url_;
-  query.excluded_urls = tried_urls_;
+  query.needs_url = options_.needs_url;
+  query.includes_drained = searching_;
+  query.tried = tried_;
   return query;
 }
 
-Choice Dispatch::choose(Time now) {
-  if (const auto home = planner_.response_homes().find(plan_.stored_response())) {
-    Query pinned = query();
-    if (pinned.model.empty()) pinned.model = home->model;
-    pinned.worker = home->worker;
-    pinned.dp_rank = home->dp_rank;
-    Choice choice = planner_.route(pinned, now);
-    if (choice && choice.source->address) return choice;
+Choice Dispatch::choose_first(Time now) {
+  const auto home = planner_.response_homes().find(plan_.stored_response());
+  if (home && home->routing_group == query().routing_group) {
+    Query at_home = query();
+    if (at_home.model.empty()) at_home.model = home->model;
+    at_home.worker = home->worker;
+    at_home.dp_rank = home->dp_rank;
+    Choice choice = planner_.route(at_home, now);
+    pinned_ = choice && choice.source->server;
+    if (pinned_) return choice;
     choice.reservation.cancel();
   }
-  return planner_.route(query(), now);
+  // Another replica may have seen the response being made. Its worker is the one that does not answer 404.
+  Choice choice = planner_.route(query(), now);
+  searching_ = !plan_.stored_response().empty();
+  return choice;
+}
+
+void Dispatch::leave_server() {
+  if (target_.server) --target_.server->requests;
 }
 
 void Dispatch::adopt(Choice choice, Time now) {
@@ -63,77 +89,181 @@ void Dispatch::adopt(Choice choice, Time now) {
   record_.source = source.key();
   record_.integer_id = source.integer_id;
   record_.text_only = choice.prompt.text_only;
-  record_.decision = choice.decision;
-  target_ = {.cache = source.cache,
-             .integer_id = source.integer_id,
-             .url = source.url,
-             .address = source.address.value_or(Url()),
-             .rank_header = wants_rank_header(*choice.pool, source) ? source.engine->rank_header : "",
-             .decision = std::move(choice.decision)};
+  record_.decision = std::move(choice.decision);
+
+  leave_server();
+  target_ = {source.cache, source.server};
+  judge_.reset();
+  usage_ = {};
+  reply_start_.clear();
+  if (!source.server) return;
+  if (source.server->requests++ == 0) source.server->busy_since = now;
+  // If only one rank is known, the server may have more, and it is left to balance them itself.
+  if (source.server->has_several_ranks) target_.rank_header = source.engine->rank_header;
+  target_.rank = source.key().dp_rank - (source.engine->counts_ranks_locally ? source.server->first_rank.load() : 0);
 }
 
-bool Dispatch::may_retry(bool reached) const {
-  return tried_urls_.size() < max_workers_tried && (!reached || failed_deliveries_ < planner_.options().max_retries);
+void Dispatch::on_head(int status, bool is_stream) {
+  judge_.emplace(status, is_stream);
+  record_.streamed = is_stream;
 }
 
-std::optional<Choice> Dispatch::move_on(std::string_view reason, bool reached, Time now) {
-  tried_urls_.push_back(target_.url);
-  Choice choice = planner_.route(query(), now);
-  if (!choice) {
-    tried_urls_.pop_back();
-    return choice;
+Dispatch::Step Dispatch::on_piece(std::string_view piece, bool last, Time now) {
+  judge_->feed(piece, last);
+  usage_.feed(piece);
+  const std::optional<Failure>& failure = judge_->failure();
+  if (!has_output_ && plan_.request().path == responses_path)
+    reply_start_ += piece.substr(0, max_reply_start_bytes - reply_start_.size());
+  if (!relaying_) {
+    if (!judge_->has_begun()) return Step::hold;
+    // A whole reply that came in one piece may end with an error after its output, and it too can still be retried.
+    if (failure && (continues_search(*failure, now) || !fail_over(*failure, now))) return Step::move_on;
+    relaying_ = true;
+    plan_.release_prompt();
+  } else if (failure && record_.error.empty()) {
+    note_failure(*failure, now);
+    give_up(*failure, now);
   }
-  log::debug("request {} leaves worker {}: {}", plan_.request().id, target_.key().worker, reason);
-  failed_deliveries_ += reached;
-  record_.failed_attempts.push_back(
-      {target_.key(), {reached ? FailureKind::closed : FailureKind::connect, std::string(reason)}, true});
+  if (failure) return Step::relay;
+
+  if (judge_->has_output()) {
+    target_.server->last_output.store(now, std::memory_order_relaxed);
+    if (!std::exchange(has_output_, true)) on_first_output(now);
+  }
+  if (last) {
+    record_.usage = plan_.usage_applies() ? usage_.usage() : Usage();
+    // vLLM leaves cached_tokens out when it is 0, and always unless it is told to report it.
+    if (record_.usage.cached_tokens) target_.server->reports_hits = true;
+    if (record_.usage.prompt_tokens && !record_.usage.cached_tokens && target_.server->reports_hits)
+      record_.usage.cached_tokens = 0;
+    record_.hit = reservation_.finish(now, record_.usage);
+    planner_.health().on_success(target_.server, now);
+    planner_.crash_guard().forget(fingerprint_);
+  }
+  return Step::relay;
+}
+
+void Dispatch::on_first_output(Time now) {
+  if (judge_->is_stream()) {
+    record_.first_output = now - record_.arrived;
+    reservation_.prefill_complete(now);
+  }
+  planner_.response_homes().remember(std::exchange(reply_start_, {}), target_.key());
+  if (searching_ && plan_.request().route == Route::stored_response)
+    planner_.response_homes().remember_id(plan_.stored_response(), target_.key());
+  for (std::size_t i = 0; i < failed_on_.size(); ++i) {
+    const FailedAttempt& attempt = record_.failed_attempts[i];
+    if (was_delivered(attempt.failure)) planner_.health().confirm(failed_on_[i], attempt.source, attempt.failure, now);
+  }
+}
+
+void Dispatch::on_failure(const Failure& failure, Time now) {
+  if (relaying_) {
+    if (!record_.error.empty()) return;
+    const Failure broken{FailureKind::broken_reply, failure.text};
+    note_failure(broken, now);
+    return give_up(broken, now);
+  }
+  const std::optional<std::string> why_not = fail_over(failure, now);
+  if (!why_not) return;
+  if (failure.kind == FailureKind::router) throw RequestError(503, record_.error);
+  if (why_not->empty()) throw RequestError(502, fmt::format("{} (after {} retries)", record_.error, tried_.size()));
+  throw RequestError(503, fmt::format("{}; {}", record_.error, *why_not));
+}
+
+/// A server that does not know a stored response has not failed.
+bool Dispatch::continues_search(const Failure& failure, Time now) {
+  if (!searching_ || failure.status != 404 || tried_.size() >= max_servers_searched) return false;
+  tried_.push_back(target_.server);
+  Choice choice = planner_.route(query(), now);
+  if (!choice) return false;
+  adopt(std::move(choice), now);
+  return true;
+}
+
+void Dispatch::note_failure(const Failure& failure, Time now) {
+  const bool unknown_response = failure.status == 404 && (pinned_ || searching_);
+  if (unknown_response) return;
+  record_.failed_attempts.push_back({target_.key(), failure});
+  failed_on_.push_back(target_.server);
+  if (may_be_crash(failure)) incidents_.push_back({target_.server, now});
+  planner_.health().on_failure(target_.server, failure,
+                               ProbeKind::like(plan_.request().path, judge_ && judge_->is_stream()), now);
+}
+
+bool Dispatch::is_worth_retrying(const Failure& failure, Time now) {
+  if (failure.kind == FailureKind::router || pinned_) return false;
+  if (failure.kind != FailureKind::rejected) return true;
+  // One second opinion is enough to tell a bad request from a bad server. A 404 always gets one, since the planner
+  // believed that this server has the model.
+  const auto rejections = std::ranges::count(record_.failed_attempts, FailureKind::rejected,
+                                             [](const FailedAttempt& attempt) { return attempt.failure.kind; });
+  return rejections == 1 && !searching_ &&
+         (failure.status == 404 || planner_.health().doubts_rejection(target_.server, now));
+}
+
+bool Dispatch::may_retry(bool delivered, Time now) {
+  if (record_.failed_attempts.size() > max_servers_tried) return false;
+  return !delivered || (retries_ < planner_.options().max_retries && planner_.retry_budget().has_token(now));
+}
+
+std::optional<std::string> Dispatch::fail_over(const Failure& failure, Time now) {
+  note_failure(failure, now);
+  Choice choice;
+  if (is_worth_retrying(failure, now) && may_retry(was_delivered(failure), now)) {
+    tried_.push_back(target_.server);
+    choice = planner_.route(query(), now);
+  }
+  if (!choice) {
+    give_up(failure, now);
+    return choice.refusal;
+  }
+  log::debug("request {} leaves worker {}: {}", plan_.request().id, target_.key().worker, failure.text);
+  record_.failed_attempts.back().retried = true;
+  if (was_delivered(failure)) {
+    ++retries_;
+    planner_.retry_budget().spend();
+  }
   adopt(std::move(choice), now);
   return std::nullopt;
 }
 
-void Dispatch::on_failure(const std::string& reason, bool reached, Time now) {
-  if (!reached) planner_.fleet().set_health(target_.url, Health::failing, reason);
-  const std::string what = fmt::format("worker {} failed: {}", target_.key().worker, reason);
-  if (!may_retry(reached)) {
-    reservation_.cancel();
-    throw RequestError(502, fmt::format("{} (after {} retries)", what, retries()));
-  }
-  if (const auto refused = move_on(reason, reached, now)) {
-    reservation_.cancel();
-    throw RequestError(503, fmt::format("{}; {}", what, refused->refusal));
+void Dispatch::give_up(const Failure& failure, Time now) {
+  record_.error = failure.kind == FailureKind::router
+                      ? "the router " + failure.text
+                      : fmt::format("worker {} failed: {}", target_.key().worker, failure.text);
+  // After some output the worker does hold the prompt, so that stays in the history.
+  if (!has_output_) reservation_.cancel();
+  reservation_ = {};
+  planner_.crash_guard().remember(fingerprint_, incidents_, now);
+  for (std::size_t i = 0; i < failed_on_.size() && retries_ > 0; ++i) {
+    if (record_.failed_attempts[i].failure.kind == failure.kind) planner_.health().acquit(failed_on_[i]);
   }
 }
 
-bool Dispatch::retries_after(int status, Time now) {
-  return status >= 502 && status <= 504 && may_retry(true) && !move_on("it is unavailable", true, now);
-}
-
-bool Dispatch::target_is_unresponsive() const {
+std::string_view Dispatch::why_to_give_up(Time last_heard, Time now) {
+  if (now - options_.reply_timeout >= last_heard) return "it sent nothing within --reply-timeout";
+  if (relaying_ && now - options_.frozen_timeout < last_heard) return {};
   const auto view = planner_.fleet().view();
   const FleetPool* pool = view->pool(target_.key().model, target_.key().routing_group);
-  return pool != nullptr && std::ranges::any_of(pool->sources, [&](const FleetSource& source) {
-           return source.cache == target_.cache && source.health == Health::unresponsive;
-         });
-}
+  if (pool == nullptr) return {};
+  const auto source = std::ranges::find(pool->sources, target_.cache, &FleetSource::cache);
+  if (source == pool->sources.end()) return {};
 
-bool Dispatch::can_retry(Time now) const { return may_retry(true) && planner_.survey(query(), now).status == 200; }
+  const bool unresponsive = source->health == Health::unresponsive;
+  if (!unresponsive && !source->stalled && source->health != Health::asleep) return {};
+  const bool frozen = now - options_.frozen_timeout >= std::max(last_heard, source->last_progress());
+  const bool hangs = frozen && source->stalled && source->ejected_for;
+  if (relaying_)
+    return frozen && (unresponsive || hangs) ? "its reply has stalled, and it does not answer its health checks" : "";
+  if (!source->unhealthy() && !hangs) return {};
 
-void Dispatch::on_first_piece(int status, bool is_stream, std::string_view piece, Time now) {
-  if (status >= 300) reservation_.cancel();
-  if (status >= 400) record_.error = fmt::format("status {}", status);
-  record_.streamed = is_stream;
-  if (is_stream) record_.first_output = now - record_.arrived;
-  if (is_stream) reservation_.prefill_complete(now);
-  if (status == 200 && plan_.request().path == "/v1/responses")
-    planner_.response_homes().remember(piece, target_.key());
-  plan_.release_prompt();
-}
-
-void Dispatch::finish(Time now) {
-  Usage usage = plan_.usage_applies() ? usage_.usage() : Usage();
-  planner_.complete_usage(usage, target_.url);
-  record_.usage = usage;
-  record_.hit = reservation_.finish(now, usage);
+  // A request that has nowhere else to go may as well wait.
+  tried_.push_back(target_.server);
+  const bool can_move = !pinned_ && may_retry(true, now) && planner_.survey(query(), now).status == 200;
+  tried_.pop_back();
+  if (!can_move) return {};
+  return source->health == Health::asleep ? "it is asleep" : "it does not answer";
 }
 
 }  // namespace kvatlas

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
 
 namespace kvatlas {
 namespace {
@@ -25,7 +28,30 @@ std::optional<Url> parse_if_valid(const std::string& url) {
   }
 }
 
+/// Sets checks_ignored if most of the pool's servers accept connections and yet fail their checks. A lone server that
+/// answers with an error is believed, since there is nothing to compare it with.
+void doubt_checks(FleetPool& pool) {
+  const auto may_still_serve = [&](const FleetSource& source) {
+    if (source.stalled || source.ejected_for) return false;
+    return source.health == Health::unresponsive || (source.health == Health::failing && pool.by_server.size() > 1);
+  };
+  const auto doubted =
+      std::ranges::count_if(pool.by_server, [&](const FleetSource* source) { return may_still_serve(*source); });
+  if (2 * static_cast<std::size_t>(doubted) <= pool.by_server.size()) return;
+  for (FleetSource& source : pool.sources) source.checks_ignored = may_still_serve(source);
+}
+
 }  // namespace
+
+NameSet FleetSource::adapters() const {
+  NameSet names = models ? models->adapters : NameSet();
+  if (listed_adapters) names.insert(listed_adapters->begin(), listed_adapters->end());
+  return names;
+}
+
+Time FleetSource::last_progress() const {
+  return std::max(server ? server->last_output.load() : Time(), cache->status().last_event.value_or(Time()));
+}
 
 bool is_canonical_integer(std::string_view id) {
   return round_trips<std::uint64_t>(id) || round_trips<std::int64_t>(id);
@@ -35,49 +61,74 @@ const FleetPool* FleetView::pool(std::string_view model, std::string_view routin
   const auto group = groups.find(routing_group);
   if (group == groups.end()) return nullptr;
   const auto found = group->second.find(model);
-  return found == group->second.end() ? nullptr : &found->second;
+  return found == group->second.end() ? nullptr : found->second.get();
 }
 
 std::shared_ptr<const FleetView> Fleet::view() const {
-  const auto current = [this] { return view_ && view_version_ == catalog_.version(); };
   {
     const std::shared_lock lock(mutex_);
-    if (current()) return view_;
+    if (is_current()) return view_;
   }
   const std::lock_guard lock(mutex_);
-  if (!current()) rebuild();
+  if (!is_current()) rebuild();
   return view_;
 }
 
 void Fleet::rebuild() const {
   // Read first: a change during the rebuild then leads to another.
-  view_version_ = catalog_.version();
-  auto view = std::make_shared<FleetView>();
-  for (const auto& source : catalog_.sources()) {
-    const SourceKey& key = source->key();
-    if (view->pool(key.model, key.routing_group) != nullptr) continue;
+  const std::uint64_t version_before = std::exchange(view_version_, catalog_.version());
+  const auto view = std::make_shared<FleetView>();
+  bool servers_moved = view_version_ != version_before;
+  const SourceKey* previous = nullptr;
+  const auto caches = catalog_.sources();
+  for (const auto& cache : caches) {
+    const SourceKey& key = cache->key();
+    if (previous != nullptr && previous->model == key.model && previous->routing_group == key.routing_group) continue;
+    previous = &key;
     auto index = catalog_.pool(key.model, key.routing_group);
     if (!index) continue;
-    FleetPool& pool = view->groups[key.routing_group][key.model];
-    pool.index = std::move(index);
-    pool.sources.reserve(pool.index->sources().size());
-    for (const auto& each : pool.index->sources()) {
-      const FleetSource& source = pool.sources.emplace_back(describe(each));
-      if (source.adapters) pool.adapters.insert(source.adapters->begin(), source.adapters->end());
-      view->sources.push_back(&source);
-    }
+    const FleetPool* old = view_ ? view_->pool(key.model, key.routing_group) : nullptr;
+    const bool same = old != nullptr && old->index == index && !stale_pools_.contains({key.model, key.routing_group});
+    auto& pool = view->groups[key.routing_group][key.model];
+    pool = same ? view_->groups.at(key.routing_group).at(key.model) : build_pool(std::move(index));
+    view->sources.insert(view->sources.end(), pool->by_key.begin(), pool->by_key.end());
+    servers_moved = servers_moved || old == nullptr ||
+                    !std::ranges::equal(old->sources, pool->sources, {}, &FleetSource::server, &FleetSource::server);
   }
-  std::ranges::sort(view->sources, {}, &FleetSource::key);
+  if (servers_moved) review_servers(*view);
+  stale_pools_.clear();
+  view_ = view;
+}
 
-  std::set<std::string_view> urls;
-  std::set<SourceId> ids;
-  for (const FleetSource* source : view->sources) {
-    urls.insert(source->url);
-    ids.insert(source->id());
+/// Works out which ranks are behind each server, and forgets the servers that have none.
+void Fleet::review_servers(const FleetView& view) const {
+  std::unordered_map<const Server*, std::pair<std::uint32_t, std::uint32_t>> ranks;
+  for (const FleetSource* source : view.sources) {
+    const std::uint32_t rank = source->key().dp_rank;
+    auto& [lowest, highest] = ranks.try_emplace(source->server.get(), rank, rank).first->second;
+    lowest = std::min(lowest, rank);
+    highest = std::max(highest, rank);
   }
-  std::erase_if(engines_, [&](const auto& entry) { return !urls.contains(entry.first); });
-  std::erase_if(marks_, [&](const auto& entry) { return !ids.contains(entry.first); });
-  view_ = std::move(view);
+  std::erase_if(servers_, [&](const auto& entry) { return !ranks.contains(entry.second.server.get()); });
+  for (const auto& [name, entry] : servers_) {
+    const auto [lowest, highest] = ranks.at(entry.server.get());
+    // The engine's numbering does not change when the relay of its first rank is away.
+    entry.server->first_rank = std::min(entry.server->first_rank.load(), lowest);
+    entry.server->has_several_ranks = lowest != highest;
+  }
+}
+
+std::shared_ptr<const FleetPool> Fleet::build_pool(std::shared_ptr<const Pool> index) const {
+  const auto pool = std::make_shared<FleetPool>(std::move(index));
+  for (const auto& cache : pool->index->sources()) pool->sources.push_back(describe(cache));
+  std::unordered_set<const Server*> seen{nullptr};
+  for (const FleetSource& source : pool->sources) {
+    pool->by_key.push_back(&source);
+    if (seen.insert(source.server.get()).second) pool->by_server.push_back(&source);
+  }
+  std::ranges::sort(pool->by_key, {}, &FleetSource::key);
+  doubt_checks(*pool);
+  return pool;
 }
 
 const Listing* Fleet::find_listing(const SourceKey& key) const {
@@ -93,77 +144,80 @@ const Listing* Fleet::find_listing(const SourceKey& key) const {
 FleetSource Fleet::describe(const std::shared_ptr<CatalogSource>& cache) const {
   const Listing* listing = find_listing(cache->key());
   const SourceInfo info = cache->info();
-  FleetSource source{.cache = cache,
-                     .engine = &description_of(listing != nullptr ? listing->engine : EngineKind::vllm)};
-  source.integer_id = listing != nullptr ? listing->integer_id : is_canonical_integer(source.key().worker);
+  FleetSource source;
+  source.cache = cache;
   source.url = listing != nullptr && !listing->url.empty() ? listing->url : info.url;
-  source.address = parse_if_valid(source.url);
-  source.feed_cut = cut_feeds_.contains(source.id());
-  if (const auto mark = marks_.find(source.id()); mark != marks_.end()) source.drain = mark->second;
-
-  const auto add_adapters = [&](const std::optional<std::vector<std::string>>& names) {
-    if (!names) return;
-    if (!source.adapters) source.adapters.emplace();
-    source.adapters->insert(names->begin(), names->end());
-  };
-  if (listing != nullptr) add_adapters(listing->adapters);
-  if (source.address) {
-    Engine& engine = engines_[source.url];
-    engine.newest = std::max(engine.newest, source.id());
-    if (source.id() <= engine.checked_up_to) {
-      source.health = engine.health;
-      source.health_error = engine.error;
-    }
+  if (auto address = parse_if_valid(source.url)) {
+    ServerEntry& entry = servers_[address->origin + address->path];
+    if (!entry.server) entry.server = std::make_shared<Server>(std::move(*address));
+    entry.pools.emplace(source.key().model, source.key().routing_group);
+    entry.newest = std::max(entry.newest, source.id());
+    static_cast<ServerStatus&>(source) = entry.status;
+    if (source.id() > entry.checked_up_to) source.health = Health::unchecked;
+    source.server = entry.server;
     source.awaits_check = source.health == Health::unchecked && listing == nullptr && !info.in_engine;
-    add_adapters(engine.adapters);
   }
+  source.engine = source.models ? description_of_owner(source.models->owner) : nullptr;
+  if (source.engine == nullptr)
+    source.engine = &description_of(listing != nullptr ? listing->engine : EngineKind::vllm);
+  source.integer_id = listing != nullptr ? listing->integer_id : is_canonical_integer(source.key().worker);
+  if (listing != nullptr) source.listed_adapters = listing->adapters;
+  source.feed_cut = cut_feeds_.contains(source.id());
+  if (const auto mark = marks_.find(source.key()); mark != marks_.end()) source.drain = mark->second;
   return source;
 }
 
-void Fleet::set_health(const std::string& url, Health health, const std::string& reason) {
+void Fleet::update(const Server& server, const std::function<void(ServerStatus&)>& change) {
   const std::lock_guard lock(mutex_);
-  const auto found = engines_.find(url);
-  if (found == engines_.end()) return;
-  Engine& engine = found->second;
-  if (engine.health == health && engine.error == reason && engine.checked_up_to == engine.newest) return;
-  engine.health = health;
-  engine.error = reason;
-  engine.checked_up_to = engine.newest;
-  view_.reset();
+  const auto found = servers_.find(server.name);
+  if (found == servers_.end() || found->second.server.get() != &server) return;
+  ServerEntry& entry = found->second;
+  const ServerStatus before = entry.status;
+  change(entry.status);
+  if (entry.status != before) stale_pools_.insert(entry.pools.begin(), entry.pools.end());
 }
 
-void Fleet::set_adapters(const std::string& url, std::vector<std::string> names) {
-  const std::lock_guard lock(mutex_);
-  const auto found = engines_.find(url);
-  if (found == engines_.end() || found->second.adapters == names) return;
-  found->second.adapters = std::move(names);
-  view_.reset();
+void Fleet::set_health(const Server& server, Health health, const std::string& error) {
+  update(server, [&](ServerStatus& status) {
+    status.health = health;
+    status.health_error = error;
+    ServerEntry& entry = servers_.at(server.name);
+    if (std::exchange(entry.checked_up_to, entry.newest) != entry.newest)
+      stale_pools_.insert(entry.pools.begin(), entry.pools.end());
+  });
 }
 
 void Fleet::list(const SourceKey& key, Listing listing) {
   const std::lock_guard lock(mutex_);
   listings_[key] = std::move(listing);
-  view_.reset();
+  invalidate(key);
 }
 
 void Fleet::unlist(const SourceKey& key) {
   const std::lock_guard lock(mutex_);
-  if (listings_.erase(key) > 0) view_.reset();
+  if (listings_.erase(key) > 0) invalidate(key);
 }
 
-void Fleet::mark(const CatalogSource& source, DrainMark mark) {
+void Fleet::mark(const SourceKey& key, DrainMark mark) {
   const std::lock_guard lock(mutex_);
-  DrainMark& present = marks_[source.id()];
+  DrainMark& present = marks_[key];
   if (mark.stamp <= present.stamp) return;
   present = mark;
-  view_.reset();
+  invalidate(key);
+}
+
+std::map<SourceKey, DrainMark> Fleet::marks() const {
+  const std::shared_lock lock(mutex_);
+  return marks_;
 }
 
 void Fleet::set_cut_feeds(std::set<SourceId> sources) {
   const std::lock_guard lock(mutex_);
-  if (sources == cut_feeds_) return;
+  if (sources == cut_feeds_ || !view_) return;
+  for (const FleetSource* source : view_->sources) {
+    if (source->feed_cut != sources.contains(source->id())) invalidate(source->key());
+  }
   cut_feeds_ = std::move(sources);
-  view_.reset();
 }
 
 }  // namespace kvatlas

@@ -13,8 +13,13 @@ void ResponseHomes::remember(std::string_view reply_start, const SourceKey& sour
   if (place == std::string_view::npos) return;
   const std::size_t open = reply_start.find('"', place + key.size());
   const std::size_t close = reply_start.find('"', open + 1);
-  if (open == std::string_view::npos || close == std::string_view::npos || close - open > max_id_bytes) return;
-  std::string id(reply_start.substr(open + 1, close - open - 1));
+  if (open == std::string_view::npos || close == std::string_view::npos) return;
+  remember_id(reply_start.substr(open + 1, close - open - 1), source);
+}
+
+void ResponseHomes::remember_id(std::string_view given, const SourceKey& source) {
+  if (given.size() >= max_id_bytes) return;
+  std::string id(given);
 
   const std::lock_guard lock(mutex_);
   if (!homes_.insert_or_assign(id, source).second) return;

@@ -8,6 +8,9 @@ namespace {
 /// A breaker that nothing has tried for this long belongs to a worker or model that has gone.
 constexpr Duration breaker_lifetime = std::chrono::minutes(10);
 
+/// Servers behind a gateway may differ only in their paths.
+std::string name_of(const Url& url) { return url.origin + url.path; }
+
 bool admit(auto& breakers, std::string_view key, Time now) {
   const auto place = breakers.find(key);
   return place == breakers.end() || place->second.admit(now);
@@ -27,15 +30,15 @@ Tokenizer::Tokenizer(TokenizerOptions options) : options_(std::move(options)) {
   if (server_->path.ends_with("/tokenize")) server_->path.resize(server_->path.rfind('/'));
 }
 
-std::optional<Tokenizer::Server> Tokenizer::pick(const std::string& model, std::span<const FleetSource* const> workers,
-                                                 const Url* failed, Time now) {
+std::optional<Tokenizer::Place> Tokenizer::pick(const std::string& model, std::span<const FleetSource* const> workers,
+                                                const Url* failed, Time now) {
   const std::lock_guard lock(mutex_);
   const bool admitted = failed != nullptr || admit(models_, model, now);
   for (std::size_t step = 0; admitted && step < (server_ ? 1 : workers.size()); ++step) {
     const FleetSource& worker = *workers[turn_++ % workers.size()];
-    const Server server =
-        server_ ? Server{&*server_, "/tokenize"} : Server{&*worker.address, worker.engine->tokenize_path};
-    if ((failed != nullptr && server.url->origin == failed->origin) || !admit(servers_, server.url->origin, now))
+    const Place server =
+        server_ ? Place{&*server_, "/tokenize"} : Place{&worker.server->address, worker.engine->tokenize_path};
+    if ((failed != nullptr && name_of(*server.url) == name_of(*failed)) || !admit(servers_, name_of(*server.url), now))
       continue;
     ++stats_.calls;
     return server;
@@ -44,17 +47,17 @@ std::optional<Tokenizer::Server> Tokenizer::pick(const std::string& model, std::
   return std::nullopt;
 }
 
-void Tokenizer::record_success(const std::string& model, const Server& server) {
+void Tokenizer::record_success(const std::string& model, const Place& server) {
   const std::lock_guard lock(mutex_);
-  servers_.erase(server.url->origin);
+  servers_.erase(name_of(*server.url));
   if (models_.erase(model) > 0) log::info("tokenizing for model {} works again", model);
 }
 
-void Tokenizer::record_failure(const Server& server, const std::string& error, Time now) {
+void Tokenizer::record_failure(const Place& server, const std::string& error, Time now) {
   const std::lock_guard lock(mutex_);
   ++stats_.failures;
   stats_.last_error = fmt::format("POST {}{}{}: {}", server.url->origin, server.url->path, server.path, error);
-  fail(servers_, server.url->origin, now);
+  fail(servers_, name_of(*server.url), now);
 }
 
 void Tokenizer::record_fallback(const std::string& model, Time now) {

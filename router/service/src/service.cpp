@@ -160,6 +160,7 @@ class Service::Impl {
     report.uptime = report.now - started_;
     report.ready = unready().empty();
     report.unknown_models = unknown_models_.recent();
+    report.own_failure = planner_.health().own_failure(report.now);
     report.proxy = proxy_.stats();
     report.tokenizer = planner_.tokenizer().stats(report.now);
     report.dropped_log_lines = (decision_log_ ? decision_log_->dropped() : 0) +
@@ -203,7 +204,7 @@ class Service::Impl {
   http::LoopGroup loops_{options_.threads};
   FrontEnd front_{loops_, planner_, options_.engines, options_.tenant_headers};
   Proxy proxy_{front_, options_.proxy};
-  HealthChecker health_{loops_[0], options_.health, options_.engines, fleet_};
+  HealthChecker health_{loops_[0], options_.health, options_.engines, planner_};
   Executor changes_{"kvatlas-change", 1, max_waiting_requests};
   Executor listings_{"kvatlas-list", 1, max_waiting_requests};
   api::Backend backend_{fleet_,   selector_, registry_, peers_, zmq_, monitor_, metrics_, [this] { return unready(); },

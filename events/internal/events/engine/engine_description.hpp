@@ -7,7 +7,7 @@
 
 namespace kvatlas {
 
-enum class EngineKind : std::uint8_t { vllm, sglang, trtllm };
+enum class EngineKind : std::uint8_t { vllm, sglang, trtllm, vllm_rust };
 
 struct EngineDescription {
   /// As flags and registrations spell it.
@@ -24,14 +24,29 @@ struct EngineDescription {
   bool owners_are_remote = false;
 
   // Its HTTP server.
+  /// The `owned_by` of its model cards, by which a server's engine is recognised.
+  std::string_view owner;
   std::string_view health_path = "/health";
+  /// A health check gets at least this many seconds, because a healthy engine may take that long.
+  int least_health_timeout_s = 0;
+  /// Answers {"is_sleeping": true} while the engine has given its memory up; empty if it has no such route.
+  std::string_view sleep_path;
   std::string_view models_path = "/v1/models";
   std::string_view tokenize_path = "/tokenize";
   /// Sends a request to one data-parallel rank.
   std::string_view rank_header = "x-data-parallel-rank";
+  /// That header counts from 0 behind each URL. Otherwise it takes the rank that the events carry.
+  bool counts_ranks_locally = false;
+  /// A request selects an adapter as "model:adapter" or in `lora_path`. Otherwise it names the adapter as its model.
+  bool adapter_is_suffix = false;
+  /// It refuses a request for a model that it does not list.
+  bool checks_model_name = false;
 };
 
 const EngineDescription& description_of(EngineKind kind);
+
+/// Null if no engine is known to use that `owned_by`.
+const EngineDescription* description_of_owner(std::string_view owner);
 
 std::string_view to_string(EngineKind kind);
 /// Throws std::invalid_argument, listing the names, for any other text.

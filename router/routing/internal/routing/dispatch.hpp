@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/request_error.hpp"
+#include "routing/openai/reply_judge.hpp"
 #include "routing/openai/usage_reader.hpp"
 #include "routing/plan.hpp"
 #include "routing/request_record.hpp"
@@ -15,63 +16,95 @@ namespace kvatlas {
 /// Where one attempt goes.
 struct Target {
   std::shared_ptr<CatalogSource> cache;
-  bool integer_id = false;
-  std::string url;
-  Url address;
-  /// The header that selects the rank behind the URL; empty if the request must not carry one.
+  /// Null only for a request that is merely scored.
+  std::shared_ptr<Server> server;
+  /// The header that selects the rank behind the server, and its value. The name is empty if none is to be sent.
   std::string_view rank_header;
-  Decision decision;
+  std::uint32_t rank = 0;
 
   const SourceKey& key() const { return cache->key(); }
 };
 
+struct DispatchOptions {
+  /// If false, any worker will do, because the request is only scored.
+  bool needs_url = true;
+  /// A worker that sends nothing for this long has failed the request.
+  Duration reply_timeout = std::chrono::minutes(30);
+  /// The same for a worker that shows no sign of life at all.
+  Duration frozen_timeout = std::chrono::seconds(30);
+};
+
 class Dispatch {
  public:
-  /// Chooses the first worker. Throws RequestError if there is none. It writes what happens into `record`,
-  /// which like the plan must outlive it.
-  /// Without `needs_url`, any worker will do: the request is only scored.
-  Dispatch(Planner& planner, Plan& plan, RequestRecord& record, Time now, bool needs_url = true);
+  /// Chooses the first worker. Throws RequestError if there is none. It writes what happens into `record`, which like
+  /// the plan must outlive it.
+  Dispatch(Planner& planner, Plan& plan, RequestRecord& record, const DispatchOptions& options, Time now);
+  ~Dispatch();
 
   const Target& target() const { return target_; }
-  std::size_t retries() const { return tried_urls_.size(); }
 
-  // Until the first byte of a reply has been relayed, the request can move to another target.
+  /// What the front end is to do with a piece of the reply.
+  enum class Step : std::uint8_t {
+    /// Keep it back, because it is too early to tell whether the reply is a failure.
+    hold,
+    /// Send it to the client, after all that was held.
+    relay,
+    /// Drop the reply, and send the request to the new target.
+    move_on,
+  };
 
-  /// The worker could not be reached, or it failed without a reply. Moves on, or else throws RequestError.
-  void on_failure(const std::string& reason, bool reached, Time now);
-  /// The head of a reply has come. True if the request has moved on, and the reply is to be dropped.
-  bool retries_after(int status, Time now);
-  /// Whether the worker has stopped answering its health checks.
-  bool target_is_unresponsive() const;
-  /// Whether on_failure() would find another worker.
-  bool can_retry(Time now) const;
+  void on_head(int status, bool is_stream);
+  Step on_piece(std::string_view piece, bool last, Time now);
 
-  // From here on the reply is being relayed.
+  /// The attempt ended without a whole reply. Before any of it was relayed, this moves on to a new target or else
+  /// throws RequestError. Afterwards the request is over.
+  void on_failure(const Failure& failure, Time now);
 
-  void on_first_piece(int status, bool is_stream, std::string_view piece, Time now);
-  /// Call it for every piece, the first included.
-  void on_piece(std::string_view piece) { usage_.feed(piece); }
-  void finish(Time now);
+  /// Call it about once a second while waiting for the worker, which last sent something at `last_heard`. If it returns
+  /// a reason, abort the attempt and report that as a timeout.
+  std::string_view why_to_give_up(Time last_heard, Time now);
+
+  /// Ends a request that is only scored.
+  void finish_scoring(Time now) { record_.hit = reservation_.finish(now); }
 
  private:
   Query query() const;
-  Choice choose(Time now);
+  Choice choose_first(Time now);
   void adopt(Choice choice, Time now);
-  bool may_retry(bool reached) const;
-  /// Returns the choice that refused, or nothing if the request has moved.
-  std::optional<Choice> move_on(std::string_view reason, bool reached, Time now);
+  void leave_server();
+  bool continues_search(const Failure& failure, Time now);
+  bool is_worth_retrying(const Failure& failure, Time now);
+  bool may_retry(bool delivered, Time now);
+  /// Returns nothing if the request has moved, and otherwise why no worker is left, which may be empty.
+  std::optional<std::string> fail_over(const Failure& failure, Time now);
+  void note_failure(const Failure& failure, Time now);
+  void give_up(const Failure& failure, Time now);
+  void on_first_output(Time now);
 
   Planner& planner_;
   Plan& plan_;
   RequestRecord& record_;
-  const bool needs_url_;
-  std::vector<std::string> tried_urls_;
-  /// The attempts that a worker received and failed.
-  std::uint32_t failed_deliveries_ = 0;
+  const DispatchOptions options_;
+  const std::uint64_t fingerprint_;
+
+  /// The servers that the request has left, and the failures that may have been its doing.
+  std::vector<std::shared_ptr<Server>> tried_;
+  std::vector<CrashGuard::Incident> incidents_;
+  /// The servers of record_.failed_attempts.
+  std::vector<std::shared_ptr<Server>> failed_on_;
+  std::uint32_t retries_ = 0;
+  /// The request names a stored response: it can go only to the worker that has it, or that worker is being looked for.
+  bool pinned_ = false;
+  bool searching_ = false;
 
   Target target_;
   Reservation reservation_;
+  std::optional<ReplyJudge> judge_;
   UsageReader usage_;
+  /// The start of the reply, which holds a response's id.
+  std::string reply_start_;
+  bool relaying_ = false;
+  bool has_output_ = false;
 };
 
 }  // namespace kvatlas

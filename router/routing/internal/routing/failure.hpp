@@ -41,6 +41,8 @@ struct Failure {
   std::string text;
   /// The reply's status, or the code in its error event; 0 if there was no reply.
   int status = 0;
+
+  friend bool operator==(const Failure&, const Failure&) = default;
 };
 
 }  // namespace kvatlas

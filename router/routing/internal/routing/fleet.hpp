@@ -1,25 +1,16 @@
 // The fleet: the catalog's sources as places to send requests to, with their URLs, health, adapters and drain marks.
 //
-// Every method is thread-safe. Readers get an immutable view, which is rebuilt only after something has changed.
+// Every method is thread-safe. Readers get an immutable view, in which only the pools that have changed are rebuilt.
 #pragma once
 
 #include <set>
 #include <shared_mutex>
 
-#include "base/address.hpp"
 #include "events/engine/engine_description.hpp"
 #include "indexer/catalog.hpp"
+#include "routing/server.hpp"
 
 namespace kvatlas {
-
-enum class Health : std::uint8_t {
-  unchecked,
-  passing,
-  /// It refuses connections or answers with an error. It may still be finishing its requests.
-  failing,
-  /// It does not answer at all, so its requests are probably stuck.
-  unresponsive,
-};
 
 /// The latest order to drain a source or to stop draining it. Among replicas the larger stamp wins.
 struct DrainMark {
@@ -35,12 +26,12 @@ struct Listing {
   EngineKind engine = EngineKind::vllm;
   /// Wins over the source's own, unless it is empty.
   std::string url;
-  /// Adapters that it serves, beside those that its engine lists.
-  std::optional<std::vector<std::string>> adapters;
+  /// Adapters that it serves, beside those that its engine lists. Null if none were given.
+  std::shared_ptr<const NameSet> adapters;
 };
 
-/// One rank of a worker, with all that routing knows about it.
-struct FleetSource {
+/// One rank of a worker, with all that routing knows about it and its server.
+struct FleetSource : ServerStatus {
   /// What the index knows of its blocks.
   std::shared_ptr<CatalogSource> cache;
   const EngineDescription* engine = nullptr;
@@ -48,23 +39,33 @@ struct FleetSource {
   bool integer_id = false;
   /// As it was given; empty if there is none.
   std::string url;
-  /// Set if the URL is a valid one.
-  std::optional<Url> address;
-  Health health = Health::unchecked;
-  std::string health_error;
+  /// Null unless the URL is a valid one.
+  std::shared_ptr<Server> server;
   /// It was announced by a relay, whose heartbeat says nothing of the engine, and no check has passed yet.
   bool awaits_check = false;
+  /// It fails its health checks, but so do most of its pool, so the checks are more likely at fault.
+  bool checks_ignored = false;
   DrainMark drain;
   /// Its events are known not to arrive, so the index may be out of date about it.
   bool feed_cut = false;
-  /// Unset while nobody has listed them.
-  std::optional<std::set<std::string, std::less<>>> adapters;
+  std::shared_ptr<const NameSet> listed_adapters;
 
   SourceId id() const { return cache->id(); }
   const SourceKey& key() const { return cache->key(); }
-  bool unhealthy() const { return health == Health::failing || health == Health::unresponsive; }
+  bool unhealthy() const { return health != Health::unchecked && health != Health::passing && !checks_ignored; }
   /// Whether it may get requests, silence aside.
-  bool in_service() const { return !unhealthy() && !awaits_check && !drain.drained; }
+  bool in_service() const { return !unhealthy() && !awaits_check && !drain.drained && !ejected_for; }
+
+  /// Its server lists models, and the source's own is not among them.
+  bool serves_other_model() const { return models && !models->names.contains(key().model); }
+  bool knows_adapters() const { return listed_adapters || models; }
+  bool has_adapter(std::string_view name) const {
+    return (listed_adapters && listed_adapters->contains(name)) || (models && models->adapters.contains(name));
+  }
+  NameSet adapters() const;
+
+  /// When it last showed that it computes, by a reply or by an event.
+  Time last_progress() const;
 };
 
 /// The sources of one model and routing group.
@@ -72,13 +73,15 @@ struct FleetPool {
   std::shared_ptr<const Pool> index;
   /// In the order of index->sources().
   std::vector<FleetSource> sources;
-  /// Every adapter that some source lists.
-  std::set<std::string, std::less<>> adapters;
+  /// The same in the order of their keys.
+  std::vector<const FleetSource*> by_key;
+  /// One source for each server.
+  std::vector<const FleetSource*> by_server;
 };
 
 struct FleetView {
   /// By routing group, then by model.
-  std::map<std::string, std::map<std::string, FleetPool, std::less<>>, std::less<>> groups;
+  std::map<std::string, std::map<std::string, std::shared_ptr<const FleetPool>, std::less<>>, std::less<>> groups;
   /// Every source, in the order of the keys.
   std::vector<const FleetSource*> sources;
 
@@ -97,46 +100,53 @@ class Fleet {
   /// Never null. It shows every change that was made before the call.
   std::shared_ptr<const FleetView> view() const;
 
-  /// The outcome of a check of FleetSource::url, or of a request that could not connect. Report every check, changed or
-  /// not: a source that is new at a URL counts as unchecked until the next one.
-  void set_health(const std::string& url, Health health, const std::string& error = {});
-  /// The adapters that the engine at FleetSource::url lists.
-  void set_adapters(const std::string& url, std::vector<std::string> names);
+  /// Changes a server's status. It does nothing if no source uses the server any more.
+  void update(const Server& server, const std::function<void(ServerStatus&)>& change);
+  /// Call it after every check, whether or not the health has changed. Addresses are reused, so a source that is new at
+  /// a URL counts as unchecked until then.
+  void set_health(const Server& server, Health health, const std::string& error = {});
 
   /// A listing holds for whichever source has the key, now or later, and for ranks of its worker that have none.
   void list(const SourceKey& key, Listing listing);
   void unlist(const SourceKey& key);
 
-  /// Does nothing unless the stamp is larger than that of the source's present mark. The mark ends with the source.
-  void mark(const CatalogSource& source, DrainMark mark);
+  /// Does nothing unless the stamp is larger than that of the source's present mark.
+  void mark(const SourceKey& key, DrainMark mark);
+  std::map<SourceKey, DrainMark> marks() const;
   /// Replaces the set of sources with FleetSource::feed_cut.
   void set_cut_feeds(std::set<SourceId> sources);
 
   const Catalog& catalog() const { return catalog_; }
 
  private:
-  struct Engine {
-    Health health = Health::unchecked;
-    std::string error;
-    std::optional<std::vector<std::string>> adapters;
-    /// The newest source that uses its URL, now and at the last check. Addresses are reused, so that check says
-    /// nothing of later sources.
+  /// A model and a routing group.
+  using PoolKey = std::pair<std::string, std::string>;
+
+  struct ServerEntry {
+    std::shared_ptr<Server> server;
+    ServerStatus status;
+    /// The newest source that uses it, now and at the last check.
     SourceId newest{};
     SourceId checked_up_to{};
+    std::set<PoolKey> pools;
   };
 
+  bool is_current() const { return view_ && stale_pools_.empty() && view_version_ == catalog_.version(); }
+  void invalidate(const SourceKey& key) { stale_pools_.emplace(key.model, key.routing_group); }
   void rebuild() const;
+  void review_servers(const FleetView& view) const;
+  std::shared_ptr<const FleetPool> build_pool(std::shared_ptr<const Pool> index) const;
   const Listing* find_listing(const SourceKey& key) const;
-  FleetSource describe(const std::shared_ptr<CatalogSource>& source) const;
+  FleetSource describe(const std::shared_ptr<CatalogSource>& cache) const;
 
   Catalog& catalog_;
   mutable std::shared_mutex mutex_;
   std::map<SourceKey, Listing> listings_;
+  std::map<SourceKey, DrainMark> marks_;
   std::set<SourceId> cut_feeds_;
-  // Rebuilding drops the entries of these two that no source needs any more.
-  mutable std::map<std::string, Engine> engines_;
-  mutable std::map<SourceId, DrainMark> marks_;
-  /// Null after a change here.
+  /// By Server::name. Rebuilding drops those that no source uses any more.
+  mutable std::map<std::string, ServerEntry> servers_;
+  mutable std::set<PoolKey> stale_pools_;
   mutable std::shared_ptr<const FleetView> view_;
   mutable std::uint64_t view_version_ = 0;
 };

@@ -33,7 +33,7 @@ struct IncomingRequest {
 
 /// A POST that the front end is to make.
 struct TokenizeCall {
-  Tokenizer::Server server;
+  Tokenizer::Place server;
   std::string body;
   Duration timeout{};
 };
@@ -85,7 +85,7 @@ class Plan {
   int calls_left_ = 2;
   std::shared_ptr<const FleetView> view_;
   std::vector<const FleetSource*> tokenizers_;
-  Tokenizer::Server asked_;
+  Tokenizer::Place asked_;
 };
 
 }  // namespace kvatlas

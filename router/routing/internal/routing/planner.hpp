@@ -7,12 +7,11 @@
 // Every method is thread-safe, does no I/O and reads no clock.
 #pragma once
 
-#include <unordered_set>
-
 #include "indexer/query/unknown_models.hpp"
 #include "routing/fleet.hpp"
 #include "routing/recent_models.hpp"
 #include "routing/response_homes.hpp"
+#include "routing/retry_guards.hpp"
 #include "routing/select/selector.hpp"
 #include "routing/tokenizer.hpp"
 
@@ -23,7 +22,8 @@ inline constexpr std::size_t default_max_tokens = std::size_t{1} << 24;
 /// What the planner needs to know about a request. It owns nothing. With no tokens, hashes or text, the request is
 /// routed by load alone.
 struct Query {
-  /// A model, or an adapter that a worker lists. If it is empty, any model will do.
+  /// Any name that a worker lists for a model, or an adapter as its engine spells it. If it is empty, any model will
+  /// do.
   std::string_view model;
   std::string_view routing_group = "default";
   std::string_view lora_name;
@@ -36,10 +36,14 @@ struct Query {
   /// In place of both; see text_prompt().
   std::string_view text;
 
-  /// Only sources with an address will do.
+  /// SGLang's other way to name an adapter.
+  std::string_view lora_path;
+  /// The most that the reply may take; 0 if the request does not say.
+  std::uint32_t max_output_tokens = 0;
+  /// Only sources with a server will do.
   bool needs_url = false;
-  /// Members with these values of FleetSource::url have been tried.
-  std::span<const std::string> excluded_urls;
+  bool includes_drained = false;
+  std::span<const std::shared_ptr<Server>> tried;
   SelectOptions options;
 
   /// The prompt of an earlier choice, in place of all the above forms.
@@ -95,18 +99,19 @@ class Planner {
   /// tokenizing it. `status` is 200 if some candidate is eligible.
   Choice survey(const Query& query, Time now) const;
 
-  /// vLLM leaves out cached_tokens when it is 0, and always unless it is told to report it. This fills in the 0 for an
-  /// engine that has reported it before.
-  void complete_usage(Usage& usage, const std::string& url);
-
   const PlannerOptions& options() const { return options_; }
   Fleet& fleet() const { return fleet_; }
   Selector& selector() const { return selector_; }
+  HealthRules& health() { return health_; }
+  RetryBudget& retry_budget() { return retry_budget_; }
+  CrashGuard& crash_guard() { return crash_guard_; }
   Tokenizer& tokenizer() { return tokenizer_; }
   ResponseHomes& response_homes() { return response_homes_; }
   RecentModels& recent_models() { return recent_models_; }
 
  private:
+  /// A survey that also counts a request for an unknown model.
+  Choice prepare(const Query& query, Time now) const;
   void conclude(const Query& query, Decision decision, Choice& choice) const;
 
   Fleet& fleet_;
@@ -115,9 +120,9 @@ class Planner {
   Tokenizer tokenizer_{options_.tokenizer};
   ResponseHomes response_homes_;
   RecentModels recent_models_;
-
-  std::mutex mutex_;
-  std::unordered_set<std::string> reporting_urls_;
+  HealthRules health_{fleet_};
+  RetryBudget retry_budget_;
+  CrashGuard crash_guard_{health_};
 };
 
 }  // namespace kvatlas

@@ -17,6 +17,7 @@ class ResponseHomes {
 
   /// `reply_start` is the first piece of a reply, whole or streamed, which holds the response's id.
   void remember(std::string_view reply_start, const SourceKey& source);
+  void remember_id(std::string_view id, const SourceKey& source);
   std::optional<SourceKey> find(std::string_view id) const;
 
  private:

@@ -39,7 +39,7 @@ struct TokenizerStats {
 
 class Tokenizer {
  public:
-  struct Server {
+  struct Place {
     const Url* url = nullptr;
     std::string_view path;
   };
@@ -51,11 +51,11 @@ class Tokenizer {
 
   /// The server to ask for a request's first call, or else for the one after `failed`. It is one of `workers` unless
   /// the options name one. Nothing means that the request goes without tokens.
-  std::optional<Server> pick(const std::string& model, std::span<const FleetSource* const> workers, const Url* failed,
-                             Time now);
+  std::optional<Place> pick(const std::string& model, std::span<const FleetSource* const> workers, const Url* failed,
+                            Time now);
 
-  void record_success(const std::string& model, const Server& server);
-  void record_failure(const Server& server, const std::string& error, Time now);
+  void record_success(const std::string& model, const Place& server);
+  void record_failure(const Place& server, const std::string& error, Time now);
   /// Every call for one request has failed.
   void record_fallback(const std::string& model, Time now);
   void record_untokenizable();

@@ -21,20 +21,22 @@ std::vector<ModelCard> read_model_cards(const std::string& body) {
       std::string_view value;
       return entry[key].get(value) == simdjson::SUCCESS ? std::string(value) : std::string();
     };
-    ModelCard card{text("id"), text("root"), text("parent"), simdjson::minify(entry)};
+    ModelCard card{text("id"), text("root"), text("parent"), text("owned_by"), 0, simdjson::minify(entry)};
+    if (entry["max_model_len"].get(card.max_tokens) != simdjson::SUCCESS) card.max_tokens = 0;
     if (!card.id.empty()) cards.push_back(std::move(card));
   }
   return cards;
 }
 
-std::vector<std::string> adapter_names(const std::vector<ModelCard>& cards, std::string_view model) {
+ServedModels served_models(const std::vector<ModelCard>& cards, std::string_view model) {
   const ModelCard* base = find_card(cards, model);
-  std::vector<std::string> names;
+  ServedModels served{.owner = cards.front().owner, .max_tokens = (base != nullptr ? *base : cards.front()).max_tokens};
   for (const ModelCard& card : cards) {
     const bool other_weights = base != nullptr && (card.root.empty() || card.root != base->root);
-    if (card.id != model && (!card.parent.empty() || other_weights)) names.push_back(card.id);
+    const bool is_adapter = card.id != model && (!card.parent.empty() || other_weights);
+    (is_adapter ? served.adapters : served.names).insert(card.id);
   }
-  return names;
+  return served;
 }
 
 }  // namespace kvatlas

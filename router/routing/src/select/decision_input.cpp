@@ -37,6 +37,20 @@ std::uint32_t DecisionInput::hit(const CandidateState& candidate, std::uint32_t 
   return usable - usable % block_size(candidate);
 }
 
+void DecisionInput::pass_over_suspects() {
+  std::size_t suspects = 0;
+  std::uint32_t best_other_tokens = 0;
+  for (const std::size_t position : eligible) {
+    const CandidateState& at = candidates[position];
+    suspects += at.match->suspect;
+    if (!at.match->suspect) best_other_tokens = std::max(best_other_tokens, at.disk_tokens);
+  }
+  if (suspects == 0 || 2 * suspects > eligible.size()) return;
+  std::erase_if(eligible, [&](std::size_t position) {
+    return candidates[position].match->suspect && candidates[position].disk_tokens <= best_other_tokens;
+  });
+}
+
 void DecisionInput::add_history(std::uint64_t decision, const SelectorOptions& options) {
   for (const History::Step& step : path) {
     const std::uint32_t tokens = tokens_of(step);

@@ -38,6 +38,10 @@ struct DecisionInput {
   /// Raises each candidate's prefix to what the history says that it was sent and should still hold. `decision` is the
   /// present decision's number, which tells the candidates from other sources on the path.
   void add_history(std::uint64_t decision, const SelectorOptions& options);
+
+  /// A source that fails fast has no load, and would look best to every policy. This takes suspects out of `eligible`,
+  /// unless they hold the longest prefix or are so many that the others could not carry the traffic.
+  void pass_over_suspects();
 };
 
 }  // namespace kvatlas::routing

@@ -52,6 +52,7 @@ std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<co
   history_.find(prompt, *input_.pool, input_.path);
   input_.add_history(decisions_, options_);
 
+  input_.pass_over_suspects();
   Decision decision = decide(options_.policy, input_, random_, options.explain);
   traffic_.decided(decisions_, input_, decision, options.request_id);
   return decision;

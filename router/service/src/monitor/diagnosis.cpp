@@ -50,17 +50,34 @@ bool is_routine_skip(std::string_view reason) {
 }
 
 void examine_engine(SourceReport& source) {
-  if (source.unhealthy()) {
+  if (source.health == Health::asleep) {
+    add(source.problems, "asleep", fmt::format("the engine at {} is asleep", source.url),
+        "It gets requests again once it is woken", true);
+  } else if (source.unhealthy()) {
     add(source.problems, "unhealthy",
         with_detail(fmt::format("{} fails its health check", source.url), source.health_error),
         "It gets no requests until a check passes. Check that the engine is up and that the URL is right");
+  } else if (source.serves_other_model()) {
+    const std::string served = source.models->names.empty() ? "" : *source.models->names.begin();
+    add(source.problems, "wrong_model",
+        fmt::format("worker {} serves \"{:.512}\", not \"{}\"", source.key().worker, served, source.key().model),
+        "Use the engine's own name in --model or in the registration, or add this one to the engine's served model "
+        "names",
+        !source.engine->checks_model_name);
+  } else if (source.ejected_for) {
+    add(source.problems, "ejected",
+        fmt::format("{} fails requests that should succeed: {}", source.url, source.ejected_for->text),
+        "It gets no requests until a probe succeeds. Look at the engine's log");
+  } else if (source.stalled) {
+    add(source.problems, "stalled", fmt::format("{} has had no output for its requests or for a probe", source.url),
+        "New prompts avoid it. It may only be busy; if it stays silent while its siblings answer, it is ejected", true);
   }
   if (source.awaits_check) {
     add(source.problems, "not_checked",
         fmt::format("its relay is up, but {} has not passed a health check", source.url),
         "It gets requests once the engine has started", true);
   }
-  if (!source.url.empty() && !source.address) {
+  if (!source.url.empty() && !source.server) {
     add(source.problems, "bad_url", fmt::format("\"{}\" is not an HTTP URL, so the proxy cannot use it", source.url),
         "Give the worker a URL like http://host:8000");
   }
@@ -99,7 +116,19 @@ void examine_models(Report& report) {
 }
 
 void examine_traffic(Report& report) {
-  if (report.tokenizer.failing) {
+  if (!report.own_failure.empty()) {
+    add(report.problems, "router_starved", "the router " + report.own_failure,
+        "No worker is at fault. Raise the router's limit on open files, or lower --max-connections");
+  }
+  const auto ignored = std::ranges::find(report.sources, true, &SourceReport::checks_ignored);
+  if (ignored != report.sources.end()) {
+    add(report.problems, "health_checks_ignored",
+        fmt::format("most workers of model \"{}\" fail their health checks: {}", ignored->key().model,
+                    ignored->health_error),
+        "They get requests for as long as they serve them. If they are only slow to answer, raise --health-timeout");
+  }
+  // A worker of another model refuses to tokenize too, and that has a problem of its own.
+  if (report.tokenizer.failing && std::ranges::none_of(report.sources, &SourceReport::serves_other_model)) {
     add(report.problems, "tokenizer_down",
         with_detail("prompts cannot be tokenized, so they are routed by the history of their text",
                     report.tokenizer.last_error),

@@ -77,7 +77,7 @@ void put_events(Json& json, const SourceReport& source) {
 }
 
 Json rank_json(const SourceReport& source, Time now) {
-  constexpr std::array health_names{"unchecked", "passing", "failing", "failing"};
+  constexpr std::array health_names{"unchecked", "passing", "failing", "failing", "failing", "asleep"};
   Json json;
   json["dp_rank"] = source.key().dp_rank;
   json["state"] = to_string(source.status.state);
@@ -129,7 +129,7 @@ Json worker_json(Ranks ranks, Time now) {
   json["source"] = to_string(first.cache->feed());
   json["block_size"] = ranks.front().info.block_size;
   json["url"] = text_or_null(first.url);
-  json["adapters"] = first.adapters ? Json(*first.adapters) : Json();
+  json["adapters"] = first.knows_adapters() ? Json(first.adapters()) : Json();
   json["healthy"] =
       std::ranges::none_of(ranks, [](const SourceReport& rank) { return rank.unhealthy() || rank.awaits_check; });
   json["drained"] = std::ranges::all_of(ranks, [](const SourceReport& rank) { return rank.drain.drained; });

@@ -100,7 +100,7 @@ void ReplicaLink::receive(std::string_view bytes) {
     const auto source = fleet_.catalog().find(entry.key);
     if (!source) continue;
     loads.push_back({source->id(), entry.load});
-    if (entry.drain.stamp != 0) fleet_.mark(*source, entry.drain);
+    if (entry.drain.stamp != 0) fleet_.mark(source->key(), entry.drain);
   }
   const Time now = Clock::now();
   selector_.set_replica_loads(fmt::format("{}/{}", report.replica, report.part), loads, now);

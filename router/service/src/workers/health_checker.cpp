@@ -1,7 +1,11 @@
 #include "health_checker.hpp"
 
-#include "base/log.hpp"
-#include "routing/openai/model_cards.hpp"
+#include <fmt/core.h>
+
+#include "base/json.hpp"
+#include "events/block_hashing.hpp"
+#include "front/failures.hpp"
+#include "routing/openai/reply_judge.hpp"
 
 namespace kvatlas {
 namespace {
@@ -10,82 +14,135 @@ constexpr Duration round_period = std::chrono::milliseconds(100);
 constexpr std::size_t max_checks_at_once = 512;
 constexpr std::size_t max_reply_bytes = std::size_t{8} << 20;
 
-std::string describe_failure(const http::Reply& reply, std::string_view path) {
-  if (reply.timed_out) return fmt::format("not answering: GET {} got {}", path, reply.failure);
-  if (reply.status == 0) return fmt::format("GET {}: {}", path, reply.failure);
-  if (reply.status < 300) return {};
-  const bool wants_key = reply.status == 401 || reply.status == 403;
-  return fmt::format("GET {}: status {}{}", path, reply.status, wants_key ? "; check --engine-api-key-file" : "");
+std::optional<Failure> judge_check(const http::Reply& reply, std::string_view path) {
+  if (reply.mishap == http::Mishap::starved) return failure_of(reply.mishap, reply.failure);
+  if (reply.mishap == http::Mishap::timed_out)
+    return failure_of(reply.mishap, fmt::format("not answering: GET {} got {}", path, reply.failure));
+  if (reply.status == 0) return failure_of(reply.mishap, fmt::format("GET {}: {}", path, reply.failure));
+  if (reply.status < 300) return std::nullopt;
+  const char* hint = reply.status == 401 || reply.status == 403 ? "; check --engine-api-key-file" : "";
+  return Failure{FailureKind::server_error, fmt::format("GET {}: status {}{}", path, reply.status, hint), reply.status};
+}
+
+bool says_asleep(const http::Reply& reply) {
+  const Json answer = Json::parse(reply.body, nullptr, false);
+  return answer.is_object() && answer.value("is_sleeping", Json()) == true;
 }
 
 }  // namespace
 
-HealthChecker::HealthChecker(http::EventLoop& loop, HealthOptions options, const EngineAccess& access, Fleet& fleet)
-    : loop_(loop), options_(options), fleet_(fleet), authorization_(access.authorization()) {
+HealthChecker::HealthChecker(http::EventLoop& loop, HealthOptions options, const EngineAccess& access, Planner& planner)
+    : loop_(loop),
+      options_(options),
+      fleet_(planner.fleet()),
+      rules_(planner.health()),
+      authorization_(access.authorization()) {
   http::ClientOptions client = access.client;
   client.max_reply_bytes = max_reply_bytes;
   // A check's own timeout comes first, so that a machine that has vanished shows as unresponsive.
   client.connect_timeout = 2 * options.timeout;
   client_.emplace(loop, client);
-  loop_.call([this] { start_due_checks(); });
+  loop_.call([this] { start_round(); });
+  rules_.on_probe_due([this, stop = stop_.get_token()] {
+    loop_.post([this, stop] {
+      if (!stop.stop_requested()) start_probes();
+    });
+  });
 }
 
 HealthChecker::~HealthChecker() {
+  rules_.on_probe_due(nullptr);
   loop_.call([this] {
     timer_.cancel();
     stop_.request_stop();
   });
-  loop_.call(checks_.join());
+  loop_.call(tasks_.join());
   loop_.call([this] { client_.reset(); });
 }
 
-void HealthChecker::start_due_checks() {
-  timer_.start(std::min(round_period, options_.interval), [this] { start_due_checks(); });
+void HealthChecker::start_round() {
+  timer_.start(std::min(round_period, options_.interval), [this] { start_round(); });
   ++round_;
   const Time now = Clock::now();
   const auto view = fleet_.view();
   for (const FleetSource* source : view->sources) {
-    if (!source->address) continue;
-    Endpoint& endpoint = endpoints_[source->url];
-    endpoint.last_round = round_;
-    const Duration interval = source->health == Health::passing ? options_.interval : options_.interval / 4;
-    const bool due = source->health == Health::unchecked || now - endpoint.last_check >= interval;
-    if (!due || endpoint.checking || running_ >= max_checks_at_once) continue;
+    if (!source->server) continue;
+    Schedule& schedule = schedules_[source->server];
+    schedule.last_round = round_;
+    const bool in_doubt = schedule.failed || source->health != Health::passing;
+    const bool is_new = source->health == Health::unchecked && !schedule.failed;
+    const bool due = is_new || now - schedule.last_check >= (in_doubt ? options_.interval / 4 : options_.interval);
+    if (!due || schedule.checking || running_ >= max_checks_at_once) continue;
     ++running_;
-    endpoint.checking = true;
-    endpoint.last_check = now;
-    checks_.spawn(check(*source, endpoint));
+    schedule.checking = true;
+    schedule.last_check = now;
+    tasks_.spawn(check(*source, schedule));
+    // This does not wait for the check, because the list tells which engine it is, and so how slow a check may be.
+    if (!std::exchange(schedule.listing, true)) tasks_.spawn(list_models(*source, schedule));
   }
-  std::erase_if(endpoints_,
-                [&](const auto& entry) { return entry.second.last_round != round_ && !entry.second.checking; });
+  std::erase_if(schedules_, [&](const auto& entry) {
+    return entry.second.last_round != round_ && !entry.second.checking && !entry.second.listing;
+  });
+  start_probes();
 }
 
-http::Task<> HealthChecker::check(FleetSource source, Endpoint& endpoint) {
-  const http::Reply health = co_await get(source, source.engine->health_path);
-  if (stop_.stop_requested()) co_return;
-  const std::string error = describe_failure(health, source.engine->health_path);
-  if (!error.empty() && !endpoint.failing) log::warn("the worker at {} is unhealthy: {}", source.url, error);
-  if (error.empty() && endpoint.failing) log::info("the worker at {} is healthy again", source.url);
-  endpoint.failing = !error.empty();
-  fleet_.set_health(source.url,
-                    error.empty()      ? Health::passing
-                    : health.timed_out ? Health::unresponsive
-                                       : Health::failing,
-                    error);
+void HealthChecker::start_probes() {
+  for (Probe& due : rules_.due_probes(Clock::now())) tasks_.spawn(probe(std::move(due)));
+}
 
-  if (error.empty()) {
-    const http::Reply models = co_await get(source, source.engine->models_path);
-    const auto cards = read_model_cards(models.body);
-    if (!cards.empty()) fleet_.set_adapters(source.url, adapter_names(cards, source.key().model));
+http::Task<> HealthChecker::check(FleetSource source, Schedule& schedule) {
+  const EngineDescription& engine = *source.engine;
+  const Time started = Clock::now();
+  const Duration timeout = std::max<Duration>(options_.timeout, std::chrono::seconds(engine.least_health_timeout_s));
+  const http::Reply health = co_await fetch(*source.server, engine.health_path, timeout);
+  const std::optional<Failure> failure = judge_check(health, engine.health_path);
+  schedule.failed = failure.has_value();
+  if (failure) schedule.lacks_sleep_route = false;
+
+  bool asleep = false;
+  if (!failure && !engine.sleep_path.empty() && !schedule.lacks_sleep_route) {
+    const http::Reply reply = co_await fetch(*source.server, engine.sleep_path, options_.timeout);
+    schedule.lacks_sleep_route = reply.status == 404;
+    asleep = reply.status == 0 ? source.health == Health::asleep : says_asleep(reply);
   }
-  endpoint.checking = false;
+  if (!stop_.stop_requested()) rules_.on_check(source, failure ? &*failure : nullptr, asleep, started, Clock::now());
+  schedule.checking = false;
   --running_;
 }
 
-http::Task<http::Reply> HealthChecker::get(const FleetSource& source, std::string_view path) {
-  http::ClientRequest request{"GET", path};
+http::Task<> HealthChecker::list_models(FleetSource source, Schedule& schedule) {
+  const http::Reply reply = co_await fetch(*source.server, source.engine->models_path, options_.timeout);
+  schedule.listing = false;
+  const std::uint64_t hash = hash_bytes(reply.body, hash_bytes(source.key().model));
+  if (std::exchange(schedule.models_hash, hash) == hash) co_return;
+  const std::vector<ModelCard> cards = read_model_cards(reply.body);
+  if (cards.empty()) co_return;
+  const auto models = std::make_shared<const ServedModels>(served_models(cards, source.key().model));
+  if (source.models && *source.models == *models) co_return;
+  fleet_.update(*source.server, [&](ServerStatus& status) { status.models = models; });
+}
+
+http::Task<> HealthChecker::probe(Probe probe) {
+  const std::optional<Failure> failure = co_await infer(*probe.server, probe);
+  std::optional<Failure> control_failure;
+  if (failure && probe.needs_control(*failure)) control_failure = co_await infer(*probe.control, probe);
+  if (!stop_.stop_requested())
+    rules_.on_probe(probe, failure ? &*failure : nullptr, control_failure.has_value(), Clock::now());
+}
+
+http::Task<std::optional<Failure>> HealthChecker::infer(const Server& server, const Probe& probe) {
+  const http::Reply reply =
+      co_await fetch(server, probe.kind.path, Probe::timeout, probe.kind.body(probe.source.model));
+  if (reply.status == 0) co_return failure_of(reply.mishap, reply.failure);
+  co_return judge_reply(reply.status, reply.header("content-type").starts_with("text/event-stream"), reply.body);
+}
+
+http::Task<http::Reply> HealthChecker::fetch(const Server& server, std::string_view path, Duration timeout,
+                                             std::string body) {
+  http::ClientRequest request{body.empty() ? "GET" : "POST", path, {}, body};
   if (!authorization_.empty()) request.headers.push_back({"authorization", authorization_});
-  co_return co_await client_->fetch(*source.address, request, options_.timeout, stop_.get_token());
+  if (!body.empty()) request.headers.push_back({"user-agent", "kvatlas-probe"});
+  co_return co_await client_->fetch(server.address, request, timeout, stop_.get_token());
 }
 
 }  // namespace kvatlas

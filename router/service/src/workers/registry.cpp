@@ -61,7 +61,10 @@ void Registry::add_locked(const WorkerSpec& spec, Origin origin) {
     }
     if (ask_peers) parts_.peers.start_from_sibling(spec.key);
   }
-  parts_.fleet.list(spec.key, {spec.integer_id, spec.engine.kind, spec.url, spec.adapters});
+  parts_.fleet.list(
+      spec.key,
+      {spec.integer_id, spec.engine.kind, spec.url,
+       spec.adapters ? std::make_shared<const NameSet>(spec.adapters->begin(), spec.adapters->end()) : nullptr});
   entries_.insert_or_assign(spec.key, Entry{spec, origin});
   log::info("registered {}", describe(spec.key));
 }

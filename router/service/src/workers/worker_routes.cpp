@@ -97,7 +97,7 @@ Answer drain(const Call& call, const Backend& backend, bool drained) {
   for (const FleetSource* source : view->sources) {
     if (!filter.matches(source->key())) continue;
     // It must beat the last order even if that came from a replica whose clock is ahead.
-    backend.fleet.mark(*source->cache, {drained, std::max(now_us, source->drain.stamp + 1)});
+    backend.fleet.mark(source->key(), {drained, std::max(now_us, source->drain.stamp + 1)});
     if (drained != source->drain.drained)
       log::info("{} {}", drained ? "draining" : "no longer draining", describe(source->key()));
     active_requests = active_requests.value_or(0) + backend.selector.load(source->id()).requests;

@@ -43,6 +43,9 @@ struct Candidate {
   std::uint32_t disk_tokens = 0;
   /// Clear it for a source that must not get this request: unhealthy, drained, without the adapter, already tried.
   bool eligible = true;
+  std::string_view ruled_out_because;
+  /// It has just failed a request, so it gets only prompts of which it holds more than the others do.
+  bool suspect = false;
   /// While its cache is empty, this is the number of blocks that it has ever stored, and otherwise 0. A larger value
   /// than before tells the selector that the cache was cleared or the worker restarted.
   std::uint64_t emptied_after_blocks = 0;

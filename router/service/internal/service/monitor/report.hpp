@@ -72,6 +72,8 @@ struct Report {
   http::ServerStats server;
   ProxyStats proxy;
   TokenizerStats tokenizer;
+  /// What the router itself has lately lacked, such as file descriptors.
+  std::string own_failure;
 
   /// Those of the service as a whole.
   std::vector<Problem> problems;

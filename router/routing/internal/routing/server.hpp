@@ -1,0 +1,66 @@
+// A server is the HTTP server behind one URL. Several ranks of a worker may share it, and they then share its health.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "base/address.hpp"
+#include "base/time.hpp"
+#include "routing/failure.hpp"
+#include "routing/openai/model_cards.hpp"
+
+namespace kvatlas {
+
+enum class Health : std::uint8_t {
+  unchecked,
+  passing,
+  /// It accepts no connections. It may still be finishing its requests.
+  unreachable,
+  /// It answers its health checks with an error.
+  failing,
+  /// It does not answer at all, so its requests are probably stuck.
+  unresponsive,
+  /// It passes its checks, but computes nothing until it is woken.
+  asleep,
+};
+
+/// What has been concluded about a server. It changes seldom, and each change makes a new view of the fleet.
+struct ServerStatus {
+  Health health = Health::unchecked;
+  std::string health_error;
+  /// Set while it is ejected for failing requests.
+  std::optional<Failure> ejected_for;
+  /// Its requests and a probe have had no output for a few seconds. It may only be busy.
+  bool stalled = false;
+  /// Null until it has listed them.
+  std::shared_ptr<const ServedModels> models;
+
+  friend bool operator==(const ServerStatus&, const ServerStatus&) = default;
+};
+
+/// What changes with every request. The fields are atomic, so that requests take no lock for them.
+struct Server {
+  explicit Server(Url url) : address(std::move(url)) {}
+
+  const Url address;
+  /// The whole URL, since servers behind a gateway may differ only in their paths.
+  const std::string name = address.origin + address.path;
+
+  /// The lowest rank that has been seen behind it, and whether more than one is there now.
+  std::atomic<std::uint32_t> first_rank = UINT32_MAX;
+  std::atomic<bool> has_several_ranks = false;
+
+  std::atomic<std::uint32_t> requests = 0;
+  /// When it last sent a piece of a good reply, and when it last went from no requests to one.
+  std::atomic<Time> last_output{};
+  std::atomic<Time> busy_since{};
+  /// Whether a request has failed there since one last succeeded.
+  std::atomic<bool> has_failures = false;
+  /// Until then, new prompts avoid it.
+  std::atomic<Time> suspect_until{};
+  /// It has reported cached_tokens at least once.
+  std::atomic<bool> reports_hits = false;
+};
+
+}  // namespace kvatlas
