@@ -50,7 +50,7 @@ TEST_CASE("token scan: lists of every length and width are read exactly") {
   }
 }
 
-TEST_CASE("token scan: damaged lists get the verdict that simdjson gives") {
+TEST_CASE("token scan: damaged lists get the verdict that the general reader gives") {
   constexpr std::string_view alphabet = "0000123499,,,  ]-.e\n/:[\"\xb0";
   std::mt19937 random(2);
   std::size_t refused = 0;

@@ -1,8 +1,8 @@
-// Reads a JSON array of token ids several times faster than simdjson, whose work on such an array would otherwise be
-// most of a query's cost.
+// Reads a JSON array of token ids several times faster than a general parser, whose work on such an array would
+// otherwise be most of a query's cost.
 //
 // It takes only what JSON encoders write by default: integers from 0 to 2^32 - 1 with "," or ", " between them.
-// For anything else, valid or not, and on processors without AVX2, it declines and leaves the text to simdjson.
+// For anything else, valid or not, and on processors without AVX2, it declines and leaves the text to JsonReader.
 #pragma once
 
 #include <kvatlas/events/types.hpp>
