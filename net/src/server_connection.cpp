@@ -170,7 +170,24 @@ void ServerConnection::count_body_bytes(std::size_t size) {
                      fmt::format("the requests in flight exceed the limit of {} buffered bytes; try again", limit));
 }
 
+void ServerConnection::count_memory(std::size_t bytes) {
+  const std::size_t limit = limits().max_buffered_bytes;
+  if (const std::size_t needed = turn_.body_size + turn_.handler_bytes + bytes; needed > limit) {
+    throw RequestError(413, fmt::format("the request needs {} bytes of memory; the limit is {} (--max-buffered-bytes)",
+                                        needed, limit));
+  }
+  auto& buffered = shard_.counters.buffered_bytes;
+  for (std::uint64_t before = buffered; before + bytes <= limit;) {
+    if (!buffered.compare_exchange_weak(before, before + bytes)) continue;
+    turn_.handler_bytes += bytes;
+    return;
+  }
+  throw RequestError(503,
+                     fmt::format("the requests in flight leave too little of {} buffered bytes; try again", limit));
+}
+
 void ServerConnection::release_body() {
+  if (turn_.handler_bytes > 0) shard_.counters.buffered_bytes -= std::exchange(turn_.handler_bytes, 0);
   shard_.counters.buffered_bytes.fetch_sub(std::exchange(turn_.body_size, 0), std::memory_order_relaxed);
   turn_.body.reset();
   if (!turn_.ended) input_.shrink_to_fit();

@@ -60,6 +60,8 @@ class ServerConnection final : Exchange {
     Request request;
     std::unique_ptr<char, Free> body;
     std::size_t body_size = 0;
+    /// What the handler has counted beside the body.
+    std::size_t handler_bytes = 0;
     /// Part of the request has not been read.
     bool unread = true;
     std::stop_source hang_up{std::nostopstate};
@@ -96,6 +98,7 @@ class ServerConnection final : Exchange {
   bool write(std::string_view data) override { return send_body(data, false); }
   Task<bool> flush() override;
   void end(std::string_view last_data) override;
+  void count_memory(std::size_t bytes) override;
   void release_body() override;
   bool send_body(std::string_view data, bool last);
   bool send(const std::array<std::string_view, 4>& parts);

@@ -12,10 +12,10 @@ namespace {
 
 std::shared_ptr<const Pool> find_pool(const Catalog& catalog, const JsonBody& body, const QueryOptions& options) {
   const std::string_view model = body.required_text("model_name");
-  const std::string_view group = body.text("routing_group", "default");
+  const std::string_view group = options.tenant.group_or(body.text("routing_group", "default"));
   if (auto pool = catalog.pool(model, group)) return pool;
   if (options.unknown_models != nullptr) options.unknown_models->note(model, group, Clock::now());
-  throw RequestError(404, describe_unknown_model(catalog, model, group));
+  throw RequestError(404, describe_unknown_model(catalog, model, group, options.tenant.own_group_only));
 }
 
 void check_size(std::string_view name, std::size_t size, const QueryOptions& options) {
@@ -82,12 +82,17 @@ int answer_or_refuse(std::string_view text, std::string& reply, Answer answer) {
 
 }  // namespace
 
+void Tenant::check_may_send_hashes() const {
+  if (salt.empty()) return;
+  throw RequestError(400, "the tenant's salt (--salt-header) cannot be applied to block_hashes; send token_ids");
+}
+
 int answer_query(const Catalog& catalog, std::string_view text, std::string& reply, const QueryOptions& options) {
   return answer_or_refuse(text, reply, [&](const JsonBody& body) {
     body.require("token_ids");
     const auto tokens = body.tokens();
     check_size("token_ids", tokens.size(), options);
-    const HashSeed seed = hash_seed(body.text("lora_name"), body.text("cache_salt"));
+    const HashSeed seed = hash_seed(body.text("lora_name"), options.tenant.salt_or(body.text("cache_salt")));
     const auto pool = find_pool(catalog, body, options);
     write_scores(pool->match(tokens, seed), reply);
   });
@@ -97,8 +102,8 @@ int answer_query_by_hash(const Catalog& catalog, std::string_view text, std::str
                          const QueryOptions& options) {
   return answer_or_refuse(text, reply, [&](const JsonBody& body) {
     body.require("block_hashes");
-    const auto hashes = body.hashes("block_hashes");
-    check_size("block_hashes", hashes.size(), options);
+    options.tenant.check_may_send_hashes();
+    const auto hashes = body.hashes("block_hashes", options.max_tokens);
     if (!body.text("cache_salt").empty()) {
       throw RequestError(400, "cache_salt cannot be applied to hashes; hash the tokens with it, and leave it out here");
     }

@@ -20,20 +20,23 @@ std::string name_of(std::string_view model, std::string_view routing_group) {
 
 }  // namespace
 
-std::string describe_unknown_model(const Catalog& catalog, std::string_view model, std::string_view routing_group) {
+std::string describe_unknown_model(const Catalog& catalog, std::string_view model, std::string_view routing_group,
+                                   bool own_group_only) {
   std::string known;
   std::size_t count = 0;
   const SourceKey* previous = nullptr;
   const auto sources = catalog.sources();
   for (const auto& source : sources) {
     const SourceKey& key = source->key();
+    if (own_group_only && key.routing_group != routing_group) continue;
     if (previous != nullptr && previous->model == key.model && previous->routing_group == key.routing_group) continue;
     previous = &key;
     if (++count <= max_listed) known += (count == 1 ? "" : ", ") + name_of(key.model, key.routing_group);
   }
   if (count > max_listed) known += fmt::format(" and {} more", count - max_listed);
+  const char* nobody = own_group_only ? "the routing group has no workers" : "there are no workers yet";
   return fmt::format("no worker serves model {}; {}", name_of(model, routing_group),
-                     count == 0 ? "there are no workers yet" : "the workers serve " + known);
+                     count == 0 ? nobody : "the workers serve " + known);
 }
 
 void UnknownModels::note(std::string_view model, std::string_view routing_group, Time now) {

@@ -36,6 +36,9 @@ class Exchange {
   /// If a handler ends without this, the connection is cut, so that the client cannot take a part for the whole.
   virtual void end(std::string_view last_data = {}) = 0;
 
+  /// Counts memory that the handler needs for the request against `max_buffered_bytes`, until the body is released.
+  /// Throws RequestError with status 503 if there is no room now, and with 413 if there never can be.
+  virtual void count_memory(std::size_t bytes) = 0;
   /// Frees the request's body early, for a long reply.
   virtual void release_body() = 0;
 

@@ -67,15 +67,16 @@ http::Task<Answer> send_dump(http::Exchange& exchange, const Fleet& fleet, Execu
 
 }  // namespace
 
-void add_index_routes(RouteTable& routes, Planner& planner, Executor& listings) {
-  const QueryOptions options{planner.options().max_tokens, planner.options().unknown_models};
+void add_index_routes(RouteTable& routes, FrontEnd& front, Executor& listings) {
+  Planner& planner = front.planner;
   const auto add_query = [&](std::string_view path, auto* answer_body) {
-    routes.add("POST", path, Access::query,
-               [&catalog = planner.fleet().catalog(), options, answer_body](const Call& call) {
-                 Answer answer;
-                 answer.status = answer_body(catalog, call.request().body, answer.body, options);
-                 return answer;
-               });
+    routes.add("POST", path, Access::query, [&front, &planner, answer_body](const Call& call) {
+      const QueryOptions options{planner.options().max_tokens, planner.options().unknown_models,
+                                 front.read_tenant(call.request())};
+      Answer answer;
+      answer.status = answer_body(planner.fleet().catalog(), call.request().body, answer.body, options);
+      return answer;
+    });
   };
   add_query("/query", answer_query);
   add_query("/query_by_hash", answer_query_by_hash);

@@ -104,8 +104,10 @@ http::Task<> RouteTable::handle(http::Exchange& exchange) const {
   const Call call{exchange, http::percent_decode(*route->match(exchange.request().path)), Clock::now()};
   Answer answer;
   try {
+    LargeBodies::count_memory(exchange, call.request().body);
     if (route->handler) {
-      answer = route->handler(call);
+      const auto work = [&] { answer = route->handler(call); };
+      co_await large_bodies_.run(exchange, call.request().body, work);
     } else {
       answer = co_await route->waiting_handler(call);
     }

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "api/json_shapes.hpp"
 #include "api/routes.hpp"
@@ -26,17 +26,39 @@ std::string read_or_make_id(const JsonBody& body) {
   return fmt::format("{:016x}{:016x}", random_word(), random_word());
 }
 
-/// The query refers to `body` and `hashes`.
-Query read_query(const JsonBody& body, std::vector<LocalHash>& hashes) {
-  hashes = body.hashes("block_hashes");
-  return {.model = body.text("model_name"),
-          .routing_group = body.text("routing_group", "default"),
-          .lora_name = body.text("lora_name"),
-          .cache_salt = body.text("cache_salt"),
-          .tokens = body.tokens(),
-          .hashes = hashes,
-          .length = body.number("isl_tokens").value_or(0)};
+/// The most block hashes that stand for no more than --max-tokens in the query's pool.
+std::size_t max_hashes(const Planner& planner, const Query& query) {
+  constexpr std::uint32_t usual_block_size = 16;
+  const auto pool = planner.fleet().catalog().pool(query.model, query.routing_group);
+  const bool is_known = pool && !pool->block_sizes().empty();
+  return planner.options().max_tokens / (is_known ? std::ranges::min(pool->block_sizes()) : usual_block_size);
 }
+
+/// A body of one of these routes, as it applies to the request's tenant.
+struct SelectionRequest {
+  SelectionRequest(const FrontEnd& front, const http::Request& request)
+      : tenant(front.read_tenant(request)),
+        body(request.body),
+        query{.model = body.text("model_name"),
+              .routing_group = tenant.group_or(body.text("routing_group", "default")),
+              .lora_name = body.text("lora_name"),
+              .cache_salt = tenant.salt_or(body.text("cache_salt")),
+              .own_group_only = tenant.own_group_only,
+              .tokens = body.tokens(),
+              .length = body.number("isl_tokens").value_or(0)} {
+    if (!body.has("block_hashes")) return;
+    hashes = body.hashes("block_hashes", max_hashes(front.planner, query));
+    // Hashes count only in the absence of tokens.
+    if (query.tokens.empty() && !hashes.empty()) tenant.check_may_send_hashes();
+    query.hashes = hashes;
+  }
+
+  Tenant tenant;
+  JsonBody body;
+  std::vector<LocalHash> hashes;
+  /// It refers to the members above.
+  Query query;
+};
 
 /// As in /query: each figure is the largest among the worker's ranks.
 Json overlap_json(const Choice& choice) {
@@ -88,15 +110,23 @@ std::string choice_json(const Choice& choice, const Order& order, PolicyKind pol
     json["policy"] = to_string(policy);
     json["candidates"] = candidates_json(choice);
   }
-  if (order.reserve) {
-    json["track_prefill_tokens"] = true;
-    Json& hashes = json["sequence_hashes"] = Json::array();
-    if (!choice.prompt.text_only) {
-      for (const SequenceHash hash : sequence_hashes(choice.prompt.hashes))
-        hashes.push_back(static_cast<std::int64_t>(hash));
+  if (!order.reserve) return to_text(json);
+
+  // The hashes are written as text, because a JSON tree of them would take as much memory again.
+  json["track_prefill_tokens"] = true;
+  std::string text = to_text(json);
+  text.pop_back();
+  text += R"(,"sequence_hashes":[)";
+  if (!choice.prompt.text_only) {
+    constexpr std::size_t max_bytes_per_hash = 21;
+    text.reserve(text.size() + choice.prompt.hashes.size() * max_bytes_per_hash + 2);
+    for (const SequenceHash hash : sequence_hashes(choice.prompt.hashes)) {
+      if (text.back() != '[') text += ',';
+      text += fmt::format_int(static_cast<std::int64_t>(hash)).c_str();
     }
   }
-  return to_text(json);
+  text += "]}";
+  return text;
 }
 
 class Selections {
@@ -104,29 +134,41 @@ class Selections {
   explicit Selections(FrontEnd& front) : front_(front) {}
 
   http::Task<Answer> select(const Call& call, bool reserve) {
-    const JsonBody body(call.request().body);
-    const Order order{read_or_make_id(body), reserve, body.truth("explain")};
-    std::vector<LocalHash> hashes;
-    const Query query = read_query(body, hashes);
-    if (body.has("request")) {
-      return select_for_body(call, order,
-                             {body.object("request"), std::string(query.model), std::string(query.routing_group),
-                              std::string(query.lora_name), std::string(query.cache_salt)});
-    }
-    body.required_text("model_name");
-    if (!body.has("token_ids") && !body.has("block_hashes")) {
-      throw RequestError(400, "the prompt is missing: give token_ids, block_hashes, or an OpenAI body as request");
-    }
-    return ready({200, choose(call, query, order)});
+    std::optional<SelectionRequest> asked;
+    std::optional<Plan> plan;
+    Order order;
+    Answer answer;
+    const auto read = [&] {
+      const JsonBody& body = asked.emplace(front_, call.request()).body;
+      order = {read_or_make_id(body), reserve, body.truth("explain")};
+      if (body.has("request")) {
+        plan.emplace(front_.planner, openai_request(*asked));
+        return;
+      }
+      body.required_text("model_name");
+      if (!body.has("token_ids") && !body.has("block_hashes")) {
+        throw RequestError(400, "the prompt is missing: give token_ids, block_hashes, or an OpenAI body as request");
+      }
+      answer.body = choose(call, asked->query, order);
+    };
+    co_await front_.large_bodies.run(call.exchange, call.request().body, read);
+    if (!plan) co_return answer;
+
+    // The request's own Authorization header is meant for this service, so it stays here.
+    co_await front_.tokenize(*plan, call.exchange, "");
+    if (call.exchange.hang_up().stop_requested()) throw RequestError(499, "the client has left");
+    const auto choose_for_plan = [&] { answer.body = choose(call, plan->query(), order); };
+    co_await front_.large_bodies.run(call.exchange, call.request().body, choose_for_plan);
+    co_return answer;
   }
 
   /// Books a request on the worker that the body names, or else on the one that an earlier /select chose.
   Answer book(const Call& call) {
-    const JsonBody body(call.request().body);
+    const SelectionRequest asked(front_, call.request());
+    const JsonBody& body = asked.body;
     body.required_text("selection_id");
     const Order order{read_or_make_id(body), true};
-    std::vector<LocalHash> hashes;
-    Query query = read_query(body, hashes);
+    Query query = asked.query;
     if (body.has("worker_id")) {
       const WorkerId worker = body.worker_id("worker_id");
       if (worker.text.empty()) throw RequestError(400, "worker_id is empty");
@@ -136,10 +178,13 @@ class Selections {
       return {201, choose(call, query, order)};
     }
     const auto earlier = cache_.take(order.id, call.start);
-    if (!earlier) throw RequestError(404, "this replica has no recent selection with that selection_id");
+    if (!earlier || asked.tenant.group_or(earlier->source.routing_group) != earlier->source.routing_group) {
+      throw RequestError(404, "this replica has no recent selection with that selection_id");
+    }
     const SourceKey& key = earlier->source;
     query = {.model = key.model,
              .routing_group = key.routing_group,
+             .own_group_only = asked.tenant.own_group_only,
              .prompt = &earlier->prompt,
              .worker = key.worker,
              .dp_rank = key.dp_rank};
@@ -147,31 +192,13 @@ class Selections {
   }
 
  private:
-  /// Copied, because a JsonBody cannot be held across a wait.
-  struct OpenAiPrompt {
-    std::string body;
-    std::string model;
-    std::string routing_group;
-    std::string lora_name;
-    std::string cache_salt;
-  };
-
-  static http::Task<Answer> ready(Answer answer) { co_return answer; }
-
-  http::Task<Answer> select_for_body(const Call& call, Order order, OpenAiPrompt prompt) {
-    prompt.body.reserve(prompt.body.size() + json_padding);
-    IncomingRequest incoming{.body = prompt.body,
-                             .routing_group = prompt.routing_group,
-                             .model = prompt.model,
-                             .cache_salt = prompt.cache_salt,
-                             .lora_name = prompt.lora_name};
-    front_.read_tenant(call.request(), incoming);
-    Plan plan(front_.planner, incoming);
-    // The request's own Authorization header is meant for this service, so it stays here.
-    co_await front_.tokenize(plan, call.exchange, "");
-    if (call.exchange.hang_up().stop_requested()) throw RequestError(499, "the client has left");
-    Answer answer{200, choose(call, plan.query(), order)};
-    co_return answer;
+  static IncomingRequest openai_request(const SelectionRequest& asked) {
+    return {.body = asked.body.object("request"),
+            .tenant = asked.tenant,
+            .routing_group = asked.query.routing_group,
+            .model = asked.query.model,
+            .cache_salt = asked.query.cache_salt,
+            .lora_name = asked.query.lora_name};
   }
 
   std::string choose(const Call& call, Query query, const Order& order) {

@@ -31,9 +31,7 @@ class Proxy::Forward {
 
   http::Task<> run(Route route) {
     try {
-      IncomingRequest incoming{route, request_.path, request_.header("content-type"), request_.body, request_id_};
-      proxy_.front_.read_tenant(request_, incoming);
-      Plan plan(proxy_.front_.planner, incoming);
+      Plan plan = co_await proxy_.front_.make_plan(exchange_, route, request_id_);
       // With a token of the proxy's own, the client's Authorization header is not meant for the engines.
       const std::string_view authorization = options_.token.empty() ? request_.header("authorization") : "";
       const Time planned = Clock::now();
@@ -41,7 +39,10 @@ class Proxy::Forward {
       record_.tokenizing = Clock::now() - planned;
       if (client_has_left()) co_return;
 
-      Dispatch dispatch(proxy_.front_.planner, plan, record_, Clock::now(), !options_.shadow);
+      std::optional<Dispatch> chosen;
+      const auto choose = [&] { chosen.emplace(proxy_.front_.planner, plan, record_, Clock::now(), !options_.shadow); };
+      co_await proxy_.front_.large_bodies.run(exchange_, request_.body, choose);
+      Dispatch& dispatch = *chosen;
       record_.routing = Clock::now() - record_.arrived - record_.tokenizing;
       if (options_.shadow) co_return reply_with_choice(dispatch);
       for (Outcome outcome = Outcome::moved_on; outcome == Outcome::moved_on;) {

@@ -49,13 +49,12 @@ void answer(http::Exchange& exchange, std::vector<ModelCard> cards, const std::l
 }  // namespace
 
 http::Task<> Proxy::list_models(http::Exchange& exchange) {
-  IncomingRequest tenant;
-  front_.read_tenant(exchange.request(), tenant);
+  const std::string_view routing_group = front_.read_tenant(exchange.request()).group_or("default");
   const auto view = front_.planner.fleet().view();
   std::vector<ModelCard> cards;
   std::list<http::Reply> replies;
   http::TaskGroup fetches(exchange.loop());
-  if (const auto group = view->groups.find(tenant.routing_group); group != view->groups.end()) {
+  if (const auto group = view->groups.find(routing_group); group != view->groups.end()) {
     for (const auto& [model, pool] : group->second) {
       cards.push_back(minimal_card(model, "null"));
       for (const std::string& adapter : pool.adapters) cards.push_back(minimal_card(adapter, json_string(model)));

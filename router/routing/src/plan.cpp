@@ -3,26 +3,54 @@
 #include <fmt/core.h>
 #include <utility>
 
+#include "base/request_error.hpp"
+#include "routing/openai/form.hpp"
+
 namespace kvatlas {
 
 Plan::Plan(Planner& planner, const IncomingRequest& request) : planner_(planner), request_(request) {
-  const std::string_view body = request.body;
-  // A tenant must not shed its salt by mislabelling its body.
-  const bool may_be_json =
-      !request.trusted_salt.empty() || body.starts_with('{') || request.content_type.find("json") != std::string::npos;
-  if (!routes_on_prompt() && request.content_type.starts_with("multipart/")) {
-    prompt_.model = form_model(body);
-  } else if (routes_on_prompt() || (may_be_json && !body.empty())) {
-    prompt_ = read_inference_request(body);
-    is_json_ = true;
+  request_.routing_group = request.tenant.group_or(request.routing_group);
+  read_body();
+  if (request.refuses_transfers && !prompt_.transfer_field.empty()) {
+    throw RequestError(
+        400, fmt::format("{:.64} is not allowed, because this proxy keeps its tenants' caches apart; leave it out",
+                         prompt_.transfer_field));
   }
   is_batch_ = prompt_.is_batch;
   if (prompt_.model.empty()) prompt_.model = request.model;
   if (prompt_.cache_salt.empty()) prompt_.cache_salt = request.cache_salt;
-  if (!request.trusted_salt.empty()) prompt_.cache_salt = request.trusted_salt;
+  if (!request.tenant.salt.empty()) prompt_.cache_salt = request.tenant.salt;
   // /tokenize knows only the chat API's form of messages.
   if (request.route == Route::conversation) prompt_.has_messages = false;
   if (!routes_on_prompt() || !prompt_.tokens.empty() || !planner.tokenizer().options().enabled) calls_left_ = 0;
+}
+
+/// Whether an engine reads a body as JSON depends on its route and its version. So a body that could be JSON is read as
+/// JSON whatever its label, and a tenant cannot shed its salt by mislabelling it.
+void Plan::read_body() {
+  const std::string_view body = request_.body;
+  const std::string_view type = request_.content_type;
+  const std::string_view salt = request_.tenant.salt;
+  const FormKind form = routes_on_prompt() ? FormKind::none : form_kind(type);
+  if (!routes_on_prompt() && !starts_like_json(body)) {
+    if (body.empty()) return;
+    if (form != FormKind::none) {
+      prompt_ = read_inference_form(type, body);
+      if (salt.empty() || prompt_.cache_salt.empty()) return;
+      throw RequestError(400, "a form cannot set cache_salt, because this proxy keeps its tenants' caches apart");
+    }
+    if (salt.empty() && type.find("json") == std::string_view::npos) return;
+  }
+
+  prompt_ = read_inference_request(body);
+  // curl labels JSON as a URL-encoded form by default, and a string in it may happen to hold that form's fields.
+  if (form == FormKind::url_encoded) {
+    const InferenceRequest other = read_inference_form(type, body);
+    if (!other.model.empty() || !other.cache_salt.empty() || !other.transfer_field.empty()) {
+      throw RequestError(400, "the body reads both as JSON and as a form; send it as application/json");
+    }
+  }
+  if (!salt.empty()) salted_body_ = with_cache_salt(body, prompt_, salt);
 }
 
 bool Plan::find_tokenizers(Time now) {
@@ -93,7 +121,8 @@ Query Plan::query() const {
   Query query{.model = prompt_.model,
               .routing_group = request_.routing_group,
               .lora_name = request_.lora_name,
-              .cache_salt = prompt_.cache_salt};
+              .cache_salt = prompt_.cache_salt,
+              .own_group_only = request_.tenant.own_group_only};
   if (routes_on_prompt()) {
     query.tokens = prompt_.tokens;
     query.text = prompt_.text;
@@ -104,12 +133,6 @@ Query Plan::query() const {
 
 std::string_view Plan::stored_response() const {
   return request_.route == Route::stored_response ? response_id(request_.path) : prompt_.previous_response_id;
-}
-
-std::string_view Plan::body_for_worker() {
-  if (!is_json_ || request_.trusted_salt.empty()) return request_.body;
-  if (salted_body_.empty()) salted_body_ = with_cache_salt(request_.body, prompt_, request_.trusted_salt);
-  return salted_body_;
 }
 
 void Plan::release_prompt() {

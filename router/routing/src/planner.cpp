@@ -117,7 +117,8 @@ Choice Planner::survey(const Query& query, Time now) const {
     }
     // A gateway retries a 503, and an empty fleet is the one case in which the name is not in doubt.
     const bool unavailable = query.model.empty() || (query.needs_url && choice.view->sources.empty());
-    return refusal(unavailable ? 503 : 404, describe_unknown_model(fleet_.catalog(), query.model, query.routing_group));
+    return refusal(unavailable ? 503 : 404,
+                   describe_unknown_model(fleet_.catalog(), query.model, query.routing_group, query.own_group_only));
   }
   choice.prompt = make_prompt(*choice.pool->index, query, adapter);
   choice.candidates = find_candidates(*choice.pool->index, choice.prompt);

@@ -40,7 +40,7 @@ class Service::Impl {
   explicit Impl(ServiceOptions options) : options_(std::move(options)) {
     for (const std::string& url : options_.peers) peers_.add(url);
     for (const std::string& endpoint : options_.bound_endpoints) zmq_.listen(endpoint, options_.engine);
-    api::add_index_routes(routes_, planner_, listings_);
+    api::add_index_routes(routes_, front_, listings_);
     api::add_selection_routes(routes_, front_);
     api::add_worker_routes(routes_, backend_);
     api::add_report_routes(routes_, backend_);
@@ -210,7 +210,7 @@ class Service::Impl {
                         changes_, listings_};
   api::RouteTable routes_{
       [this](const std::string& route) { return std::bind_front(&RouteMeter::count, metrics_.meter(route)); },
-      options_.access};
+      options_.access, front_.large_bodies};
   std::unique_ptr<http::Server> server_;
   std::optional<PeriodicTask> upkeep_;
 };

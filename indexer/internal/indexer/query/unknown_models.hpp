@@ -8,8 +8,10 @@
 
 namespace kvatlas {
 
-/// Says that nobody serves the model in that group, and what is served.
-std::string describe_unknown_model(const Catalog& catalog, std::string_view model, std::string_view routing_group);
+/// Says that nobody serves the model in that group, and what is served. With `own_group_only` it says nothing of
+/// other groups, which may belong to other tenants.
+std::string describe_unknown_model(const Catalog& catalog, std::string_view model, std::string_view routing_group,
+                                   bool own_group_only);
 
 /// Thread-safe.
 class UnknownModels {

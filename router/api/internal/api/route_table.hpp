@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/options.hpp"
+#include "front/large_bodies.hpp"
 #include "net/server.hpp"
 
 namespace kvatlas::api {
@@ -42,10 +43,11 @@ class RouteTable {
   /// If it streams a reply itself, its answer is not sent.
   using WaitingHandler = std::function<http::Task<Answer>(const Call&)>;
 
-  RouteTable(MakeMeter make_meter, AccessOptions access)
-      : make_meter_(std::move(make_meter)), access_(std::move(access)) {}
+  RouteTable(MakeMeter make_meter, AccessOptions access, LargeBodies& large_bodies)
+      : make_meter_(std::move(make_meter)), access_(std::move(access)), large_bodies_(large_bodies) {}
 
-  /// One segment of `path` may be {id}. Both texts are literals. The handler runs on the request's event loop.
+  /// One segment of `path` may be {id}. Both texts are literals. The handler runs on the request's event loop,
+  /// except that a Handler runs on another thread if the body is large. It must use nothing but the request.
   void add(std::string_view method, std::string_view path, Access access, Handler handler);
   void add(std::string_view method, std::string_view path, Access access, WaitingHandler handler);
   /// For a handler that would hold up other requests. It runs on `executor`, and uses nothing but the request.
@@ -77,6 +79,7 @@ class RouteTable {
 
   const MakeMeter make_meter_;
   const AccessOptions access_;
+  LargeBodies& large_bodies_;
   std::vector<Route> routes_;
 };
 

@@ -8,7 +8,7 @@
 namespace kvatlas::api {
 
 /// /query, /query_by_hash and /dump. Dumps are rendered on `listings`.
-void add_index_routes(RouteTable& routes, Planner& planner, Executor& listings);
+void add_index_routes(RouteTable& routes, FrontEnd& front, Executor& listings);
 
 /// /select, /select_and_reserve, /reservations and /loads.
 void add_selection_routes(RouteTable& routes, FrontEnd& front);

@@ -2,6 +2,7 @@
 // The front ends themselves, the proxy and the API, know nothing of each other.
 #pragma once
 
+#include "front/large_bodies.hpp"
 #include "front/options.hpp"
 #include "net/client.hpp"
 #include "net/server.hpp"
@@ -19,8 +20,11 @@ class FrontEnd {
   /// The client that lives on the exchange's loop.
   http::Client& client_for(const http::Exchange& exchange) { return *clients_[exchange.loop().index()]; }
 
-  /// Sets the routing group and the salt from the trusted headers, where the request has them.
-  void read_tenant(const http::Request& request, IncomingRequest& incoming) const;
+  /// Reads the trusted headers. Throws RequestError if one of them is repeated with another value.
+  api::Tenant read_tenant(const http::Request& request) const;
+
+  /// Reads a request that is to be sent on to a worker, on behalf of its tenant. Throws RequestError.
+  http::Task<Plan> make_plan(http::Exchange& exchange, Route route, std::string_view id);
 
   /// Makes the plan's calls to /tokenize. They carry the engines' key, or `client_authorization` if there is none.
   /// It ends early if the client hangs up.
@@ -29,6 +33,7 @@ class FrontEnd {
   Planner& planner;
   const TenantHeaders tenant_headers;
   const std::string engine_authorization;
+  LargeBodies large_bodies;
 
  private:
   http::LoopGroup& loops_;

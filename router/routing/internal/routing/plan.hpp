@@ -7,6 +7,7 @@
 // It does no I/O and reads no clock. One thread uses it at a time.
 #pragma once
 
+#include "indexer/query/query.hpp"
 #include "routing/openai/inference_request.hpp"
 #include "routing/openai/routes.hpp"
 #include "routing/planner.hpp"
@@ -22,10 +23,12 @@ struct IncomingRequest {
   std::string_view body;
   std::string_view id;
 
+  api::Tenant tenant;
+  /// Whether to refuse a body that asks for a KV transfer, with which one tenant could read or replace another's KV.
+  bool refuses_transfers = false;
+
+  /// These apply where neither the tenant nor the body names one.
   std::string_view routing_group = "default";
-  /// The tenant's salt, which replaces the body's own.
-  std::string_view trusted_salt;
-  /// For a body that names none.
   std::string_view model;
   std::string_view cache_salt;
   std::string_view lora_name;
@@ -54,6 +57,8 @@ class Plan {
 
   /// Nothing once the plan has its tokens or must do without them. A second server is asked if the first fails quickly.
   std::optional<TokenizeCall> next_tokenize_call(Time now);
+  /// False once next_tokenize_call() is certain to return nothing.
+  bool may_tokenize() const { return calls_left_ > 0; }
   void take_tokenize_reply(const TokenizeReply& reply, Time now);
 
   /// It refers to the plan.
@@ -66,18 +71,18 @@ class Plan {
   bool usage_applies() const { return routes_on_prompt() && !is_batch_; }
 
   /// The client's body, with the tenant's salt if there is one.
-  std::string_view body_for_worker();
+  std::string_view body_for_worker() const { return salted_body_.empty() ? request_.body : salted_body_; }
   /// Frees the prompt, once the request cannot be retried any more. Thousands of streams may be open at once.
   void release_prompt();
 
  private:
   bool routes_on_prompt() const { return request_.route != Route::other && request_.route != Route::stored_response; }
+  void read_body();
   bool find_tokenizers(Time now);
 
   Planner& planner_;
   IncomingRequest request_;
   InferenceRequest prompt_;
-  bool is_json_ = false;
   bool is_batch_ = false;
   std::string salted_body_;
 

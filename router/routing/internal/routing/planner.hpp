@@ -28,6 +28,8 @@ struct Query {
   std::string_view routing_group = "default";
   std::string_view lora_name;
   std::string_view cache_salt;
+  /// A refusal must not name other routing groups or their models.
+  bool own_group_only = false;
 
   std::span<const Token> tokens;
   /// In place of tokens: local hashes, with the prompt's length if that is known.

@@ -1,25 +1,18 @@
 #include "routing/openai/inference_request.hpp"
 
 #include <fmt/core.h>
-#include <simdjson.h>
 
 #include <algorithm>
-#include <limits>
+#include <span>
+#include <utility>
 
 #include "base/json_text.hpp"
 #include "base/request_error.hpp"
-#include "base/text.hpp"
 #include "events/block_hashing.hpp"
-#include "indexer/query/token_scan.hpp"
+#include "routing/openai/form.hpp"
 
 namespace kvatlas {
 namespace {
-
-namespace json = simdjson::ondemand;
-using json::json_type;
-
-/// A thread keeps its buffers for the next body, unless this one was larger.
-constexpr std::size_t max_kept_bytes = std::size_t{4} << 20;
 
 /// What vLLM's and SGLang's /tokenize read, beside the model and the prompt.
 constexpr std::string_view template_keys[] = {"messages",
@@ -39,190 +32,166 @@ constexpr std::string_view media_keys[] = {"image_url", "image",     "image_embe
                                            "video_url", "file_data", "audio_embeds", "file",        "source"};
 /// Clients write these differently from turn to turn for the same prompt.
 constexpr std::string_view unrendered_keys[] = {"type", "role", "cache_control", "id", "status"};
+/// vLLM copies these objects into a request's extra arguments, which is where its connectors look for their parameters.
+constexpr std::string_view extra_argument_keys[] = {"vllm_xargs", "sampling_params", "extra_args"};
 
 bool among(std::span<const std::string_view> keys, std::string_view key) { return std::ranges::count(keys, key) > 0; }
 
-std::string_view text_between(const char* begin, const char* end) {
-  const std::string_view text(begin, end);
-  return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+bool is_transfer_field(std::string_view key) {
+  return key == "kv_transfer_params" || key == "ec_transfer_params" || key.starts_with("bootstrap_");
 }
 
-struct Workspace {
-  json::parser parser;
-  std::vector<Token> tokens;
-};
-
-/// One body, parsed with the thread's buffers.
-class Document {
- public:
-  explicit Document(std::string_view body) : body_(without_byte_order_mark(body)) {
-    document_ = workspace_.parser.iterate(body_.data(), body_.size(), body_.size() + json_padding);
-  }
-  ~Document() {
-    if (body_.size() > max_kept_bytes) workspace_ = Workspace();
-  }
-
-  json::object root() { return document_.get_object(); }
-  /// Where the next thing to read starts; null after the last.
-  const char* location() {
-    const char* place = nullptr;
-    return document_.current_location().get(place) == simdjson::SUCCESS && place < end() ? place : nullptr;
-  }
-  const char* end() const { return body_.data() + body_.size(); }
-
-  /// Reads an array of token ids. It may leave the array for the parser to skip.
-  std::span<const Token> tokens(json::value array, std::string_view name) {
-    const char* first = array.raw_json_token().data() + 1;
-    const std::string_view rest(first, end());
-    std::vector<Token>& tokens = workspace_.tokens;
-    tokens.resize(std::max(tokens.size(), api::token_scan_room(rest.size())));
-    if (const auto scan = api::scan_tokens(rest, tokens.data())) return {tokens.data(), scan->count};
-    std::size_t count = 0;
-    for (json::value element : array.get_array()) {
-      std::uint64_t id = 0;
-      if (element.get(id) != simdjson::SUCCESS || id > std::numeric_limits<Token>::max()) {
-        throw RequestError(400, fmt::format("{}[{}] must be a token id: an integer from 0 to 4294967295", name, count));
-      }
-      tokens[count++] = static_cast<Token>(id);
-    }
-    return {tokens.data(), count};
-  }
-
- private:
-  static Workspace& of_this_thread() {
-    thread_local Workspace workspace;
-    return workspace;
-  }
-
-  std::string_view body_;
-  Workspace& workspace_ = of_this_thread();
-  json::document document_;
-};
+bool starts_number(char first) { return first == '-' || (first >= '0' && first <= '9'); }
 
 class Reader {
  public:
-  explicit Reader(std::string_view body) : document_(body) {}
+  explicit Reader(std::string_view body) : json_(JsonReader::of_body(body, JsonReader::Dialect::python)) {}
 
   InferenceRequest read() {
-    for (json::field field : document_.root()) {
-      const char* start = field.key().raw() - 1;
-      const std::string_view key = field.unescaped_key();
-      // The parser moves past a scalar only on its way to the next member.
-      const std::string_view token = field.value().raw_json_token();
-      const bool is_scalar = !token.starts_with('[') && !token.starts_with('{');
-      read_member(key, field.value());
-      if (!among(template_keys, key)) continue;
-      const char* end = is_scalar ? token.data() + token.size() : document_.location();
-      request_.template_members.push_back(text_between(start, end == nullptr ? document_.end() : end));
+    json_.each_member([this](std::string_view key, const char* start) {
+      if (salt_member_.data() != nullptr && salt_member_.empty()) salt_member_ = {salt_member_.data(), start};
+      read_member(key, start);
+      const auto* known = std::ranges::find(template_keys, key);
+      if (known != std::end(template_keys)) template_members_[known - template_keys] = {start, json_.position()};
+    });
+    json_.finish();
+    for (const std::string_view member : template_members_) {
+      if (!member.empty()) request_.template_members.push_back(member);
     }
-    if (document_.location() != nullptr) throw simdjson::simdjson_error(simdjson::TRAILING_CONTENT);
+    std::ranges::sort(request_.template_members, {}, [](std::string_view member) { return member.data(); });
     request_.text.insert(0, preamble_);
     return std::move(request_);
   }
 
  private:
-  static std::string_view token_of(json::value& value) {
-    const std::string_view token = value.raw_json_token();
-    return text_between(token.data(), token.data() + token.size());
-  }
-
-  static std::string text_of(json::value& value, std::string_view key) {
-    std::string_view text;
-    if (token_of(value) != "null" && value.get(text) != simdjson::SUCCESS) {
-      throw RequestError(400, fmt::format("{} must be a string", key));
-    }
-    return std::string(text);
-  }
-
-  /// The first character of an array's first element; 0 for any other value.
-  char first_inside(json::value& value) {
-    const std::string_view token = value.raw_json_token();
-    return token.starts_with('[') ? token.data()[token.size()] : '\0';
-  }
-
-  static bool starts_number(char first) { return first == '-' || (first >= '0' && first <= '9'); }
-  bool holds_numbers(json::value& value) { return starts_number(first_inside(value)); }
-
-  void read_member(std::string_view key, json::value value) {
+  void read_member(std::string_view key, const char* start) {
     if (key == "model") {
-      request_.model = text_of(value, key);
+      request_.model = read_text(key);
     } else if (key == "cache_salt") {
-      request_.salt_json = token_of(value);
-      request_.cache_salt = text_of(value, key);
+      read_salt(start);
+    } else if (key == "lora_path") {
+      request_.lora_path = read_first_text();
     } else if (key == "previous_response_id") {
-      request_.previous_response_id = text_of(value, key);
+      request_.previous_response_id = read_text(key);
     } else if (key == "prompt" || key == "input") {
-      read_prompts(key, value);
-    } else if (key.ends_with("token_ids") && holds_numbers(value)) {
-      document_.tokens(value, key);
+      read_prompts(key);
+    } else if (key.ends_with("token_ids") && starts_number(json_.peek_inside())) {
+      check_tokens(key);
     } else if (key == "messages") {
-      request_.has_messages = true;
-      in_conversation_ = true;
-      walk(value, 2, &request_.text);
-      in_conversation_ = false;
+      if (std::exchange(request_.has_messages, true)) request_.text.clear();
+      walk_conversation(&request_.text);
+    } else if (among(preamble_keys, key)) {
+      walk(&preamble_);
     } else {
-      walk(value, 2, among(preamble_keys, key) ? &preamble_ : nullptr);
+      look_for_transfer(key);
     }
   }
 
-  void read_prompts(std::string_view key, json::value value) {
-    const char first = first_inside(value);
-    if (first != '[' && first != '"') return read_prompt(key, value, true);
+  /// A null gives an empty text.
+  std::string read_text(std::string_view key) {
+    if (json_.peek() == '"') return json_.string();
+    if (json_.skip() != "null") throw RequestError(400, fmt::format("{} must be a string", key));
+    return {};
+  }
+
+  /// Reads a string, or the first of a list. Any other value gives an empty text, and is left for the engine to judge.
+  std::string read_first_text() {
+    if (json_.peek() == '"') return json_.string();
+    const bool starts_with_text = json_.peek_inside() == '"';
+    const std::string_view value = json_.skip();
+    return starts_with_text ? JsonReader(value.substr(1), JsonReader::Dialect::python).string() : std::string();
+  }
+
+  void read_salt(const char* member) {
+    if (!salt_member_.empty()) request_.overridden_salts.push_back(salt_member_);
+    salt_member_ = {member, member};
+    const bool is_list = json_.peek() == '[';
+    const char* start = json_.position();
+    request_.cache_salt = is_list ? read_first_text() : read_text("cache_salt");
+    request_.salt_json = {start, json_.position()};
+  }
+
+  /// Consumes the value of a member that does not affect the prompt.
+  void look_for_transfer(std::string_view key) {
+    if (json_.peek() == '{' && among(extra_argument_keys, key)) {
+      json_.each_member([this](std::string_view inner, const char*) { look_for_transfer(inner); });
+    } else if (json_.skip() != "null" && is_transfer_field(key)) {
+      request_.transfer_field = key;
+    }
+  }
+
+  void check_tokens(std::string_view key) {
+    TokenList unused;
+    json_.tokens(key, unused);
+  }
+
+  void read_prompts(std::string_view key) {
+    if (std::exchange(key == "prompt" ? has_prompt_ : has_input_, true)) {
+      request_.tokens = TokenList();
+      request_.text.clear();
+      request_.text_prompt = {};
+      request_.is_batch = false;
+    }
+    const char first = json_.peek_inside();
+    if (first != '[' && first != '"') return read_prompt(key, true);
     std::size_t count = 0;
-    for (json::value prompt : value.get_array()) {
-      if (starts_number(*prompt.raw_json_token().data())) {
+    json_.each_element([&] {
+      if (starts_number(json_.peek())) {
         throw RequestError(400, fmt::format("{}[{}] is a number in a list of prompts", key, count));
       }
-      read_prompt(key, prompt, count++ == 0);
-    }
+      read_prompt(key, count++ == 0);
+    });
     request_.is_batch = count > 1;
   }
 
-  void read_prompt(std::string_view key, json::value value, bool is_first) {
-    if (holds_numbers(value)) {
-      const auto tokens = document_.tokens(value, key);
-      if (is_first) request_.tokens.assign(tokens.begin(), tokens.end());
-      return;
-    }
-    if (is_first && key == "prompt" && value.type() == json_type::string) request_.text_prompt = token_of(value);
+  void read_prompt(std::string_view key, bool is_first) {
+    if (starts_number(json_.peek_inside())) return is_first ? json_.tokens(key, request_.tokens) : check_tokens(key);
+    const char* start = json_.position();
+    walk_conversation(is_first ? &request_.text : nullptr);
+    if (is_first && key == "prompt" && *start == '"') request_.text_prompt = {start, json_.position()};
+  }
+
+  void walk_conversation(std::string* text) {
     in_conversation_ = true;
-    walk(value, 2, is_first ? &request_.text : nullptr);
+    walk(text);
     in_conversation_ = false;
   }
 
-  /// Consumes a value, checking its structure, and appends its strings to `text` if that is given.
-  void walk(json::value value, int depth, std::string* text) {
-    const char first = *value.raw_json_token().data();
-    if ((first == '[' || first == '{') && depth > max_body_depth) {
-      throw RequestError(400, fmt::format("the body is nested more than {} deep", max_body_depth));
-    }
+  /// Consumes a value, and appends its strings to `text` if that is given.
+  void walk(std::string* text) {
+    const char first = text == nullptr ? '\0' : json_.peek();
     if (first == '[') {
-      for (json::value element : value.get_array()) walk(element, depth + 1, text);
+      json_.each_element([&] { walk(text); });
     } else if (first == '{') {
-      for (json::field field : value.get_object()) walk_member(field, depth + 1, text);
-    } else if (first == '"' && text != nullptr) {
-      const std::string_view token = token_of(value);
-      text->append(token.substr(1, token.size() - 2));
+      json_.each_member([&](std::string_view key, const char*) { walk_member(key, *text); });
+    } else if (first == '"') {
+      text->append(json_.raw_string());
+    } else {
+      json_.skip();
     }
   }
 
-  void walk_member(json::field& field, int depth, std::string* text) {
-    if (text == nullptr) return walk(field.value(), depth, nullptr);
-    const char* raw = field.key().raw();
-    const std::string_view key(raw, std::find(raw, document_.end(), '"'));
-    if (in_conversation_ && among(media_keys, key) && token_of(field.value()) != "null") {
+  void walk_member(std::string_view key, std::string& text) {
+    const bool is_null = json_.peek() == 'n';
+    if (in_conversation_ && !is_null && among(media_keys, key)) {
       request_.has_media = true;
       std::string media;
-      walk(field.value(), depth, &media);
-      *text += fmt::format("{:016x}", hash_bytes(media));
+      walk(&media);
+      text += fmt::format("{:016x}", hash_bytes(media));
     } else {
-      walk(field.value(), depth, among(unrendered_keys, key) ? nullptr : text);
+      walk(among(unrendered_keys, key) ? nullptr : &text);
     }
   }
 
-  Document document_;
+  JsonReader json_;
   InferenceRequest request_;
   std::string preamble_;
+  /// The last member with each of the `template_keys`.
+  std::string_view template_members_[std::size(template_keys)];
+  /// The last member named cache_salt. It only marks the start until the next member shows where it ends.
+  std::string_view salt_member_;
+  bool has_prompt_ = false;
+  bool has_input_ = false;
   bool in_conversation_ = false;
 };
 
@@ -230,7 +199,9 @@ class Reader {
 
 std::string InferenceRequest::tokenize_body() const {
   std::string body = "{";
-  body.reserve(text.size() + 1024);
+  std::size_t size = model.size() + text_prompt.size() + 64;
+  for (const std::string_view member : template_members) size += member.size() + 1;
+  body.reserve(size);
   if (!model.empty()) body.append("\"model\":").append(json_string(model)).append(",");
   if (!has_messages) body.append("\"prompt\":").append(text_prompt).append(",");
   for (const std::string_view member : template_members) body.append(member).append(",");
@@ -238,43 +209,66 @@ std::string InferenceRequest::tokenize_body() const {
   return body;
 }
 
-InferenceRequest read_inference_request(std::string_view body) {
-  try {
-    return Reader(body).read();
-  } catch (const simdjson::simdjson_error& error) {
-    if (error.error() == simdjson::INCORRECT_TYPE || error.error() == simdjson::EMPTY) {
-      throw RequestError(400, "the body must be a JSON object");
+InferenceRequest read_inference_request(std::string_view body) { return Reader(body).read(); }
+
+bool starts_like_json(std::string_view body) {
+  // White space, the bytes of each byte order mark, and the zeros that pad a character in the wider encodings.
+  using namespace std::string_view_literals;
+  const std::size_t first = body.find_first_not_of(" \t\r\n\xEF\xBB\xBF\xFE\xFF\0"sv);
+  return first != std::string_view::npos && body[first] == '{';
+}
+
+InferenceRequest read_inference_form(std::string_view content_type, std::string_view body) {
+  InferenceRequest request;
+  read_form(content_type, body, [&](std::string_view name, std::string_view value) {
+    if (name == "model") request.model = value;
+    if (name == "cache_salt") request.cache_salt = value;
+    if (is_transfer_field(name)) request.transfer_field = name;
+    if (name == "vllm_xargs" && starts_like_json(value)) {
+      // vLLM parses this field as JSON.
+      const std::string padded = std::string(value).append(json_padding, ' ');
+      std::string field = read_inference_request({padded.data(), value.size()}).transfer_field;
+      if (!field.empty()) request.transfer_field = std::move(field);
     }
-    throw RequestError(400, fmt::format("the body is not valid JSON: {}", error.what()));
-  }
+  });
+  return request;
 }
 
 std::string with_cache_salt(std::string_view body, const InferenceRequest& request, std::string_view salt) {
-  std::string changed(body);
-  if (!request.salt_json.empty()) {
-    const auto place = static_cast<std::size_t>(request.salt_json.data() - body.data());
-    return changed.replace(place, request.salt_json.size(), json_string(salt));
+  std::string inserted = json_string(salt);
+  std::string_view replaced = request.salt_json;
+  if (replaced.empty()) {
+    const std::size_t close = body.rfind('}');
+    const bool is_empty = body[body.find_last_not_of(" \t\r\n", close - 1)] == '{';
+    inserted = fmt::format(R"({}"cache_salt":{})", is_empty ? "" : ",", inserted);
+    replaced = body.substr(close, 0);
   }
-  const std::size_t close = body.rfind('}');
-  const bool is_empty = body[body.find_last_not_of(" \t\r\n", close - 1)] == '{';
-  return changed.insert(close, fmt::format(R"({}"cache_salt":{})", is_empty ? "" : ",", json_string(salt)));
+  std::string changed;
+  changed.reserve(body.size() + inserted.size());
+  const auto copy_up_to = [&](std::string_view left_out) {
+    const auto size = static_cast<std::size_t>(left_out.data() - body.data());
+    changed.append(body.substr(0, size));
+    body.remove_prefix(size + left_out.size());
+  };
+  std::ranges::for_each(request.overridden_salts, copy_up_to);
+  copy_up_to(replaced);
+  changed.append(inserted).append(body);
+  return changed;
 }
 
-std::string_view form_model(std::string_view body) {
-  const std::size_t value = body.find("\r\n\r\n", body.find("form-data; name=\"model\""));
-  if (value == std::string_view::npos) return {};
-  body.remove_prefix(value + 4);
-  return body.substr(0, body.find("\r\n"));
-}
-
-std::vector<Token> read_tokenize_reply(std::string_view body) {
+TokenList read_tokenize_reply(std::string_view body) {
+  std::optional<TokenList> tokens;
   try {
-    Document document(body);
-    const auto tokens = document.tokens(document.root().find_field("tokens"), "tokens");
-    return {tokens.begin(), tokens.end()};
-  } catch (const simdjson::simdjson_error&) {
-    throw std::runtime_error("its reply has no array `tokens`");
+    JsonReader json = JsonReader::of_body(body, JsonReader::Dialect::python);
+    json.each_member([&](std::string_view key, const char*) {
+      if (key == "tokens") return json.tokens(key, tokens.emplace());
+      json.skip();
+    });
+  } catch (const RequestError&) {
+    tokens.reset();
   }
+  if (!tokens) throw std::runtime_error("its reply has no array `tokens`");
+  return std::move(*tokens);
 }
 
 }  // namespace kvatlas

@@ -1,7 +1,8 @@
 // What routing needs from an OpenAI request's body.
 //
 // The engine judges the body, so this reads as little as it can. It lets through what Python's JSON parser takes and
-// strict ones do not, such as NaN, integers beyond 64 bits and half of a surrogate pair.
+// strict ones do not, such as NaN, integers beyond 64 bits and half of a surrogate pair. As in Python, the last of
+// two members with one name counts.
 #pragma once
 
 #include <kvatlas/events/types.hpp>
@@ -10,20 +11,24 @@
 #include <string_view>
 #include <vector>
 
-namespace kvatlas {
+#include "indexer/query/json_reader.hpp"
 
-inline constexpr int max_body_depth = 256;
+namespace kvatlas {
 
 /// The views point into the body.
 struct InferenceRequest {
   std::string model;
+  /// SGLang also takes a list of salts or adapters, with one for each prompt of a batch. These hold the first.
   std::string cache_salt;
-  std::string previous_response_id;
   /// SGLang's way to name an adapter beside the model.
   std::string lora_path;
+  std::string previous_response_id;
+  /// The name of a field, such as kv_transfer_params, that has the engine take its KV from elsewhere or hand it out.
+  /// It is empty if the body has none.
+  std::string transfer_field;
 
   /// Of a prompt given as token ids. Here and below, a batch of prompts is represented by its first.
-  std::vector<Token> tokens;
+  TokenList tokens;
   /// Of any other prompt: its texts in order, with a hash in place of each image.
   std::string text;
   bool is_batch = false;
@@ -36,6 +41,8 @@ struct InferenceRequest {
   std::vector<std::string_view> template_members;
   /// The value of cache_salt as JSON, if there is one.
   std::string_view salt_json;
+  /// Earlier members named cache_salt, each up to the start of the member that follows it.
+  std::vector<std::string_view> overridden_salts;
 
   /// Whether /tokenize can tell the engine's tokens.
   bool tokenizable() const { return !has_media && (has_messages || !text_prompt.empty()); }
@@ -46,13 +53,16 @@ struct InferenceRequest {
 /// `body` must be followed by 64 readable bytes. Throws RequestError.
 InferenceRequest read_inference_request(std::string_view body);
 
-/// The body that `request` was read from, with this cache_salt and no other change.
+/// Whether Python could read the body as a JSON object, in UTF-8, UTF-16 or UTF-32, judging by its start.
+bool starts_like_json(std::string_view body);
+
+/// Reads the model, the salt and `transfer_field` from a form (form.hpp). Throws RequestError.
+InferenceRequest read_inference_form(std::string_view content_type, std::string_view body);
+
+/// The body that `request` was read from, with this as its only cache_salt, and no other change.
 std::string with_cache_salt(std::string_view body, const InferenceRequest& request, std::string_view salt);
 
-/// The field `model` of a multipart form; empty if there is none.
-std::string_view form_model(std::string_view body);
-
 /// The tokens in a reply of /tokenize, which must be followed by 64 readable bytes. Throws std::runtime_error.
-std::vector<Token> read_tokenize_reply(std::string_view body);
+TokenList read_tokenize_reply(std::string_view body);
 
 }  // namespace kvatlas
