@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/address.hpp"
+#include "front/tenant_salt.hpp"
 #include "indexer/query/json_body.hpp"
 #include "indexer/query/query.hpp"
 #include "net/src/parser.hpp"
@@ -85,12 +86,17 @@ const Registration api_bodies(
         accepted |= answer(catalog, text, reply, {}) == 200;
         require(json::accept(reply), "a reply is JSON");
       }
-      accepts<RequestError>([&] {
+      const bool is_read = accepts<RequestError>([&] {
         const api::JsonBody body(text);
         accepts<RequestError>([&] { check_tokens(input, "token_ids", body.tokens()); });
         accepts<RequestError>([&] { body.worker_id("instance_id"), body.number("dp_rank"), body.truth("bind"); });
         accepts<RequestError>([&] { body.texts("adapters"), body.texts_by_key("ranks"), body.object("request"); });
       });
+      // The plain parser also refuses huge exponents and half of a surrogate pair, and stops at a zero byte.
+      if (input.find_first_of(std::string_view("eE\\\0", 4)) == std::string_view::npos &&
+          input.size() < max_body_depth) {
+        require(is_read == json::parse(input, nullptr, false).is_object(), "a body is read if it is a JSON object");
+      }
       return accepted;
     },
     [] {
@@ -103,13 +109,22 @@ const Registration inference_requests(
     "inference-requests",
     [](std::string_view input) {
       const Padded body(input);
-      const bool is_form = !form_model(input).empty();
+      bool is_form = false;
+      for (const char* type : {"multipart/form-data; boundary=b", "application/x-www-form-urlencoded"}) {
+        accepts<RequestError>([&] { is_form |= !read_inference_form(type, input).model.empty(); });
+      }
+      const std::string salt = tenant_salt(input);
+      require(is_utf8(salt) && salt.find_first_of("@/\\") == std::string::npos, "the engines take a tenant's salt");
+      require(salt == input || tenant_salt(salt) != salt, "a digest is no other tenant's salt");
       InferenceRequest request;
       if (!accepts<RequestError>([&] { request = read_inference_request(body); })) return is_form;
       check_tokens(input, "prompt", request.tokens);
       if (!json::accept(input) || input.find('\0') != std::string_view::npos) return true;
       require(!request.tokenizable() || json::accept(request.tokenize_body()), "the body for /tokenize is JSON");
       json salted = json::parse(input);
+      const json model = salted.value("model", json());
+      require(starts_like_json(input) && json(request.model) == (model.is_null() ? json("") : model),
+              "the last model counts");
       salted["cache_salt"] = "\"";
       require(json::parse(with_cache_salt(body, request, "\"")) == salted, "only the salt changes");
       return true;
@@ -121,13 +136,16 @@ const Registration inference_requests(
                    R"({"model": "m", "tools": [{"z": 1, "a": 2}], "messages": [{"role": "user", "content":
                        [{"type": "text", "text": "hi"}, {"type": "image_url", "image_url": {"url": "data:"}}]}]})",
                    R"({"model": "m", "input": "hi", "instructions": "be brief", "previous_response_id": "resp_1"})",
+                   R"({"cache_salt": ["a"], "lora_path": [null], "c\u0061che_salt": "b", "model": "\ud83d\ude00",
+                       "vllm_xargs": {"kv_transfer_params": {}}})",
+                   "a=b+c&mod%65l=m&vllm_xargs=%7B%7D",
                    "--b\r\nContent-Disposition: form-data; name=\"model\"\r\n\r\nm\r\n--b--\r\n"};
     });
 
 const Registration engine_replies(
     "engine-replies",
     [](std::string_view input) {
-      std::vector<Token> tokens;
+      TokenList tokens;
       accepts<std::runtime_error>([&] { tokens = read_tokenize_reply(Padded(input)); });
       check_tokens(input, "tokens", tokens);
       ResponseHomes().remember(input, {});
