@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "events/prefix_digest.hpp"
+
 namespace kvatlas::routing {
 namespace {
 
@@ -18,6 +20,11 @@ MissCause cause_of_loss(const History::Node& node) {
   const SourceStats& source = *last->source;
   const bool heard_from_since = source.announced_blocks != last->announced_blocks || last->served < source.emptied;
   return reports_evictions(source) && heard_from_since ? MissCause::evicted : MissCause::out_of_sync;
+}
+
+std::string_view why_passed_over(const Candidate& holder, const Decision& decision) {
+  if (!holder.eligible) return holder.ruled_out_because.empty() ? "ruled_out" : holder.ruled_out_because;
+  return decision.reason == "rotation" || decision.reason == "cache_space" ? decision.reason : "busy";
 }
 
 }  // namespace
@@ -38,9 +45,18 @@ MissEvidence::MissEvidence(const DecisionInput& input, const Decision& decision)
   const auto served =
       std::find_if(input.path.rbegin(), input.path.rend(), [](const History::Step& step) { return step.node->served; });
   if (served != input.path.rend()) seen_ = {input.hit(winner, input.tokens_of(*served)), cause_of_loss(*served->node)};
+
+  if (elsewhere_.end > expected_.end) {
+    holder_ = PassedOver{*holder.match->key, why_passed_over(*holder.match, decision), elsewhere_.end, holder.load};
+  }
+  const std::span<const LocalHash> hashes = input.prompt->hashes;
+  const std::size_t blocks =
+      std::max({expected_.end, elsewhere_.end, seen_.end}) / std::max(input.prompt->block_size, 1U);
+  known_.blocks = static_cast<std::uint32_t>(std::min(blocks, hashes.size()));
+  known_.digest = prefix_digest(hashes.first(known_.blocks));
 }
 
-Traffic MissEvidence::settle(const Usage& usage) const {
+HitReport MissEvidence::settle(const Usage& usage) const {
   const std::uint32_t length = usage.prompt_tokens.value_or(prompt_tokens_);
   const std::uint32_t cached = std::min(usage.cached_tokens.value_or(expected_.end), length);
   Traffic traffic{.requests = 1, .text_requests = text_only_, .prompt_tokens = length, .cached_tokens = cached};
@@ -58,7 +74,11 @@ Traffic MissEvidence::settle(const Usage& usage) const {
     traffic.overpredicted_tokens = std::max(cached, expected_.end) - cached;
     traffic.underpredicted_tokens = std::max(cached, expected_.end) - expected_.end;
   }
-  return traffic;
+
+  HitReport report{.traffic = traffic};
+  if (cached < elsewhere_.end) report.passed_over = holder_;
+  if (known_.blocks > 0 && cached < std::max({expected_.end, elsewhere_.end, seen_.end})) report.known_prefix = known_;
+  return report;
 }
 
 }  // namespace kvatlas::routing

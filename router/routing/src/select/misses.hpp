@@ -11,8 +11,7 @@ class MissEvidence {
  public:
   MissEvidence(const DecisionInput& input, const Decision& decision);
 
-  /// The request's share of the totals.
-  Traffic settle(const Usage& usage) const;
+  HitReport settle(const Usage& usage) const;
 
  private:
   /// The tokens up to `end` that no earlier stretch covers.
@@ -28,6 +27,10 @@ class MissEvidence {
   Stretch elsewhere_;
   Stretch seen_;
   MissCause rest_ = MissCause::never_seen;
+  /// The source behind `elsewhere_`, if that reaches beyond `expected_`.
+  std::optional<PassedOver> holder_;
+  /// The longest of the three prefixes.
+  KnownPrefix known_;
 };
 
 }  // namespace kvatlas::routing

@@ -97,7 +97,7 @@ HitReport SelectorState::end(std::uint64_t number, Ending ending, std::optional<
   history_.end(request.last_node, source, served);
   --source.own.requests;
   if (ending == Ending::cancelled) return {};
-  const HitReport hit{request.evidence.settle(usage)};
+  HitReport hit = request.evidence.settle(usage);
 
   traffic_.count(source, hit.traffic);
   if (usage.cached_tokens) traffic_.reported(number, *usage.cached_tokens);

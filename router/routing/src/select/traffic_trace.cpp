@@ -1,11 +1,8 @@
 #include "routing/select/traffic_trace.hpp"
 
 #include <fmt/format.h>
-#include <openssl/evp.h>
-#include <openssl/rand.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "events/block_hashing.hpp"
 
@@ -13,8 +10,6 @@ namespace kvatlas {
 namespace {
 
 constexpr std::size_t tokens_per_id = 512;
-/// Readers that keep JSON numbers as doubles lose no digit of such an id.
-constexpr int id_bits = 53;
 
 template <typename T>
 std::uint64_t hash_part(std::span<const T> items, std::size_t begin, std::size_t end, std::uint64_t seed) {
@@ -25,38 +20,7 @@ std::uint64_t hash_part(std::span<const T> items, std::size_t begin, std::size_t
 
 }  // namespace
 
-/// Encrypts each hash with AES, so that whoever guesses a prompt cannot confirm the guess without the key.
-class TrafficTrace::KeyedIds {
- public:
-  explicit KeyedIds(std::string_view secret) {
-    std::array<unsigned char, 32> key{};
-    const int made = secret.empty()
-                         ? RAND_bytes(key.data(), static_cast<int>(key.size()))
-                         : EVP_Digest(secret.data(), secret.size(), key.data(), nullptr, EVP_sha256(), nullptr);
-    if (made != 1 || !cipher_ ||
-        EVP_EncryptInit_ex(cipher_.get(), EVP_aes_256_ecb(), nullptr, key.data(), nullptr) != 1) {
-      throw std::runtime_error("cannot make a key for the traffic trace: OpenSSL offers no AES-256");
-    }
-  }
-
-  std::uint64_t operator()(std::uint64_t hash) {
-    std::array<unsigned char, 16> block{};
-    std::memcpy(block.data(), &hash, sizeof hash);
-    int size = 0;
-    const std::lock_guard lock(mutex_);
-    const int done =
-        EVP_EncryptUpdate(cipher_.get(), block.data(), &size, block.data(), static_cast<int>(block.size()));
-    std::memcpy(&hash, block.data(), sizeof hash);
-    return done == 1 ? hash >> (64 - id_bits) : 0;
-  }
-
- private:
-  std::mutex mutex_;
-  std::unique_ptr<EVP_CIPHER_CTX, void (*)(EVP_CIPHER_CTX*)> cipher_{EVP_CIPHER_CTX_new(), EVP_CIPHER_CTX_free};
-};
-
-TrafficTrace::TrafficTrace(const std::string& path, std::string_view key)
-    : keyed_(std::make_unique<KeyedIds>(key)), file_(path) {}
+TrafficTrace::TrafficTrace(const std::string& path, std::string_view key) : keyed_(key), file_(path) {}
 
 TrafficTrace::~TrafficTrace() = default;
 
@@ -69,7 +33,7 @@ std::string TrafficTrace::prefix_ids(const Prompt& prompt, std::string_view mode
     chain = prompt.tokens.empty() ? hash_part<LocalHash>(prompt.hashes, begin / prompt.block_size,
                                                          (end - 1) / prompt.block_size + 1, chain)
                                   : hash_part(prompt.tokens, begin, end, chain);
-    ids.push_back((*keyed_)(chain));
+    ids.push_back(keyed_(chain));
   }
   return fmt::format("{}", fmt::join(ids, ", "));
 }

@@ -43,6 +43,8 @@ struct Candidate {
   std::uint32_t disk_tokens = 0;
   /// Clear it for a source that must not get this request: unhealthy, drained, without the adapter, already tried.
   bool eligible = true;
+  /// Why `eligible` was cleared, as a snake_case literal such as "drained". Request records show it.
+  std::string_view ruled_out_because;
   /// While its cache is empty, this is the number of blocks that it has ever stored, and otherwise 0. A larger value
   /// than before tells the selector that the cache was cleared or the worker restarted.
   std::uint64_t emptied_after_blocks = 0;

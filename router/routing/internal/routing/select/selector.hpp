@@ -54,10 +54,31 @@ struct Usage {
   std::optional<std::uint32_t> output_tokens;
 };
 
+/// A source that held more of a prompt than the one that was chosen.
+struct PassedOver {
+  SourceKey source;
+  /// A literal: the candidate's `ruled_out_because`, or if it was eligible, busy, cache_space or rotation.
+  std::string_view because;
+  /// The hit that it would have given, and its load at the time.
+  std::uint32_t cached_tokens = 0;
+  Load load;
+};
+
+/// The longest prefix of a prompt that some source held or had been sent.
+struct KnownPrefix {
+  std::uint32_t blocks = 0;
+  /// Its prefix_digest(), which is not keyed and must not leave the process as it is.
+  std::uint64_t digest = 0;
+};
+
 /// How much of one request's prompt was cached, and why the rest was not.
 struct HitReport {
   /// The request's share of the totals.
   Traffic traffic;
+  /// Set if another source held some of the missed tokens.
+  std::optional<PassedOver> passed_over;
+  /// Set if some of the missed tokens had been seen before.
+  std::optional<KnownPrefix> known_prefix;
 };
 
 /// Holds one request's load on its source until it ends or is destroyed. Calls after the end do nothing. One thread at

@@ -1,9 +1,8 @@
 // Writes live traffic as a Mooncake-format trace that holds no text and no tokens. Give it to the selector.
 #pragma once
 
-#include <memory>
-
 #include "base/line_log.hpp"
+#include "routing/select/keyed_hash.hpp"
 #include "routing/select/prompt.hpp"
 
 namespace kvatlas {
@@ -24,8 +23,7 @@ class TrafficTrace {
   LineLog& file() { return file_; }
 
  private:
-  class KeyedIds;
-  std::unique_ptr<KeyedIds> keyed_;
+  KeyedHash keyed_;
   const Duration to_unix_time_ = unix_time() - Clock::now().time_since_epoch();
   LineLog file_;
 };
