@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "routing/select/keyed_hash.hpp"
 #include "tools/cli/nats_flags.hpp"
 
 namespace kvatlas {
@@ -29,7 +30,10 @@ const cli::Registration registration("replay", "Summarise, query or republish ev
   command.option("--query", options.query_file, "FILE",
                  "Print only the reply to each line, a /query body, as of the end");
   command.option("--prefix", options.prefixes, "PROMPT",
-                 "Show when and where it was stored and removed: token ids such as 1,2,3, or a file as for --query");
+                 "Show when and where it was stored and removed: token ids such as 1,2,3, a request record's "
+                 "prefix_hash, or a file as for --query");
+  auto& key = command.state<std::string>();
+  command.secret("--trace-key", key, "Holds the router's key, which a prefix_hash needs");
   command.option("--until", options.until, "TIME",
                  "End there: a time such as 2026-03-01T12:00:05Z, or a span from the start such as 1500ms, 90s or 5m");
   command.option("--speed", options.speed, "X", "Play at X times the recorded pace; by default as fast as possible")
@@ -48,8 +52,10 @@ const cli::Registration registration("replay", "Summarise, query or republish ev
       "  kvatlas replay kv*.jsonl\n"
       "  kvatlas replay kv.jsonl --query prompts.jsonl --until 90s\n"
       "  kvatlas replay dynamo.jsonl.gz --model llama --block-size 16 --nats nats://127.0.0.1:4222 --speed 10");
-  command.run([&options, &engine] {
+  command.run([&options, &engine, &key] {
     check(options);
+    if (!key.empty())
+      options.encrypt = [keyed = std::make_shared<KeyedHash>(key)](auto hash) { return (*keyed)(hash); };
     options.engine = parse_engine_kind(engine);
     return logs::replay(options);
   });

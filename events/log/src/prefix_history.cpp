@@ -17,9 +17,14 @@ constexpr std::size_t max_prefixes = 1000;
 
 }  // namespace
 
-PrefixHistory::PrefixHistory(const Catalog& catalog, const std::string& prefixes,
+PrefixHistory::PrefixHistory(const Catalog& catalog, const ReplayOptions& options,
                              std::function<void(const PrefixChange&)> report)
     : catalog_(catalog), report_(std::move(report)) {
+  const std::string& prefixes = options.prefixes;
+  if (KeyedPrefix::is_one(prefixes)) {
+    sought_.emplace(prefixes, options.encrypt);
+    return;
+  }
   std::string place = "--prefix";
   try {
     std::error_code error;
@@ -54,6 +59,30 @@ void PrefixHistory::add(std::string_view text) {
     const std::span<const Token> tokens = body.tokens();
     prefix.tokens.assign(tokens.begin(), tokens.end());
   }
+}
+
+void PrefixHistory::applied(const CatalogSource& source, const EventBatch& events) {
+  if (sought_) {
+    sought_->read_from(static_cast<std::uint64_t>(source.id()));
+    events.play(*sought_);
+    adopt_if_found();
+  }
+  compare(source, {});
+}
+
+void PrefixHistory::replaced(const CatalogSource& source) {
+  if (sought_) {
+    sought_->read_from(static_cast<std::uint64_t>(source.id()));
+    source.dump(*sought_);
+    adopt_if_found();
+  }
+  compare(source, "snapshot");
+}
+
+void PrefixHistory::adopt_if_found() {
+  if (sought_->found().empty()) return;
+  prefixes_.push_back({.hashes = sought_->found()});
+  sought_.reset();
 }
 
 PrefixHistory::Tokens PrefixHistory::match(const Prefix& prefix, const CatalogSource& source) const {

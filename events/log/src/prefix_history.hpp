@@ -2,6 +2,8 @@
 #pragma once
 
 #include "indexer/sync_options.hpp"
+#include "keyed_prefix.hpp"
+#include "log/replay.hpp"
 
 namespace kvatlas::logs {
 
@@ -17,14 +19,18 @@ struct PrefixChange {
 
 class PrefixHistory final : public SyncObserver {
  public:
-  /// `prefixes` is token ids separated by commas, or a file with one /query body a line, in which the model may be left
-  /// out. Throws std::invalid_argument for a bad one. The catalog must outlive this object.
-  PrefixHistory(const Catalog& catalog, const std::string& prefixes, std::function<void(const PrefixChange&)> report);
+  /// `options.prefixes` is token ids separated by commas, a request record's prefix hash, or a file with one /query
+  /// body a line, in which the model may be left out. Throws std::invalid_argument for a bad one. The catalog must
+  /// outlive this object.
+  PrefixHistory(const Catalog& catalog, const ReplayOptions& options, std::function<void(const PrefixChange&)> report);
+
+  /// Whether a prefix hash was given, and no chain of blocks has matched it so far.
+  bool is_searching() const { return sought_.has_value(); }
 
   void described(const CatalogSource& source) override { compare(source, "removed"); }
-  void applied(const CatalogSource& source, const EventBatch&) override { compare(source, {}); }
+  void applied(const CatalogSource& source, const EventBatch& events) override;
   void gap(const CatalogSource&) override {}
-  void replaced(const CatalogSource& source) override { compare(source, "snapshot"); }
+  void replaced(const CatalogSource& source) override;
   void closed(const CatalogSource& source, bool) override { compare(source, "left"); }
 
  private:
@@ -41,12 +47,14 @@ class PrefixHistory final : public SyncObserver {
   };
 
   void add(std::string_view body);
+  void adopt_if_found();
   Tokens match(const Prefix& prefix, const CatalogSource& source) const;
   void compare(const CatalogSource& source, std::string_view change);
 
   const Catalog& catalog_;
   const std::function<void(const PrefixChange&)> report_;
   std::vector<Prefix> prefixes_;
+  std::optional<KeyedPrefix> sought_;
 };
 
 }  // namespace kvatlas::logs

@@ -71,7 +71,7 @@ class Replay {
     std::vector<SyncObserver*> observers;
     if (!options.query_file.empty()) queries_.emplace(options.query_file);
     if (!options.prefixes.empty()) {
-      history_.emplace(catalog_, options.prefixes, [this](const PrefixChange& change) {
+      history_.emplace(catalog_, options, [this](const PrefixChange& change) {
         printer_.print(change, timeline_.last_time(), input_->place());
       });
     }
@@ -95,7 +95,8 @@ class Replay {
     if (queries_) {
       good &= answer_queries(catalog_, *queries_);
     } else if (history_) {
-      printer_.finish();
+      if (history_->is_searching()) log::warn("no prefix in the logs has that hash; check the key and the logs' times");
+      if (options_.json || !history_->is_searching()) printer_.finish();
     } else {
       print_summary(*state_, input_->totals(), timeline_, options_.json);
     }

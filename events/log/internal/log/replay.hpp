@@ -3,6 +3,7 @@
 
 #include <kvatlas/transport/nats_options.hpp>
 
+#include <functional>
 #include <vector>
 
 #include "events/engine/engine_options.hpp"
@@ -20,6 +21,8 @@ struct ReplayOptions {
 
   std::string query_file;
   std::string prefixes;
+  /// Encrypts a prefix's digest with the router's trace key. It is empty if no key was given.
+  std::function<std::uint64_t(std::uint64_t)> encrypt;
   bool json = false;
 
   NatsOptions nats;
