@@ -49,12 +49,64 @@ groups:
       - alert: KvatlasProblem
         expr: |
           max by (job, code) (count by (job, instance, code) (
-            kvatlas_problem{severity="warning", code!~"broker_unreachable|caches_too_small"}))
+            kvatlas_problem{severity="warning", code!~"broker_unreachable|caches_too_small|ejected"}))
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: kvatlas reports {{ $labels.code }} in {{ $value }} places
           description: "`kvatlas status` and the dashboard give the workers, the cause and the remedy."
+
+  # The limits on latency suit chat. Set them to what your service promises. They need a request every ten seconds.
+  - name: kvatlas-requests
+    rules:
+      - alert: KvatlasWorkerEjected
+        # A worker that keeps failing is let back in now and then, so look at the last five minutes as a whole.
+        expr: max by (job, model, worker) (max_over_time(kvatlas_problem{code="ejected"}[5m]))
+        for: 6m
+        labels: {severity: warning}
+        annotations:
+          summary: Worker {{ $labels.worker }} of {{ $labels.model }} is ejected
+          description: It failed requests that other workers served. `kvatlas status` shows its last error.
+
+      - alert: KvatlasWorkerErrors
+        expr: |
+          sum by (job, model, worker) (rate(kvatlas_worker_errors_total{cause!~"rejected|router"}[5m])) > 0.1
+            unless on (job, model, worker) max_over_time(kvatlas_problem{code=~"ejected|unhealthy"}[5m])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Worker {{ $labels.worker }} of {{ $labels.model }} keeps failing requests
+          description: Retries may hide this from clients. `kvatlas status` shows its last error.
+
+      - alert: KvatlasSlowFirstToken
+        expr: |
+          histogram_quantile(0.9, sum by (job, model, le) (rate(kvatlas_proxy_time_to_first_token_seconds_bucket[5m]))) > 10
+            and sum by (job, model) (rate(kvatlas_proxy_time_to_first_token_seconds_count[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A tenth of the requests for {{ $labels.model }} wait over 10 s for their first token
+          description: The dashboard's finished requests show whether misses, retries or busy workers are the cause.
+
+      - alert: KvatlasSlowOutput
+        expr: |
+          histogram_quantile(0.9, sum by (job, model, le) (rate(kvatlas_proxy_time_per_output_token_seconds_bucket[5m]))) > 0.25
+            and sum by (job, model) (rate(kvatlas_proxy_time_per_output_token_seconds_count[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A tenth of the streams of {{ $labels.model }} get under 4 tokens a second
+          description: The workers run too many requests at once. Add workers.
+
+      - alert: KvatlasSlowRouting
+        expr: |
+          histogram_quantile(0.9, sum by (job, instance, le) (rate(kvatlas_proxy_routing_seconds_bucket[5m]))) > 0.1
+            and sum by (job, instance) (rate(kvatlas_proxy_routing_seconds_count[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} takes over 100 ms to route a tenth of its requests"
+          description: It is short of CPU time. Give it more cores and --threads, or add replicas.
 
   - name: kvatlas-index
     rules:

@@ -149,3 +149,70 @@ tests:
             exp_annotations:
               summary: 25% of the prompt tokens of m miss as evicted
               description: "Add cache: more workers, or a host or disk tier."
+
+  - name: a failing worker raises one alert, and clients' mistakes raise none
+    interval: 1m
+    input_series:
+      - {series: 'kvatlas_problem{job="kv", model="m", worker="a", code="ejected", severity="warning"}', values: _x10 1 1 stale 1x30}
+      - {series: 'kvatlas_worker_errors_total{job="kv", model="m", worker="a", cause="server_error"}', values: 0x10 60+60x30}
+      - {series: 'kvatlas_worker_errors_total{job="kv", model="m", worker="b", cause="closed"}', values: 0x10 60+60x30}
+      - {series: 'kvatlas_worker_errors_total{job="kv", model="m", worker="c", cause="rejected"}', values: 0+60x40}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: KvatlasProblem}
+      - {eval_time: 12m, alertname: KvatlasWorkerEjected}
+      - eval_time: 17m
+        alertname: KvatlasWorkerEjected
+        exp_alerts:
+          - exp_labels: {job: kv, model: m, worker: a, severity: warning}
+            exp_annotations:
+              summary: Worker a of m is ejected
+              description: It failed requests that other workers served. `kvatlas status` shows its last error.
+      - {eval_time: 15m, alertname: KvatlasWorkerErrors}
+      - eval_time: 30m
+        alertname: KvatlasWorkerErrors
+        exp_alerts:
+          - exp_labels: {job: kv, model: m, worker: b, severity: warning}
+            exp_annotations:
+              summary: Worker b of m keeps failing requests
+              description: Retries may hide this from clients. `kvatlas status` shows its last error.
+
+  - name: latencies that grow
+    interval: 1m
+    input_series:
+      - {series: 'kvatlas_proxy_time_to_first_token_seconds_bucket{job="kv", model="m", le="1"}', values: 0+60x15 930+30x24}
+      - {series: 'kvatlas_proxy_time_to_first_token_seconds_bucket{job="kv", model="m", le="25"}', values: 0+60x40}
+      - {series: 'kvatlas_proxy_time_to_first_token_seconds_bucket{job="kv", model="m", le="+Inf"}', values: 0+60x40}
+      - {series: 'kvatlas_proxy_time_to_first_token_seconds_count{job="kv", model="m"}', values: 0+60x40}
+      - {series: 'kvatlas_proxy_time_per_output_token_seconds_bucket{job="kv", model="m", le="0.04"}', values: 0+60x15 930+30x24}
+      - {series: 'kvatlas_proxy_time_per_output_token_seconds_bucket{job="kv", model="m", le="0.6"}', values: 0+60x40}
+      - {series: 'kvatlas_proxy_time_per_output_token_seconds_bucket{job="kv", model="m", le="+Inf"}', values: 0+60x40}
+      - {series: 'kvatlas_proxy_time_per_output_token_seconds_count{job="kv", model="m"}', values: 0+60x40}
+      - {series: 'kvatlas_proxy_routing_seconds_bucket{job="kv", instance="a", le="0.001"}', values: 0+60x15 930+30x24}
+      - {series: 'kvatlas_proxy_routing_seconds_bucket{job="kv", instance="a", le="0.25"}', values: 0+60x40}
+      - {series: 'kvatlas_proxy_routing_seconds_bucket{job="kv", instance="a", le="+Inf"}', values: 0+60x40}
+      - {series: 'kvatlas_proxy_routing_seconds_count{job="kv", instance="a"}', values: 0+60x40}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: KvatlasSlowFirstToken}
+      - eval_time: 35m
+        alertname: KvatlasSlowFirstToken
+        exp_alerts:
+          - exp_labels: {job: kv, model: m, severity: warning}
+            exp_annotations:
+              summary: A tenth of the requests for m wait over 10 s for their first token
+              description: The dashboard's finished requests show whether misses, retries or busy workers are the cause.
+      - {eval_time: 15m, alertname: KvatlasSlowOutput}
+      - eval_time: 35m
+        alertname: KvatlasSlowOutput
+        exp_alerts:
+          - exp_labels: {job: kv, model: m, severity: warning}
+            exp_annotations:
+              summary: A tenth of the streams of m get under 4 tokens a second
+              description: The workers run too many requests at once. Add workers.
+      - {eval_time: 15m, alertname: KvatlasSlowRouting}
+      - eval_time: 35m
+        alertname: KvatlasSlowRouting
+        exp_alerts:
+          - exp_labels: {job: kv, instance: a, severity: warning}
+            exp_annotations:
+              summary: "a takes over 100 ms to route a tenth of its requests"
+              description: It is short of CPU time. Give it more cores and --threads, or add replicas.
