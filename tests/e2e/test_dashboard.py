@@ -1,10 +1,12 @@
 """The dashboard, in a real Chromium that is driven through WebDriver."""
 
 import json
+import shlex
 import shutil
 
 import pytest
 from harness import Stage, eventually, free_port
+from service_api import await_exact, complete, register
 
 MARKUP = "<img src=x onerror=document.title=1>"
 
@@ -44,6 +46,11 @@ class Browser:
     def use_scheme(self, scheme):
         features = [{"name": "prefers-color-scheme", "value": scheme}]
         self.call("/goog/cdp/execute", {"cmd": "Emulation.setEmulatedMedia", "params": {"features": features}})
+
+    def use_width(self, width):
+        """A width of 0 restores the window's own."""
+        screen = {"width": width, "height": 0, "deviceScaleFactor": 0, "mobile": False}
+        self.call("/goog/cdp/execute", {"cmd": "Emulation.setDeviceMetricsOverride", "params": screen})
 
     def errors(self):
         return [entry["message"] for entry in self.call("/se/log", {"type": "browser"}) if entry["level"] == "SEVERE"]
@@ -88,7 +95,7 @@ def test_it_shows_a_live_fleet_and_keeps_users_text_as_text(stage, browser):
     eventually(lambda: browser.texts("#workers td")[3] == "31%")
     eventually(lambda: browser.script("document.querySelector('#rates path').getAttribute('d')"))
     assert browser.texts("main img, main b") == [] and browser.errors() == []
-    assert browser.script("performance.getEntriesByType('resource').every(e => e.name.endsWith('/status'))")
+    assert browser.script("performance.getEntriesByType('resource').every(e => e.name.startsWith(location.href))")
 
     backgrounds = []
     for scheme in ("dark", "light"):
@@ -121,3 +128,70 @@ def test_it_asks_for_the_token_and_copes_with_200_workers(stage, browser):
     assert names[:3] == ["0", "1", "2"] and names[-1] == str(2**64 - 1)
     browser.act("#filter", "value", text="198")
     assert browser.texts("#workers td:first-child") == ["198"] and browser.texts("#worker-count") == ["1 of 200"]
+
+
+def test_an_empty_one_shows_the_commands_that_get_a_request_through(stage, browser):
+    service, engine = stage.serve(), stage.mock_engine("w", "--no-delay")
+    browser.open(service.url)
+    commands = eventually(lambda: browser.texts("#start pre"))
+    assert len(commands) == 2 and browser.texts("#start-base") == [service.url + "/v1"]
+    for command, expected in zip(commands, (201, 200), strict=True):
+        filled = command.replace("http://ENGINE:8000", engine.url).replace("ENGINE:5557", f"127.0.0.1:{free_port()}")
+        words = shlex.split(filled.replace("MODEL", "m"))
+        assert service.post(words[1].removeprefix(service.url), json.loads(words[-1])).status == expected
+    eventually(lambda: not browser.texts("#start"))
+
+    nats = stage.nats()
+    browser.open(stage.serve("--nats", nats.url).url)
+    assert eventually(lambda: browser.texts("#start-relay"))[0].startswith(f"kvatlas relay --nats {nats.url}")
+
+
+def test_it_finds_requests_by_id_and_shows_failures_latencies_and_who_left(stage, browser):
+    nats = stage.nats()
+    service = stage.serve("--nats", nats.url)
+    engines = [stage.mock_engine(name, "--nats", nats.url, "--no-delay", "--cache-tokens", 256) for name in "ab"]
+    await_exact(service, "a", "b")
+    complete(service, [1] * 40, headers={"x-request-id": "fine & dandy"})
+    too_long = {"model": "m", "prompt": [1] * 1000}
+    assert service.post("/v1/completions", too_long, headers={"x-request-id": MARKUP}).status == 400
+    assert engines[1].stop() == 0
+    browser.open(service.url)
+    eventually(lambda: browser.texts("#requests td:nth-child(3)") == ["failed, 400", "200"])
+    assert browser.texts("#decisions tbody tr:first-child .badge") == ["failed"]
+    assert browser.texts("#latencies td")[:3] == ["m", "2", "1"] and "50.0%" in browser.texts("#tiles .figure")
+    eventually(lambda: browser.texts("#departures td")[::3] == ["b", "said goodbye"])
+    assert "1 left" in browser.texts("#tiles")[0]
+
+    browser.act("#failed-only", "click")
+    eventually(lambda: browser.texts("#requests td:nth-child(2)") == [MARKUP])
+    browser.act("#failed-only", "click")
+    browser.act("#search", "value", text="& dandy")
+    eventually(lambda: browser.texts("#requests td:nth-child(2)") == ["fine & dandy"])
+    assert browser.texts("#requests td:last-child") == ["40 tokens never seen"]
+    assert browser.texts("main img") == [] and browser.errors() == []
+
+    browser.script("getSelection().selectAllChildren(document.querySelector('h1'))")
+    eventually(lambda: browser.texts("#link") == ["Paused while text is selected"])
+
+
+def test_nothing_overflows_at_a_phones_width(stage, browser):
+    # A table may be wider than the screen, if it scrolls inside its card.
+    overflowing = """[...document.querySelectorAll('body *')]
+        .filter(e => !e.closest('.scroll > table') && e.getBoundingClientRect().right >
+            (e.parentElement.closest('.card')?.getBoundingClientRect().right ?? 360)).map(e => e.outerHTML)"""
+    service = stage.serve()
+    browser.use_width(360)
+    try:
+        browser.open(service.url)
+        eventually(lambda: browser.texts("#start"))
+        assert browser.script("innerWidth") == 360 and browser.script(overflowing) == []
+        register(service, "w" * 200, url=stage.mock_engine("w", "--no-delay").url)
+        register(service, "x" * 200, model_name="y" * 200, url=f"http://127.0.0.1:{free_port()}")
+        complete(service, "hello", headers={"x-request-id": "r" * 200})
+        eventually(lambda: browser.texts("#latencies") and len(browser.texts("#requests td")) > 1)
+        assert browser.script(overflowing) == []
+        service.kill()
+        eventually(lambda: "does not answer" in browser.texts("#link")[0])
+        assert browser.script(overflowing) == [] and browser.script("document.documentElement.scrollWidth") == 360
+    finally:
+        browser.use_width(0)

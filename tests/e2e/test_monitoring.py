@@ -4,6 +4,7 @@ import json
 import re
 
 from harness import ROOT, eventually
+from streams import metric
 
 FOLDER = ROOT / "deploy/monitoring"
 ADDED_BY_PROMETHEUS = {"job", "instance"}
@@ -17,12 +18,17 @@ def queries():
     return rules + panels + [variable["query"] for variable in dashboard["templating"]["list"]]
 
 
-def test_every_metric_and_label_that_they_name_exists(stage):
+def test_every_metric_and_label_that_they_name_exists(stage, fake):
     nats = stage.nats()
     service = stage.serve("--nats", nats.url)
     stage.mock_engine("w", "--nats", nats.url, "--no-delay")
     body = {"model": "m", "prompt": "hello", "max_tokens": 1}
     eventually(lambda: service.post("/v1/completions", body).status == 200)
+    fake(service, "bad", {"/v1/completions": lambda handler: handler.hang_up()})
+    prompts = ({"prompt": [number] * 40} for number in range(10**6))
+    eventually(
+        lambda: service.post("/v1/completions", body | next(prompts)) and metric(service, "kvatlas_worker_errors_total")
+    )
     service.post("/register", {"instance_id": "no feed", "model_name": "other", "url": "http://127.0.0.1:1"})
     eventually(lambda: b"kvatlas_problem{" in service.get("/metrics").body)
 

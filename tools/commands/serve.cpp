@@ -72,8 +72,9 @@ void declare_routing(cli::Command& command, ServeOptions& options) {
   command.flag("--shadow", proxy.shadow, "Score requests under /v1/ without forwarding them");
   command.option("--trace-out", options.trace_out, "FILE",
                  "Append the traffic as a Mooncake-format trace without text");
-  command.secret("--trace-key", options.trace_key, "Holds the key of its hashes, for traces that are to be merged");
+  command.secret("--trace-key", options.trace_key, "Holds the key of its hashes and of the request log's");
   command.option("--decision-log", service.decision_log, "FILE", "Append each decision as JSON; - for standard output");
+  command.option("--request-log", service.request_log, "FILE", "Append each finished request as JSON; - as above");
 }
 
 void declare_access(cli::Command& command, ServeOptions& options) {

@@ -9,6 +9,7 @@ namespace kvatlas {
 class Metrics;
 class Monitor;
 class Peers;
+class RecentRequests;
 class Registry;
 class Selector;
 class ZmqFeed;
@@ -30,11 +31,13 @@ struct Backend {
   // Slow work stays off the loops that serve requests, and a long listing does not hold up a registration.
   Executor& changes;
   Executor& listings;
+
+  const RecentRequests& requests;
 };
 
 /// Registering and draining workers, and peers.
 void add_worker_routes(RouteTable& routes, const Backend& backend);
-/// /workers, /status, /metrics, the probes, /openapi.json and the dashboard.
+/// /workers, /status, /requests, /metrics, the probes, /openapi.json and the dashboard.
 void add_report_routes(RouteTable& routes, const Backend& backend);
 
 }  // namespace api

@@ -47,6 +47,7 @@ void settle(ServeOptions& options) {
   service.planner.tokenizer.uses_client_key = service.engines.api_key.empty() && service.proxy.token.empty();
   if (service.access.guard_queries) service.proxy.score_tokens = {service.access.token, service.engines.api_key};
   service.proxy.frozen_timeout = 6 * service.health.timeout;
+  service.prefix_key = options.trace_key;
   if (!options.trace_out.empty())
     service.selector.trace = std::make_shared<TrafficTrace>(options.trace_out, options.trace_key);
 }

@@ -12,7 +12,10 @@
 #include "base/periodic_task.hpp"
 #include "base/random.hpp"
 #include "feeds/nats_feed.hpp"
+#include "monitor/departures.hpp"
 #include "monitor/monitor.hpp"
+#include "monitor/recent_requests.hpp"
+#include "monitor/request_stats.hpp"
 #include "proxy/proxy.hpp"
 #include "replicas/peers.hpp"
 #include "replicas/replica_link.hpp"
@@ -46,6 +49,7 @@ class Service::Impl {
     api::add_report_routes(routes_, backend_);
     routes_.add("POST", "/reopen_logs", api::Access::guarded, changes_, [this](const api::Call&) {
       if (decision_log_) decision_log_->reopen();
+      if (request_log_) request_log_->reopen();
       return api::Answer{};
     });
   }
@@ -97,6 +101,15 @@ class Service::Impl {
         decision_log_->write(api::decision_log_line(query, choice));
       };
     }
+    return options;
+  }
+
+  ProxyOptions proxy_options() {
+    ProxyOptions options = options_.proxy;
+    options.on_finished = [this](RequestRecord&& record) {
+      request_stats_.add(record);
+      recent_requests_.add(std::move(record));
+    };
     return options;
   }
 
@@ -164,6 +177,10 @@ class Service::Impl {
     report.tokenizer = planner_.tokenizer().stats(report.now);
     report.dropped_log_lines = (decision_log_ ? decision_log_->dropped() : 0) +
                                (options_.selector.trace ? options_.selector.trace->file().dropped() : 0);
+    if (request_log_) report.dropped_log_lines += request_log_->dropped();
+    report.has_tokenizer_url = !options_.planner.tokenizer.url.empty();
+    departures_.fill(report);
+    request_stats_.fill(report);
     report_brokers(report);
     report_addresses(report);
     const std::lock_guard lock(mutex_);
@@ -186,10 +203,14 @@ class Service::Impl {
   UnknownModels unknown_models_;
   std::unique_ptr<LineLog> decision_log_ = make_if<LineLog>(!options_.decision_log.empty(), options_.decision_log);
   Planner planner_{fleet_, selector_, planner_options()};
+  std::unique_ptr<LineLog> request_log_ = make_if<LineLog>(!options_.request_log.empty(), options_.request_log);
+  RecentRequests recent_requests_{request_log_.get(), options_.prefix_key};
+  RequestStats request_stats_;
+  Departures departures_{options_.sync.forget_after, options_.dynamo.forget_after};
 
   ZmqFeed zmq_{catalog_};
   std::unique_ptr<Feed> nats_ =
-      options_.nats.url.empty() ? nullptr : open_nats_feed(catalog_, options_.nats, options_.sync);
+      options_.nats.url.empty() ? nullptr : open_nats_feed(catalog_, options_.nats, options_.sync, &departures_);
   std::unique_ptr<Feed> dynamo_ =
       options_.dynamo.subject.empty() ? nullptr : open_dynamo_feed(catalog_, options_.nats, options_.dynamo);
   const std::vector<Feed*> feeds_ = running_feeds();
@@ -202,12 +223,13 @@ class Service::Impl {
   Monitor monitor_{fleet_, selector_, [this](Report& report) { complete(report); }};
   http::LoopGroup loops_{options_.threads};
   FrontEnd front_{loops_, planner_, options_.engines, options_.tenant_headers};
-  Proxy proxy_{front_, options_.proxy};
+  Proxy proxy_{front_, proxy_options()};
   HealthChecker health_{loops_[0], options_.health, options_.engines, fleet_};
   Executor changes_{"kvatlas-change", 1, max_waiting_requests};
   Executor listings_{"kvatlas-list", 1, max_waiting_requests};
-  api::Backend backend_{fleet_,   selector_, registry_, peers_, zmq_, monitor_, metrics_, [this] { return unready(); },
-                        changes_, listings_};
+  api::Backend backend_{fleet_,   selector_, registry_,       peers_,
+                        zmq_,     monitor_,  metrics_,        [this] { return unready(); },
+                        changes_, listings_, recent_requests_};
   api::RouteTable routes_{
       [this](const std::string& route) { return std::bind_front(&RouteMeter::count, metrics_.meter(route)); },
       options_.access};

@@ -44,6 +44,9 @@ struct ServiceOptions {
   HealthOptions health;
   /// Empty for none.
   std::string decision_log;
+  std::string request_log;
+  /// The key of the prefix hashes in request records. Without one they are left out.
+  std::string prefix_key;
 };
 
 class Service {

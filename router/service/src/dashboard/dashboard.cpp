@@ -8,7 +8,7 @@
 namespace kvatlas {
 namespace embedded {
 extern const std::string_view dashboard_html, dashboard_css, dashboard_dom_js, dashboard_charts_js, dashboard_views_js,
-    dashboard_main_js;
+    dashboard_requests_js, dashboard_main_js;
 }  // namespace embedded
 
 namespace {
@@ -26,7 +26,9 @@ std::string assemble() {
   using namespace embedded;
   const std::string style(dashboard_css);
   std::string script;
-  for (const auto part : {dashboard_dom_js, dashboard_charts_js, dashboard_views_js, dashboard_main_js}) script += part;
+  for (const auto part :
+       {dashboard_dom_js, dashboard_charts_js, dashboard_views_js, dashboard_requests_js, dashboard_main_js})
+    script += part;
 
   std::string page(dashboard_html);
   const auto fill = [&](std::string_view mark, const std::string& text) {

@@ -1,11 +1,12 @@
 
-// Polls GET /status, and keeps what the reader chose: the token, the filter, the order and the pause.
+// Polls GET /status and GET /requests, and keeps what the reader chose: the token, the filters, the order and the pause.
 
 const pollIntervalMs = 2000;
 const pollTimeoutMs = 10000;
 const tokenItem = "kvatlas-token";
 
 let latest = null;
+let failures = [];
 let receivedAt = 0;
 let order = { title: "State", descending: true };
 let pointerX = null;
@@ -16,13 +17,16 @@ function draw() {
   if (!latest) return;
   const sources = sourcesOf(latest);
   drawAbout(latest);
+  drawStart(latest, sessionStorage.getItem(tokenItem) !== null);
   drawTiles(latest, sources);
   drawProblems(latest);
   drawRates(latest, pointerX);
   drawSplit(latest.recent_traffic);
+  drawLatencies(latest);
   drawModels(latest);
   drawWorkers(sources, byId("filter").value, order);
-  drawDecisions(latest);
+  drawDepartures(latest);
+  drawDecisions(latest, failures);
 }
 
 const showLink = (tone, text) => byId("link").replaceChildren(badge(tone, text));
@@ -41,38 +45,58 @@ function askForToken(refused) {
 }
 
 /** A worker's id may be an integer too large for a double. */
-const parseStatus = (text) => JSON.parse(text.replace(/([{,]"worker_id":)(-?\d+)/g, '$1"$2"'));
+const parse = (text) => JSON.parse(text.replace(/([{,]"worker_id":)(-?\d+)/g, '$1"$2"'));
 
-/** False if the service wants a token, so that polling must stop. */
-async function refresh() {
+class TokenNeeded extends Error {}
+
+async function get(path) {
   const token = sessionStorage.getItem(tokenItem);
   // The path is relative, so the page also works under a reverse proxy's prefix.
-  const reply = await fetch("status", {
+  const reply = await fetch(path, {
     headers: token ? { Authorization: `Bearer ${token}` } : {},
     cache: "no-store",
     signal: AbortSignal.timeout(pollTimeoutMs),
   });
-  if (reply.status === 401 || reply.status === 403) {
-    askForToken(token !== null);
-    return false;
-  }
+  if (reply.status === 401 || reply.status === 403) throw new TokenNeeded();
   if (!reply.ok) throw new Error(`status ${reply.status}`);
-  const status = parseStatus(await reply.text());
-  if (paused) return true;
-  [latest, receivedAt] = [status, Date.now()];
+  return parse(await reply.text());
+}
+
+/** The query for the requests that the reader wants to see. It is empty for all of them. */
+function wantedRequests() {
+  const id = byId("search").value.trim().toWellFormed();
+  const parts = [id && `request_id=${encodeURIComponent(id)}`, byId("failed-only").checked && "outcome=failed"];
+  return parts.filter(Boolean).join("&");
+}
+
+async function refreshRequests() {
+  const query = wantedRequests();
+  const requests = await get(`requests?${query}`);
+  // The reader may have typed on, and the answers may come in any order.
+  if (query === wantedRequests()) drawRequests(requests, query !== "");
+}
+
+async function refresh() {
+  const status = await get("status");
+  const failed = await get("requests?outcome=failed");
+  if (paused) return;
+  [latest, failures, receivedAt] = [status, failed, Date.now()];
   showMain(true);
   document.querySelector("main").classList.remove("stale");
-  showLink("good", "Live");
   // Drawing would drop a selection that is about to be copied.
-  if (getSelection().isCollapsed) draw();
-  return true;
+  if (!getSelection().isCollapsed) return showLink("notice", "Paused while text is selected");
+  showLink("good", "Live");
+  draw();
+  await refreshRequests();
 }
 
 async function poll() {
   clearTimeout(timer);
   try {
-    if (!paused && !document.hidden && !(await refresh())) return;
+    if (!paused && !document.hidden) await refresh();
   } catch (error) {
+    // Polling stops until a token is given.
+    if (error instanceof TokenNeeded) return askForToken(sessionStorage.getItem(tokenItem) !== null);
     const age = latest ? `; showing the state of ${span((Date.now() - receivedAt) / 1000)} ago` : "";
     showLink("warning", `The service does not answer (${error.message})${age}`);
     document.querySelector("main").classList.add("stale");
@@ -113,6 +137,8 @@ for (const type of ["pointermove", "pointerleave"]) {
   });
 }
 
+// A search works while the page is paused too. If it fails, the next poll says why.
+for (const id of ["search", "failed-only"]) byId(id).addEventListener("input", () => refreshRequests().catch(() => {}));
 byId("filter").addEventListener("input", draw);
 addEventListener("resize", draw);
 document.addEventListener("visibilitychange", poll);

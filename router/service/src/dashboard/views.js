@@ -25,6 +25,7 @@ const stateTones = { exact: "good", recovering: "notice", partial: "notice", tri
 const tokensOf = (traffic, outcome) => (outcome === "hit" ? traffic.cached_tokens : traffic.missed_tokens[outcome]);
 const shareOf = (traffic, outcome) => ratio(tokensOf(traffic, outcome), traffic.prompt_tokens);
 const sourceName = (worker, rank) => (rank > 0 ? `${worker}, rank ${rank}` : `${worker}`);
+const modelOf = ({ model_name, routing_group }) => model_name + (routing_group === "default" ? "" : ` (${routing_group})`);
 const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 const withCode = (text) => text.split("`").map((piece, index) => (index % 2 ? element("code", {}, piece) : piece));
 
@@ -39,7 +40,7 @@ function sourcesOf(status) {
     worker.ranks.map((rank) => ({
       ...rank,
       name: sourceName(worker.worker_id, rank.dp_rank),
-      model: worker.model_name + (worker.routing_group === "default" ? "" : ` (${worker.routing_group})`),
+      model: modelOf(worker),
       feed: worker.source,
       absence: rank.in_service ? "" : absenceOf(rank),
     })),
@@ -48,8 +49,11 @@ function sourcesOf(status) {
 
 function absenceOf(rank) {
   if (rank.drained) return "drained";
+  if (rank.health === "failing") return "unhealthy";
   if (rank.silent) return "silent";
-  return rank.health === "failing" ? "unhealthy" : "starting";
+  const codes = rank.problems.map(({ code }) => code);
+  if (codes.includes("not_checked")) return "starting";
+  return ["ejected", "asleep", "wrong_model"].find((code) => codes.includes(code)) ?? "out of service";
 }
 
 function drawAbout(status) {
@@ -60,6 +64,25 @@ function drawAbout(status) {
   byId("about").textContent = facts.join(" \u00b7 ");
 }
 
+/** The commands that get a first request through. `hasToken` is whether the router asked for one. */
+function drawStart(status, hasToken) {
+  byId("start").hidden = status.workers.length > 0;
+  if (byId("start").hidden) return;
+  const base = new URL(".", location.href).href;
+  const post = (path, body, header = "") =>
+    `curl ${base}${path}${header} -H 'Content-Type: application/json' -d '${JSON.stringify(body)}'`;
+  const [url, endpoint] = ["http://ENGINE:8000", "tcp://ENGINE:5557"];
+  const token = hasToken ? ' -H "Authorization: Bearer $KVATLAS_TOKEN"' : "";
+  byId("start-register").textContent = post("register", { instance_id: "w1", model_name: "MODEL", url, endpoint }, token);
+  const broker = status.brokers.find(({ feed }) => feed === "nats");
+  byId("start-relay-text").hidden = byId("start-relay").hidden = !broker;
+  byId("start-relay").textContent =
+    `kvatlas relay --nats ${broker?.url} --worker w1 --model MODEL --url ${url} --endpoint ${endpoint}`;
+  byId("start-base").textContent = `${base}v1`;
+  const chat = { model: "MODEL", messages: [{ role: "user", content: "Hello" }] };
+  byId("start-request").textContent = post("v1/chat/completions", chat);
+}
+
 function drawTiles(status, sources) {
   const recent = status.recent_traffic;
   const rate = requestRate(samplesOf(status));
@@ -68,12 +91,17 @@ function drawTiles(status, sources) {
   const prefill = sum(sources, (s) => s.active_prefill_tokens);
   const exact = count((s) => s.state === "exact");
   const compared = recent.compared_requests;
+  const { finished, failed } = status.recent_requests;
+  const left = status.departed_workers.length;
+  const inSync = [`${exact} in exact sync`, ...(left > 0 ? [", ", badge("notice", `${whole(left)} left`)] : [])];
+  const failures = element("span", { class: failed > 0 && "warning" }, percent(ratio(failed, finished)));
   const tiles = [
     ["Hit rate, 5 min", percent(shareOf(recent, "hit")), `${percent(shareOf(status.traffic, "hit"))} since the start`],
     ["Exact predictions", percent(recent.accuracy), compared ? `of ${plural(compared, "request")}` : "none compared"],
     ["Requests a second", rate?.toFixed(rate < 100 ? 1 : 0) ?? none, `${compact(status.traffic.requests)} in all`],
+    ["Failed, 5 min", failures, `${compact(failed)} of ${plural(finished, "request")}`],
     ["In flight", whole(sum(sources, (s) => s.active_requests)), `${compact(prefill)} tokens to prefill`],
-    ["Workers in service", `${count((s) => s.in_service)} of ${sources.length}`, `${exact} in exact sync`],
+    ["Workers in service", `${count((s) => s.in_service)} of ${sources.length}`, inSync],
     ["Blocks indexed", compact(blocks), `${bytes(status.index_bytes)} of ${bytes(status.max_index_bytes)}`],
   ];
   const tile = ([title, figure, note]) =>
@@ -143,6 +171,12 @@ const figureColumn = (title, value, format = compact) =>
   ({ title, number: true, value, cell: (s) => format(value(s)) });
 const troubleOf = (source) => sum(source.problems, ({ severity }) => (severity === "warning" ? 100 : 1));
 
+function errorsOf({ errors }) {
+  if (!errors?.recent) return muted("0");
+  const title = `${span(errors.last_error_s)} ago: ${errors.last_error}`;
+  return element("span", { class: "warning", title }, `${compact(errors.recent)}, ${errors.last_cause}`);
+}
+
 const workerColumns = [
   { title: "Worker", value: (s) => s.name, cell: (s) => name(s.name) },
   { title: "Model", value: (s) => s.model, cell: (s) => name(s.model) },
@@ -163,6 +197,7 @@ const workerColumns = [
   figureColumn("In flight", (s) => s.active_requests),
   figureColumn("To prefill", (s) => s.active_prefill_tokens),
   figureColumn("Requests", (s) => s.traffic.requests),
+  { title: "Errors, 5 min", number: true, value: (s) => s.errors?.recent ?? 0, cell: errorsOf },
   {
     title: "Hits and misses",
     number: true,
@@ -196,13 +231,31 @@ function drawWorkers(sources, filter, order) {
   byId("worker-count").textContent = (rows.length < sources.length ? `${rows.length} of ` : "") + whole(sources.length);
 }
 
+function mannerOf({ how, last_heard_s: heard }) {
+  if (how === "went_silent") return badge("warning", heard === null ? "went silent" : `went silent ${span(heard)} ago`);
+  return badge("notice", how === "goodbye" ? "said goodbye" : how);
+}
+
+const departureColumns = [
+  { title: "Worker", cell: (d) => name(sourceName(d.worker_id, d.dp_rank)) },
+  { title: "Model", cell: (d) => name(modelOf(d)) },
+  { title: "When", cell: (d) => `${span(d.age_s)} ago` },
+  { title: "How", cell: mannerOf },
+  { title: "Last error", cell: (d) => (d.errors?.last_error ? name(d.errors.last_error) : muted(none)) },
+];
+
+function drawDepartures(status) {
+  byId("departures-card").hidden = status.departed_workers.length === 0;
+  drawTable(byId("departures"), departureColumns, status.departed_workers, "");
+}
+
 function reasonOf(decision) {
   const notes = [reasons[decision.reason] ?? decision.reason];
   const forgone = decision.best_cached_tokens - decision.cached_tokens;
   if (forgone > 0) notes.push(muted(`; another worker held ${whole(forgone)} more tokens`));
   if (decision.provisional_tokens > 0) notes.push(muted("; hit expected from recent requests"));
   if (decision.text_only) notes.push(muted("; routed on text, without tokens"));
-  return notes;
+  return decision.failed ? [badge("warning", "failed"), " ", ...notes] : notes;
 }
 
 function reportedOf({ reported_cached_tokens: reported, cached_tokens: predicted, text_only }) {
@@ -221,5 +274,9 @@ const decisionColumns = [
   { title: "Why", cell: reasonOf },
 ];
 
-const drawDecisions = (status) =>
-  drawTable(byId("decisions"), decisionColumns, status.decisions, "No request has been routed");
+/** `failures` are the records of the requests that failed lately. */
+function drawDecisions(status, failures) {
+  const failed = new Set(failures.map(({ request_id }) => request_id));
+  const rows = status.decisions.map((decision) => ({ ...decision, failed: failed.has(decision.request_id) }));
+  drawTable(byId("decisions"), decisionColumns, rows, "No request has been routed");
+}

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 
+#include "remedies.hpp"
+#include "root_causes.hpp"
+
 namespace kvatlas {
 namespace {
 
@@ -16,10 +19,6 @@ constexpr Duration stall_after = 3s;
 /// A cause of misses is named once it costs this share of the prompt tokens, over at least this many requests.
 constexpr double notable_share = 0.1;
 constexpr std::uint64_t notable_requests = 10;
-
-constexpr std::string_view enable_events =
-    "Check that the engine runs with KV events on (--kv-events-config) and prefix caching on, and that the endpoint is "
-    "its event port, not its HTTP or replay port";
 
 void add(std::vector<Problem>& problems, std::string_view code, std::string cause, std::string_view remedy,
          bool notice = false) {
@@ -37,11 +36,6 @@ Problem split_problem(std::string_view code, const std::string& text) {
   std::string remedy = text.substr(split + 2);
   if (!remedy.empty() && remedy[0] >= 'a' && remedy[0] <= 'z') remedy[0] += 'A' - 'a';
   return {code, text.substr(0, split), std::move(remedy)};
-}
-
-bool broker_is_down(const Report& report, FeedKind feed) {
-  return std::ranges::any_of(
-      report.brokers, [&](const BrokerReport& broker) { return broker.feed == to_string(feed) && !broker.connected; });
 }
 
 /// Skips that a healthy engine causes in normal operation.
@@ -82,6 +76,10 @@ void examine_block_sizes(Report& report) {
 
 void examine_models(Report& report) {
   if (report.sources.empty()) {
+    if (!report.departures.empty()) {
+      add(report.problems, "no_workers", "every worker has left", "Start the workers again, or register new ones");
+      return;
+    }
     add(report.problems, "no_workers", "no worker is known",
         report.brokers.empty() ? "Name workers with POST /register, --workers or the configuration file, or give --nats"
                                : "Check that the workers publish to the same broker, namespace and subject");
@@ -90,11 +88,16 @@ void examine_models(Report& report) {
   for (const auto& asked : report.unknown_models) {
     if (report.now - asked.last > lately || report.view->pool(asked.model, asked.routing_group) != nullptr) continue;
     const SourceKey& served = report.sources.front().key();
+    const bool has_left = std::ranges::any_of(report.departures, [&](const Departure& departure) {
+      return departure.key.model == asked.model && departure.key.routing_group == asked.routing_group;
+    });
     add(report.problems, "unknown_model",
         fmt::format("{} requests asked for model \"{}\" in routing group \"{}\", which no worker serves",
                     asked.requests, asked.model, asked.routing_group),
-        fmt::format("Use one spelling in clients and workers. Workers serve, for example, \"{}\" in group \"{}\"",
-                    served.model, served.routing_group));
+        has_left
+            ? "Its last worker has left. Start one again"
+            : fmt::format("Use one spelling in clients and workers. Workers serve, for example, \"{}\" in group \"{}\"",
+                          served.model, served.routing_group));
   }
 }
 
@@ -103,7 +106,8 @@ void examine_traffic(Report& report) {
     add(report.problems, "tokenizer_down",
         with_detail("prompts cannot be tokenized, so they are routed by the history of their text",
                     report.tokenizer.last_error),
-        "Check /tokenize on the workers, or --tokenizer-url, and the engines' API key");
+        report.has_tokenizer_url ? "Check the server at --tokenizer-url, and the engines' API key"
+                                 : "Check /tokenize on the workers and the engines' API key, or give --tokenizer-url");
   }
   const Traffic& recent = report.recent;
   if (recent.requests < notable_requests || recent.prompt_tokens == 0) return;
@@ -150,6 +154,7 @@ void Diagnosis::examine_link(SourceReport& source, History& history, const Repor
   const FeedKind feed = source.cache->feed();
   const FeedStatus& status = source.status;
   auto& problems = source.problems;
+  const std::string_view enable_events = remedy::for_missing_events(source);
   if (status.batches != history.batches) {
     history.batches = status.batches;
     history.traffic_at_batch = source.traffic;
@@ -165,12 +170,11 @@ void Diagnosis::examine_link(SourceReport& source, History& history, const Repor
 
   if (feed == FeedKind::none) {
     add(problems, "no_feed", "it has no event feed, so its scores are 0 and it is routed from history",
-        "Register it with its ZMQ endpoint, or run `kvatlas relay` beside it", true);
+        remedy::for_no_feed(report), true);
   } else if (broker_is_down(report, feed)) {
     source.feed_cut = true;
   } else if (status.silent) {
-    add(problems, "silent", "its heartbeats have stopped",
-        "It gets no requests, and will be forgotten. Check the worker, its relay and its link to the broker");
+    add(problems, "silent", "its heartbeats have stopped", remedy::for_silence(source));
   } else if (feed == FeedKind::zmq && !status.connected) {
     source.feed_cut = true;
     const std::string plain = fmt::format("no engine is connected at {}", source.events.endpoint);
@@ -225,17 +229,16 @@ void Diagnosis::examine_events(SourceReport& source, History& history, Time now)
     add(problems, "unknown_parents",
         fmt::format("{} blocks wait for an unknown parent, and {} were given up; prompts through them score low",
                     counts.orphan_blocks, counts.dropped_orphan_blocks),
-        "Their parents were stored before the events were read, or lost. Give the worker a replay_endpoint, run "
-        "`kvatlas relay` beside it, or reset its prefix cache");
+        remedy::for_missing_history(source));
   } else if (status.state == SyncState::partial && status.batches > 0 && !status.silent) {
     add(problems, "history_missing", "some of its events were never seen or cannot be checked, so scores may be low",
-        "This passes as the cache turns over. A replay_endpoint or `kvatlas relay` prevents it", true);
+        remedy::for_missing_history(source), true);
   }
   if (history.failed_recoveries.rose_lately(status.failed_recoveries, now) && status.state != SyncState::exact) {
     add(problems, "recovery_failing",
         with_detail(fmt::format("{} attempts to recover its state have failed", status.failed_recoveries),
                     status.last_error),
-        "Check its replay endpoint, or that the broker's permissions let snapshot requests and replies through");
+        remedy::for_failing_recovery(source));
   }
   if (status.state == SyncState::trimmed) {
     add(problems, "trimmed",
@@ -280,6 +283,7 @@ void Diagnosis::examine(Report& report) {
   examine_brokers(report);
   examine_models(report);
   examine_traffic(report);
+  keep_root_causes(report);
 }
 
 }  // namespace kvatlas

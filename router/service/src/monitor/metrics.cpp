@@ -5,6 +5,8 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
+#include <cmath>
+
 namespace kvatlas {
 namespace {
 
@@ -20,15 +22,20 @@ class Samples {
  public:
   /// A name that ends in _total is a counter.
   void add(std::string_view name, const char* help, const Labels& labels, double value) {
-    prometheus::MetricFamily& family = families_[name];
     const bool counter = name.ends_with("_total");
-    if (family.name.empty()) {
-      family = {"kvatlas_" + std::string(name), help,
-                counter ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge};
-    }
-    prometheus::ClientMetric& metric = family.metric.emplace_back();
-    metric.label = labels;
+    prometheus::ClientMetric& metric =
+        add_series(name, help, labels, counter ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge);
     (counter ? metric.counter.value : metric.gauge.value) = value;
+  }
+
+  void add(const LatencyKind& kind, const Labels& labels, const LatencyHistogram& latency) {
+    const std::string name = "proxy_" + std::string(kind.name) + "_seconds";
+    auto& histogram = add_series(name, kind.help, labels, prometheus::MetricType::Histogram).histogram;
+    histogram.sample_sum = latency.sum_s;
+    for (std::size_t bucket = 0; bucket <= latency_bounds; ++bucket) {
+      histogram.sample_count += latency.buckets.at(bucket);
+      histogram.bucket.push_back({histogram.sample_count, bucket < latency_bounds ? kind.bound(bucket) : INFINITY});
+    }
   }
 
   void move_to(std::vector<prometheus::MetricFamily>& all) {
@@ -36,8 +43,26 @@ class Samples {
   }
 
  private:
-  std::map<std::string_view, prometheus::MetricFamily> families_;
+  prometheus::ClientMetric& add_series(std::string_view name, const char* help, const Labels& labels,
+                                       prometheus::MetricType type) {
+    auto family = families_.find(name);
+    if (family == families_.end()) {
+      family = families_.emplace(name, prometheus::MetricFamily{"kvatlas_" + std::string(name), help, type}).first;
+    }
+    prometheus::ClientMetric& metric = family->second.metric.emplace_back();
+    metric.label = labels;
+    return metric;
+  }
+
+  std::map<std::string, prometheus::MetricFamily, std::less<>> families_;
 };
+
+Labels labels_of(const SourceKey& key) {
+  return {{"model", key.model},
+          {"routing_group", key.routing_group},
+          {"worker", key.worker},
+          {"dp_rank", std::to_string(key.dp_rank)}};
+}
 
 void add_problems(Samples& out, const std::vector<Problem>& problems, const Labels& place) {
   std::set<std::string_view> seen;
@@ -79,14 +104,10 @@ void add_feed(Samples& out, const SourceReport& source, const Labels& labels) {
 }
 
 void add_source(Samples& out, const SourceReport& source) {
-  const SourceKey& key = source.key();
-  const Labels labels{{"model", key.model},
-                      {"routing_group", key.routing_group},
-                      {"worker", key.worker},
-                      {"dp_rank", std::to_string(key.dp_rank)}};
+  const Labels labels = labels_of(source.key());
   add_feed(out, source, labels);
   add_problems(out, source.problems, labels);
-  out.add("worker_in_service", "0 while the worker is unhealthy, drained or silent", labels,
+  out.add("worker_in_service", "0 while the worker gets no requests", labels,
           source.in_service() && !source.status.silent);
   out.add("worker_drained", "1 while the worker is drained", labels, source.drain.drained);
   out.add("worker_active_requests", "Requests in flight, from all replicas", labels, source.load.requests);
@@ -126,7 +147,7 @@ void add_service(Samples& out, const Report& report) {
   out.add("history_bytes", "The routing history's memory", {}, report.selector.history_bytes);
   out.add("reservations", "Requests whose load this replica holds", {}, report.selector.reservations);
   out.add("expired_reservations_total", "Reservations that were abandoned", {}, report.selector.expired_reservations);
-  out.add("dropped_log_lines_total", "Lines lost from the decision log and the trace", {}, report.dropped_log_lines);
+  out.add("dropped_log_lines_total", "Lines lost from the logs and the trace", {}, report.dropped_log_lines);
   for (const BrokerReport& broker : report.brokers) {
     const Labels labels = with({}, "feed", broker.feed);
     out.add("broker_connected", "1 while the broker answers", labels, broker.connected);
@@ -159,6 +180,25 @@ void add_proxy(Samples& out, const Report& report) {
   out.add("tokenizer_failures_total", "Calls to /tokenize that failed", {}, tokenizer.failures);
   out.add("tokenizer_fallbacks_total", "Requests left without tokens by a failure", {}, tokenizer.fallbacks);
   out.add("tokenizer_breaker_open", "1 while a tokenizer is only probed", {}, tokenizer.breaker_open);
+}
+
+void add_finished_requests(Samples& out, const Report& report) {
+  for (const auto& [model, requests] : report.model_requests) {
+    const Labels labels{{"model", model}};
+    const RequestFigures& total = requests.total;
+    out.add("proxy_finished_requests_total", "Proxied requests that were routed and have ended", labels,
+            total.finished);
+    out.add("proxy_failed_requests_total", "Those that failed, even if with status 200", labels, total.failed);
+    for (std::size_t i = 0; i < latency_kinds.size(); ++i) out.add(latency_kinds.at(i), labels, total.latencies.at(i));
+  }
+  for (const auto& [key, worker] : report.worker_errors) {
+    for (std::size_t kind = 0; kind < failure_kind_names.size(); ++kind) {
+      if (worker.errors.at(kind) == 0) continue;
+      const Labels labels = with(labels_of(key), "cause", failure_kind_names.at(kind));
+      out.add("worker_errors_total", "Attempts that failed at the worker", labels, worker.errors.at(kind));
+      out.add("worker_retries_total", "Those that then went to another worker", labels, worker.retries.at(kind));
+    }
+  }
 }
 
 }  // namespace
@@ -197,6 +237,7 @@ std::string Metrics::render(const Report& report) const {
   Samples samples;
   add_service(samples, report);
   add_proxy(samples, report);
+  add_finished_requests(samples, report);
   std::map<std::string, Traffic> models = report.selector.models;
   for (const SourceReport& source : report.sources) {
     add_source(samples, source);

@@ -1,16 +1,9 @@
 #include "monitor.hpp"
 
-#include <algorithm>
-
-#include "base/log.hpp"
-#include "service/workers/worker_spec.hpp"
-
 namespace kvatlas {
 namespace {
 
 constexpr Duration recent_window = std::chrono::minutes(5);
-/// A worker that is just connecting shows a problem for a moment, which is not worth a line.
-constexpr unsigned looks_before_logging = 2;
 
 Traffic since(Traffic now, const Traffic& before) {
   for (const auto field : {&Traffic::requests, &Traffic::text_requests, &Traffic::prompt_tokens,
@@ -55,24 +48,11 @@ Report Monitor::report() {
 void Monitor::watch() {
   const Report now = report();
   const std::lock_guard lock(log_mutex_);
-  std::map<Topic, unsigned> looks;
-  const auto note = [&](const std::string& place, const Problem& problem) {
-    const Topic topic{place, problem.code};
-    if (problem.notice || !looks.emplace(topic, std::min(looks_[topic], looks_before_logging) + 1).second) return;
-    if (looks[topic] == looks_before_logging)
-      log::warn("{}: {} [{}]. {}", place, problem.cause, problem.code, problem.remedy);
-  };
+  log_.look(now);
   std::set<SourceId> cut;
-  for (const Problem& problem : now.problems) note("service", problem);
   for (const SourceReport& source : now.sources) {
     if (source.feed_cut) cut.insert(source.id());
-    for (const Problem& problem : source.problems) note(describe(source.key()), problem);
   }
-  for (const auto& [topic, count] : looks_) {
-    if (count >= looks_before_logging && !looks.contains(topic))
-      log::info("{}: [{}] has ended", topic.first, topic.second);
-  }
-  looks_ = std::move(looks);
   fleet_.set_cut_feeds(std::move(cut));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "diagnosis.hpp"
+#include "problem_log.hpp"
 #include "routing/select/selector.hpp"
 
 namespace kvatlas {
@@ -18,9 +19,6 @@ class Monitor {
   void watch();
 
  private:
-  /// A problem's place and code.
-  using Topic = std::pair<std::string, std::string_view>;
-
   Fleet& fleet_;
   const Selector& selector_;
   const std::function<void(Report&)> complete_;
@@ -28,8 +26,7 @@ class Monitor {
   std::mutex diagnosis_mutex_;
   Diagnosis diagnosis_;
   std::mutex log_mutex_;
-  /// How many looks in a row have found each problem.
-  std::map<Topic, unsigned> looks_;
+  ProblemLog log_;
 };
 
 }  // namespace kvatlas

@@ -43,6 +43,42 @@ Json traffic_json(const Traffic& traffic) {
   return json;
 }
 
+Json requests_json(const RequestFigures& figures) {
+  Json json;
+  json["finished"] = figures.finished;
+  json["failed"] = figures.failed;
+  for (std::size_t i = 0; i < latency_kinds.size(); ++i) {
+    const LatencyHistogram& histogram = figures.latencies.at(i);
+    Json& latency = json["latencies"][std::string(latency_kinds.at(i).name)];
+    latency["count"] = histogram.count;
+    for (const auto& [name, share] : {std::pair("p50_s", 0.5), std::pair("p90_s", 0.9), std::pair("p99_s", 0.99)}) {
+      const std::optional<double> quantile = histogram.quantile(latency_kinds.at(i), share);
+      latency[name] = quantile ? Json(*quantile) : Json();
+    }
+  }
+  return json;
+}
+
+/// Null if no attempt has failed at that rank.
+Json errors_json(const Report& report, const SourceKey& key) {
+  const auto found = report.worker_errors.find(key);
+  if (found == report.worker_errors.end()) return {};
+  const WorkerErrors& worker = found->second;
+  Json json;
+  for (std::size_t kind = 0; kind < failure_kind_names.size(); ++kind) {
+    if (worker.errors.at(kind) == 0) continue;
+    const std::string cause(failure_kind_names.at(kind));
+    json["by_cause"][cause] = worker.errors.at(kind);
+    json["retries_by_cause"][cause] = worker.retries.at(kind);
+  }
+  json["recent"] = worker.recent;
+  if (worker.last_time == Time{}) return json;
+  json["last_cause"] = to_string(worker.last.kind);
+  json["last_error"] = worker.last.text;
+  json["last_error_s"] = age_json(worker.last_time, report.now);
+  return json;
+}
+
 Json problem_json(const Problem& problem) {
   Json json;
   json["code"] = problem.code;
@@ -76,7 +112,7 @@ void put_events(Json& json, const SourceReport& source) {
   for (const auto& [reason, count] : status.skipped) json["skipped"][reason] = count;
 }
 
-Json rank_json(const SourceReport& source, Time now) {
+Json rank_json(const SourceReport& source, const Report& report) {
   constexpr std::array health_names{"unchecked", "passing", "failing", "failing"};
   Json json;
   json["dp_rank"] = source.key().dp_rank;
@@ -86,8 +122,8 @@ Json rank_json(const SourceReport& source, Time now) {
   json["capacity_blocks"] = tiers_json(source.info.capacity_blocks);
   json["orphan_blocks"] = source.counts.orphan_blocks;
   json["last_error"] = text_or_null(last_error(source));
-  json["last_heard_s"] = age_json(source.status.last_heard, now);
-  json["last_event_s"] = age_json(source.status.last_event, now);
+  json["last_heard_s"] = age_json(source.status.last_heard, report.now);
+  json["last_event_s"] = age_json(source.status.last_event, report.now);
   json["connected"] = source.status.connected;
   json["silent"] = source.status.silent;
   json["url"] = text_or_null(source.url);
@@ -97,6 +133,7 @@ Json rank_json(const SourceReport& source, Time now) {
   put_load(json, source.load);
   put_events(json, source);
   json["traffic"] = traffic_json(source.traffic);
+  json["errors"] = errors_json(report, source.key());
   json["problems"] = Json::array();
   for (const Problem& problem : source.problems) json["problems"].push_back(problem_json(problem));
   return json;
@@ -120,7 +157,7 @@ void put_listeners(Json& json, Ranks ranks) {
   }
 }
 
-Json worker_json(Ranks ranks, Time now) {
+Json worker_json(Ranks ranks, const Report& report) {
   const FleetSource& first = ranks.front();
   Json json;
   json["instance_id"] = json["worker_id"] = worker_id_json(first);
@@ -134,7 +171,7 @@ Json worker_json(Ranks ranks, Time now) {
       std::ranges::none_of(ranks, [](const SourceReport& rank) { return rank.unhealthy() || rank.awaits_check; });
   json["drained"] = std::ranges::all_of(ranks, [](const SourceReport& rank) { return rank.drain.drained; });
   put_listeners(json, ranks);
-  for (const SourceReport& source : ranks) json["ranks"].push_back(rank_json(source, now));
+  for (const SourceReport& source : ranks) json["ranks"].push_back(rank_json(source, report));
   return json;
 }
 
@@ -146,10 +183,28 @@ Json worker_list(const Report& report, const std::function<bool(const SourceKey&
       const SourceKey& other = source.key();
       return other.worker != key.worker || other.model != key.model || other.routing_group != key.routing_group;
     });
-    if (wanted(key)) workers.push_back(worker_json({first, end}, report.now));
+    if (wanted(key)) workers.push_back(worker_json({first, end}, report));
     first = end;
   }
   return workers;
+}
+
+Json departure_list(const Report& report) {
+  Json departures = Json::array();
+  for (const Departure& departure : report.departures) {
+    const SourceKey& key = departure.key;
+    Json& json = departures.emplace_back();
+    json["model_name"] = key.model;
+    json["routing_group"] = key.routing_group;
+    json["worker_id"] = departure.integer_id ? Json::parse(key.worker) : Json(key.worker);
+    json["dp_rank"] = key.dp_rank;
+    json["url"] = text_or_null(departure.url);
+    json["how"] = departure.how;
+    json["age_s"] = age_json(departure.time, report.now);
+    json["last_heard_s"] = age_json(departure.last_heard, report.now);
+    json["errors"] = errors_json(report, key);
+  }
+  return departures;
 }
 
 Json problem_list(const Report& report) {
@@ -221,11 +276,15 @@ std::string status_json(const Report& report, const Selector& selector) {
   json["tokenizer"]["fallbacks"] = report.tokenizer.fallbacks;
   json["tokenizer"]["untokenizable"] = report.tokenizer.untokenizable;
   json["workers"] = worker_list(report, [](const SourceKey&) { return true; });
+  json["departed_workers"] = departure_list(report);
   json["problems"] = problem_list(report);
   json["traffic"] = traffic_json(report.selector.total);
   json["recent_traffic"] = traffic_json(report.recent);
   json["models"] = Json::object();
   for (const auto& [model, traffic] : report.selector.models) json["models"][model] = traffic_json(traffic);
+  json["recent_requests"] = requests_json(report.recent_requests);
+  Json& by_model = json["recent_requests_by_model"] = Json::object();
+  for (const auto& [model, requests] : report.model_requests) by_model[model] = requests_json(requests.recent);
   json["decisions"] = decision_list(report, selector);
   json["timeline"] = timeline(report, selector);
   return to_text(json);

@@ -3,6 +3,7 @@
 #include "api/json_shapes.hpp"
 #include "dashboard/dashboard.hpp"
 #include "monitor.hpp"
+#include "recent_requests.hpp"
 #include "report_json.hpp"
 #include "service/monitor/metrics.hpp"
 
@@ -30,6 +31,11 @@ void add_report_routes(RouteTable& routes, const Backend& backend) {
   });
   routes.add("GET", "/status", Access::guarded, backend.listings,
              [&backend](const Call&) { return Answer{200, status_json(backend.monitor.report(), backend.selector)}; });
+  routes.add("GET", "/requests", Access::guarded, backend.listings, [&backend](const Call& call) {
+    const http::Request& request = call.request();
+    return Answer{200, backend.requests.find(
+                           {request.parameter("request_id").value_or(""), request.parameter("outcome") == "failed"})};
+  });
   routes.add("GET", "/metrics", Access::query, backend.listings, [&backend](const Call&) {
     return Answer{200, backend.metrics.render(backend.monitor.report()), metrics_type};
   });

@@ -8,6 +8,7 @@
 #include "routing/fleet.hpp"
 #include "routing/select/decision.hpp"
 #include "routing/tokenizer.hpp"
+#include "service/monitor/request_figures.hpp"
 #include "transport/zmq/engine_address.hpp"
 
 namespace kvatlas {
@@ -49,6 +50,23 @@ struct BrokerReport {
   SyncTotals totals;
 };
 
+/// A rank that was in the fleet a short while ago.
+struct Departure {
+  // The values of `how`.
+  static constexpr std::string_view goodbye = "goodbye";
+  static constexpr std::string_view went_silent = "went_silent";
+  static constexpr std::string_view unregistered = "unregistered";
+
+  SourceId id{};
+  SourceKey key;
+  bool integer_id = false;
+  std::string url;
+  std::string_view how;
+  /// When the router dropped it.
+  Time time;
+  std::optional<Time> last_heard;
+};
+
 struct Report {
   Time now;
   Duration uptime{};
@@ -57,13 +75,15 @@ struct Report {
   std::size_t index_bytes = 0;
   std::size_t max_index_bytes = 0;
   std::size_t other_replicas = 0;
-  /// Of the decision log and the traffic trace.
+  /// Of the decision log, the request log and the traffic trace.
   std::uint64_t dropped_log_lines = 0;
 
   /// Keeps the sources alive.
   std::shared_ptr<const FleetView> view;
   /// In the order of their keys, so a worker's ranks are neighbours.
   std::vector<SourceReport> sources;
+  /// The latest is first.
+  std::vector<Departure> departures;
   std::vector<BrokerReport> brokers;
   std::vector<UnknownModels::Asked> unknown_models;
   SelectorStatistics selector;
@@ -72,6 +92,12 @@ struct Report {
   http::ServerStats server;
   ProxyStats proxy;
   TokenizerStats tokenizer;
+  bool has_tokenizer_url = false;
+  /// The proxied requests of about the last five minutes, with those that reached no model.
+  RequestFigures recent_requests;
+  std::map<std::string, ModelRequests> model_requests;
+  /// Only for ranks at which an attempt has failed. Some of them may have left.
+  std::map<SourceKey, WorkerErrors> worker_errors;
 
   /// Those of the service as a whole.
   std::vector<Problem> problems;
