@@ -59,6 +59,15 @@ def await_exact(service, *ids):
         raise AssertionError(f"not as expected: {exceptions()}") from error
 
 
+def nats_fleet(stage, *names, flags=()):
+    """A broker, a router that is in sync with one fast mock engine for each name, and those engines."""
+    broker = stage.nats()
+    service = stage.serve("--nats", broker.url)
+    engines = [stage.mock_engine(name, "--nats", broker.url, "--no-delay", *flags) for name in names]
+    await_exact(service, *names)
+    return broker, service, engines
+
+
 def complete(server, prompt, **options):
     reply = server.post("/v1/completions", {"model": "m", "prompt": prompt, "max_tokens": 1}, **options)
     assert reply.status == 200, reply.body

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from harness import Stage, eventually, free_port
-from service_api import await_exact, complete, register
+from service_api import complete, nats_fleet, register
 
 MARKUP = "<img src=x onerror=document.title=1>"
 
@@ -147,10 +147,7 @@ def test_an_empty_one_shows_the_commands_that_get_a_request_through(stage, brows
 
 
 def test_it_finds_requests_by_id_and_shows_failures_latencies_and_who_left(stage, browser):
-    nats = stage.nats()
-    service = stage.serve("--nats", nats.url)
-    engines = [stage.mock_engine(name, "--nats", nats.url, "--no-delay", "--cache-tokens", 256) for name in "ab"]
-    await_exact(service, "a", "b")
+    _, service, engines = nats_fleet(stage, "a", "b", flags=("--cache-tokens", 256))
     complete(service, [1] * 40, headers={"x-request-id": "fine & dandy"})
     too_long = {"model": "m", "prompt": [1] * 1000}
     assert service.post("/v1/completions", too_long, headers={"x-request-id": MARKUP}).status == 400
@@ -160,7 +157,7 @@ def test_it_finds_requests_by_id_and_shows_failures_latencies_and_who_left(stage
     assert browser.texts("#decisions tbody tr:first-child .badge") == ["failed"]
     assert browser.texts("#latencies td")[:3] == ["m", "2", "1"] and "50.0%" in browser.texts("#tiles .figure")
     eventually(lambda: browser.texts("#departures td")[::3] == ["b", "said goodbye"])
-    assert "1 left" in browser.texts("#tiles")[0]
+    assert "1 has left" in browser.texts("#tiles")[0]
 
     browser.act("#failed-only", "click")
     eventually(lambda: browser.texts("#requests td:nth-child(2)") == [MARKUP])

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from harness import KVATLAS, ROOT, eventually, kvatlas
-from service_api import await_exact, complete, register, scores, status
+from service_api import await_exact, complete, nats_fleet, register, scores, status
 from streams import Stream, metric
 from test_serve_api import conforms
 
@@ -135,11 +135,7 @@ def test_an_engine_that_repeats_the_prompt_does_not_get_it_into_the_log(stage, f
 
 
 def test_a_record_names_the_worker_that_held_the_prefix(stage):
-    broker = stage.nats()
-    service = stage.serve("--nats", broker.url)
-    for name in "ab":
-        stage.mock_engine(name, "--nats", broker.url, "--no-delay")
-    await_exact(service, "a", "b")
+    _, service, _ = nats_fleet(stage, "a", "b")
     first = send(service, "first", prompt(1))
     assert (first["miss_cause"], first["missed_tokens"], first["passed_over"]) == (
         "never_seen",

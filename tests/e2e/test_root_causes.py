@@ -4,7 +4,7 @@ import re
 
 from fake_engine import A, B, start_relay, stored
 from harness import ROOT, eventually, free_port, kvatlas
-from service_api import attach, await_exact, register, scores, status, workers
+from service_api import attach, await_exact, nats_fleet, register, scores, status, workers
 
 
 def problems(service):
@@ -24,11 +24,7 @@ def test_a_dead_zmq_engine_is_one_warning(stage, engines):
 
 
 def test_a_broker_outage_is_one_warning(stage):
-    broker = stage.nats()
-    service = stage.serve("--nats", broker.url)
-    for name in "ab":
-        stage.mock_engine(name, "--nats", broker.url, "--no-delay")
-    await_exact(service, "a", "b")
+    broker, service, _ = nats_fleet(stage, "a", "b")
     eventually(
         lambda: service.post("/v1/completions", {"model": "m", "prompt": [1] * 99}) and scores(service, [1] * 99)
     )

@@ -93,7 +93,7 @@ function drawTiles(status, sources) {
   const compared = recent.compared_requests;
   const { finished, failed } = status.recent_requests;
   const left = status.departed_workers.length;
-  const inSync = [`${exact} in exact sync`, ...(left > 0 ? [", ", badge("notice", `${whole(left)} left`)] : [])];
+  const inSync = [`${exact} in exact sync`, ...(left > 0 ? [", ", badge("notice", `${whole(left)} ${left === 1 ? "has" : "have"} left`)] : [])];
   const failures = element("span", { class: failed > 0 && "warning" }, percent(ratio(failed, finished)));
   const tiles = [
     ["Hit rate, 5 min", percent(shareOf(recent, "hit")), `${percent(shareOf(status.traffic, "hit"))} since the start`],

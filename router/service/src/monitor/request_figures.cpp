@@ -11,6 +11,8 @@ double LatencyKind::bound(std::size_t bucket) const {
 
 std::optional<double> LatencyHistogram::quantile(const LatencyKind& kind, double share) const {
   if (count == 0) return std::nullopt;
+  // The first bucket may be far wider than its samples, as when no prompt has needed tokenizing.
+  if (buckets[0] == count) return sum_s / static_cast<double>(count);
   double rank = share * static_cast<double>(count);
   for (std::size_t bucket = 0; bucket < latency_bounds; ++bucket) {
     const auto inside = static_cast<double>(buckets.at(bucket));
