@@ -43,6 +43,7 @@ struct Candidate {
   std::uint32_t disk_tokens = 0;
   /// Clear it for a source that must not get this request: unhealthy, drained, without the adapter, already tried.
   bool eligible = true;
+  /// Why `eligible` was cleared, as a snake_case literal such as "drained". Request records show it.
   std::string_view ruled_out_because;
   /// It has just failed a request, so it gets only prompts of which it holds more than the others do.
   bool suspect = false;
