@@ -150,7 +150,7 @@ def test_a_record_names_the_worker_that_held_the_prefix(stage):
     moved = send(service, "moved", prompt(1))
     assert (moved["miss_cause"], moved["missed_tokens"]["passed_over"]) == ("passed_over", 256)
     assert moved["passed_over"].items() >= {"worker_id": first["worker_id"], "cached_tokens": 256}.items()
-    assert moved["passed_over"]["because"] in ("drained", "ruled_out")
+    assert moved["passed_over"]["because"] == "drained"
     assert moved["prefix_hash"] is None, "without a key, no hash is written"
 
 

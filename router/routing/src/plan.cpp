@@ -126,7 +126,9 @@ Query Plan::query() const {
   if (routes_on_prompt()) {
     query.tokens = prompt_.tokens;
     query.text = prompt_.text;
+    query.max_output_tokens = prompt_.max_output_tokens;
   }
+  query.lora_path = prompt_.lora_path;
   query.options.request_id = request_.id;
   return query;
 }

@@ -63,7 +63,7 @@ void Tokenizer::record_failure(const Place& server, const std::string& error, Ti
 void Tokenizer::record_fallback(const std::string& model, Time now) {
   const std::lock_guard lock(mutex_);
   ++stats_.fallbacks;
-  if (!models_.contains(model)) log::warn("routing model {} on text, without tokens: {}", model, stats_.last_error);
+  if (!models_.contains(model)) log::info("routing model {} on text, without tokens: {}", model, stats_.last_error);
   fail(models_, model, now);
 }
 

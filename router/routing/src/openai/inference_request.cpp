@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <charconv>
 #include <span>
 #include <utility>
 
@@ -32,6 +33,7 @@ constexpr std::string_view media_keys[] = {"image_url", "image",     "image_embe
                                            "video_url", "file_data", "audio_embeds", "file",        "source"};
 /// Clients write these differently from turn to turn for the same prompt.
 constexpr std::string_view unrendered_keys[] = {"type", "role", "cache_control", "id", "status"};
+constexpr std::string_view output_limit_keys[] = {"max_tokens", "max_completion_tokens", "max_output_tokens"};
 /// vLLM copies these objects into a request's extra arguments, which is where its connectors look for their parameters.
 constexpr std::string_view extra_argument_keys[] = {"vllm_xargs", "sampling_params", "extra_args"};
 
@@ -71,6 +73,9 @@ class Reader {
       read_salt(start);
     } else if (key == "lora_path") {
       request_.lora_path = read_first_text();
+    } else if (among(output_limit_keys, key)) {
+      const std::string_view number = json_.skip();
+      std::from_chars(number.data(), number.data() + number.size(), request_.max_output_tokens);
     } else if (key == "previous_response_id") {
       request_.previous_response_id = read_text(key);
     } else if (key == "prompt" || key == "input") {

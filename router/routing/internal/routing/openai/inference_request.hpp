@@ -22,6 +22,8 @@ struct InferenceRequest {
   std::string cache_salt;
   /// SGLang's way to name an adapter beside the model.
   std::string lora_path;
+  /// 0 if the body sets no limit.
+  std::uint32_t max_output_tokens = 0;
   std::string previous_response_id;
   /// The name of a field, such as kv_transfer_params, that has the engine take its KV from elsewhere or hand it out.
   /// It is empty if the body has none.
