@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/log.hpp"
+#include "write_without_waiting.hpp"
 
 namespace kvatlas {
 namespace {
@@ -32,6 +33,18 @@ void LineLog::reopen() {
   file_.reset(file, [](std::FILE* done) { return done == stdout ? 0 : std::fclose(done); });
 }
 
+void LineLog::reopen_all(std::initializer_list<LineLog*> logs) {
+  std::string failures;
+  for (LineLog* each : logs) {
+    try {
+      if (each != nullptr) each->reopen();
+    } catch (const std::runtime_error& error) {
+      failures.append(failures.empty() ? "" : "; ").append(error.what());
+    }
+  }
+  if (!failures.empty()) throw std::runtime_error(failures);
+}
+
 void LineLog::write(std::string_view lines) {
   constexpr std::size_t max_waiting_bytes = 16 << 20;
   const std::lock_guard lock(mutex_);
@@ -47,9 +60,15 @@ void LineLog::flush() {
   const std::string lines = std::exchange(waiting_, {});
   const auto file = file_;
   lock.unlock();
-  if (std::fwrite(lines.data(), 1, lines.size(), file.get()) == lines.size() && std::fflush(file.get()) == 0) return;
-  const std::string cause = std::generic_category().message(errno);
-  const auto lost = static_cast<std::uint64_t>(std::ranges::count(lines, '\n'));
+  std::string_view rest = lines;
+  std::optional<std::size_t> written;
+  do {
+    written = write_without_waiting(fileno(file.get()), rest, std::chrono::seconds(1));
+    rest.remove_prefix(written.value_or(0));
+  } while (!rest.empty() && written && (*written > 0 || !closing_));
+  if (rest.empty()) return;
+  const std::string cause = written ? "nobody reads it" : std::generic_category().message(errno);
+  const auto lost = static_cast<std::uint64_t>(std::ranges::count(rest, '\n'));
   if (dropped_.fetch_add(lost) == 0) log::error("cannot write to {}: {}", path_, cause);
 }
 

@@ -17,6 +17,7 @@ namespace {
 
 std::atomic<bool> requested{false};
 std::atomic<bool> signalled{false};
+std::atomic<bool> reload_requested{false};
 // Never read, so it stays readable for every waiter.
 std::atomic<int> wake_up{-1};
 
@@ -27,18 +28,28 @@ void on_signal(int /*number*/) {
   errno = saved;
 }
 
+void install(int number, void (*handler)(int)) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = SA_RESTART;
+  sigaction(number, &action, nullptr);
+}
+
 }  // namespace
 
 void catch_stop_signals() {
   if (wake_up < 0) wake_up = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   if (wake_up < 0) throw std::system_error(errno, std::generic_category(), "cannot prepare for signals");
-  struct sigaction action{};
-  action.sa_handler = on_signal;
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGTERM, &action, nullptr);
-  sigaction(SIGINT, &action, nullptr);
+  install(SIGTERM, on_signal);
+  install(SIGINT, on_signal);
   std::signal(SIGPIPE, SIG_IGN);
 }
+
+void catch_reload_signal() {
+  install(SIGHUP, [](int) { reload_requested = true; });
+}
+
+bool take_reload_request() { return reload_requested.exchange(false); }
 
 void request_stop() {
   requested = true;

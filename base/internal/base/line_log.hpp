@@ -14,11 +14,15 @@ class LineLog {
  public:
   /// Appends to `path`, or to standard output for "-". Throws std::runtime_error.
   explicit LineLog(std::string path);
+  /// Writes the lines that are waiting, unless the file is a pipe that nobody reads.
+  ~LineLog() { closing_ = true; }
 
   /// Takes whole lines, with their ends. They are dropped if 16 MiB are waiting already.
   void write(std::string_view lines);
   /// Opens the path again, after the file was moved away. Throws std::runtime_error.
   void reopen();
+  /// Reopens those that are not null. If any fails, it throws after trying the others.
+  static void reopen_all(std::initializer_list<LineLog*> logs);
 
   /// Lines lost to a full queue or a failed write.
   std::uint64_t dropped() const { return dropped_; }
@@ -28,6 +32,7 @@ class LineLog {
 
   const std::string path_;
   std::atomic<std::uint64_t> dropped_{0};
+  std::atomic<bool> closing_{false};
   std::mutex mutex_;
   std::string waiting_;
   std::shared_ptr<std::FILE> file_;

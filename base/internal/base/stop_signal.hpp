@@ -18,4 +18,9 @@ void wait_for_stop();
 /// False if the time ran out first.
 bool wait_for_stop(std::chrono::milliseconds timeout);
 
+/// From now on SIGHUP does not end the process.
+void catch_reload_signal();
+/// Whether a SIGHUP has arrived since the last call.
+bool take_reload_request();
+
 }  // namespace kvatlas
