@@ -18,6 +18,16 @@ std::string_view openai_error_type(int status) {
   return status < 500 ? "invalid_request_error" : "server_error";
 }
 
+/// A client that takes the server for a forward proxy sends "http://host/path" where others send "/path".
+std::string_view without_origin(std::string_view target) {
+  for (const std::string_view scheme : {"http://", "https://"}) {
+    if (!equal_ignoring_case(target.substr(0, scheme.size()), scheme)) continue;
+    const std::size_t start = target.find_first_of("/?", scheme.size());
+    return start == std::string_view::npos || target[start] == '?' ? "/" : target.substr(start);
+  }
+  return target;
+}
+
 }  // namespace
 
 std::string_view find_header(Headers headers, std::string_view name) {
@@ -28,6 +38,7 @@ std::string_view find_header(Headers headers, std::string_view name) {
 }
 
 Request Request::from(std::string_view method, std::string_view target, std::vector<Header> headers) {
+  target = without_origin(target);
   const std::string_view path = target.substr(0, target.find('?'));
   return {method, target, path, target.substr(std::min(path.size() + 1, target.size())), std::move(headers)};
 }
@@ -77,8 +88,10 @@ std::string percent_decode(std::string_view text) {
 }
 
 std::string error_body(std::string_view path, int status, std::string_view message) {
-  if (!path.starts_with("/v1/")) return fmt::format(R"({{"error":{}}})", json_string(message));
-  return fmt::format(R"({{"error":{{"message":{},"type":"{}","param":null,"code":{}}}}})", json_string(message),
+  // Clients print the message, and it may quote a name that someone else chose.
+  const std::string text = json_string(printable(message));
+  if (!path.starts_with("/v1/")) return fmt::format(R"({{"error":{}}})", text);
+  return fmt::format(R"({{"error":{{"message":{},"type":"{}","param":null,"code":{}}}}})", text,
                      openai_error_type(status), status);
 }
 

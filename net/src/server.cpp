@@ -46,6 +46,20 @@ void sweep(ServerShard& shard) {
   shard.sweep_timer.start(std::max<Duration>(period, 1ms), [&shard] { sweep(shard); });
 }
 
+/// False if no connection of the loop has been idle for that long.
+bool end_longest_idle(ServerShard& shard, Duration at_least) {
+  ServerConnection* longest = nullptr;
+  Time earliest = Clock::now() - at_least;
+  for (ServerConnection* connection : shard.connections) {
+    if (const auto since = connection->idle_since(); since && *since <= earliest && !connection->has_input()) {
+      longest = connection;
+      earliest = *since;
+    }
+  }
+  if (longest != nullptr) longest->give_way();
+  return longest != nullptr;
+}
+
 Task<> serve(std::unique_ptr<ServerConnection> connection) { co_await connection->serve(); }
 
 }  // namespace
@@ -101,6 +115,7 @@ class Server::Impl {
       acceptor_.close();
       closed_.notify();
     });
+    while (seeking_room_ > 0) std::this_thread::sleep_for(1ms);
   }
 
   Task<> accept_until_closed() {
@@ -125,29 +140,54 @@ class Server::Impl {
       if (error) return code == EMFILE || code == ENFILE || code == ENOBUFS || code == ENOMEM ? error : ErrorCode();
 
       const std::size_t open = counters.connections;
-      const bool admitted = open < options_.limits.max_connections;
-      if (!admitted) ++counters.refused_connections;
-      if (open >= options_.limits.max_connections + max_refusals) continue;
+      if (open >= options_.limits.max_connections + max_refusals) {
+        ++counters.refused_connections;
+        continue;
+      }
       ++counters.connections;
-      ++next_shard_;
       // A socket belongs to one loop, so it travels as a plain descriptor.
-      const auto start = [&shard, protocol = protocol_, descriptor = accepted.release(), admitted] {
-        shard.tasks.spawn(serve(
-            std::make_unique<ServerConnection>(shard, Socket(shard.loop.context(), protocol, descriptor), admitted)));
-      };
-      &shard.loop == &first_loop_ ? start() : shard.loop.post(start);
+      const int descriptor = accepted.release();
+      if (open >= options_.limits.max_connections) {
+        ++seeking_room_;
+        seek_room(descriptor, next_shard_, 0);
+      } else if (&shard.loop == &first_loop_) {
+        start(shard, descriptor, true);
+      } else {
+        shard.loop.post([this, &shard, descriptor] { start(shard, descriptor, true); });
+      }
+      ++next_shard_;
     }
     return {};
+  }
+
+  void start(ServerShard& shard, int descriptor, bool admitted) {
+    shard.tasks.spawn(serve(
+        std::make_unique<ServerConnection>(shard, Socket(shard.loop.context(), protocol_, descriptor), admitted)));
+  }
+
+  /// Takes a connection that is over the limit from loop to loop, until an idle one gives way to it. The first round
+  /// spares those that were active a moment ago. After the second, it is refused.
+  void seek_room(int descriptor, std::size_t first_shard, std::size_t visited) {
+    ServerShard& shard = *shards_[(first_shard + visited) % shards_.size()];
+    shard.loop.post([this, &shard, descriptor, first_shard, visited] {
+      const bool admitted = end_longest_idle(shard, visited < shards_.size() ? 1s : 0s);
+      if (!admitted && visited + 1 < 2 * shards_.size()) return seek_room(descriptor, first_shard, visited + 1);
+      if (!admitted) ++counters.refused_connections;
+      --seeking_room_;
+      start(shard, descriptor, admitted);
+    });
   }
 
   const ServerOptions options_;
   const Handler handler_;
   std::vector<std::unique_ptr<ServerShard>> shards_;
+  tcp protocol_ = tcp::v4();
+  /// Connections that are on their way between the loops.
+  std::atomic<std::size_t> seeking_room_ = 0;
 
   // These live on the first loop.
   EventLoop& first_loop_;
   Acceptor acceptor_{first_loop_.context()};
-  tcp protocol_ = tcp::v4();
   Event closed_{first_loop_};
   std::size_t next_shard_ = 0;
 };

@@ -53,7 +53,8 @@ Task<> ServerConnection::serve() {
       break;
     }
     turn_ = Turn();
-    deadline_ = Clock::now() + limits().idle_timeout;
+    idle_since_ = Clock::now();
+    deadline_ = idle_since_ + limits().idle_timeout;
   }
 }
 
@@ -62,7 +63,7 @@ Task<bool> ServerConnection::await_request() {
   while (socket_.is_open()) {
     input_.erase(0, input_.find_first_not_of("\r\n"));
     if (!input_.empty()) co_return true;
-    if (ErrorCode ignored; shard_.draining && socket_.available(ignored) == 0) break;
+    if ((shard_.draining || giving_way_) && !has_input()) break;
     if (input_.capacity() > 2 * head_read_bytes) input_.shrink_to_fit();
     co_await receive_input(head_read_bytes);
   }
@@ -163,7 +164,10 @@ void ServerConnection::resize_body(std::size_t capacity) {
 
 void ServerConnection::count_body_bytes(std::size_t size) {
   turn_.body_size += size;
-  deadline_ += Duration(1s) * static_cast<std::int64_t>(size) / min_bytes_per_second;
+  // Bytes earn time, but it cannot be saved up. Otherwise a large upload could stop short and keep its memory for
+  // minutes.
+  const Duration earned = Duration(1s) * static_cast<std::int64_t>(size) / min_bytes_per_second;
+  deadline_ = std::min(deadline_ + earned, Clock::now() + limits().client_timeout);
   const std::size_t limit = limits().max_buffered_bytes;
   if (shard_.counters.buffered_bytes.fetch_add(size, std::memory_order_relaxed) + size <= limit) return;
   throw RequestError(503,
@@ -217,6 +221,20 @@ void ServerConnection::enforce_deadline(Time now) {
 
 void ServerConnection::wake_if_idle() {
   if (ErrorCode ignored; phase_ == Phase::idle || phase_ == Phase::lingering) socket_.cancel(ignored);
+}
+
+std::optional<Time> ServerConnection::idle_since() const {
+  return phase_ == Phase::idle && admitted_ && !giving_way_ ? std::optional(idle_since_) : std::nullopt;
+}
+
+bool ServerConnection::has_input() const {
+  ErrorCode ignored;
+  return socket_.available(ignored) > 0;
+}
+
+void ServerConnection::give_way() {
+  giving_way_ = true;
+  wake_if_idle();
 }
 
 void ServerConnection::close() {

@@ -45,6 +45,12 @@ class ServerConnection final : Exchange {
   void enforce_deadline(Time now);
   /// Lets a connection that serves no request notice that the server is draining.
   void wake_if_idle();
+  /// Since when it has been waiting for a request; nothing if it is busy or cannot make room for another.
+  std::optional<Time> idle_since() const;
+  /// Whether bytes have arrived that it has not read yet.
+  bool has_input() const;
+  /// Ends an idle connection. A request that has already arrived on it is served first.
+  void give_way();
   void close();
 
  private:
@@ -108,6 +114,8 @@ class ServerConnection final : Exchange {
   /// When the client has taken too long over what the connection waits for.
   Time deadline_;
   bool timed_out_ = false;
+  Time idle_since_ = Clock::now();
+  bool giving_way_ = false;
   /// Received and not yet consumed.
   std::string input_;
   /// Written and not yet taken by the socket.

@@ -32,7 +32,7 @@ void ServerConnection::begin(int status, std::string_view content_type, Headers 
                              std::optional<std::uint64_t> content_length) {
   if (turn_.status != 0 || turn_.hang_up.stop_requested()) return;
   turn_.status = status;
-  turn_.keep_alive = turn_.head.keep_alive && !turn_.unread && !shard_.draining;
+  turn_.keep_alive = turn_.head.keep_alive && !turn_.unread && !shard_.draining && !giving_way_;
   std::string& head = turn_.reply_head;
   head.reserve(256);
   head.append("HTTP/1.1 ").append(std::to_string(status)).append(" ").append(reason_phrase(status)).append("\r\n");

@@ -129,9 +129,10 @@ TEST_CASE("http: a refusal reaches a client that is still sending") {
   CHECK(reply.body == R"({"error":"no token"})");
 }
 
-TEST_CASE("http: connections over the limit get 503 until one closes") {
+TEST_CASE("http: connections over the limit get 503 until a busy one closes") {
   Site site(echo, {.max_connections = 1});
   auto first = std::make_unique<Wire>(site);
+  first->send("POST / HTTP/1.1\r\nContent-Length: 5\r\nExpect: 100-continue\r\n\r\n").read("\r\n\r\n");
   CHECK(BlockingClient().fetch(site.url, {}).status == 503);
   first.reset();
   CHECK(test::eventually([&] { return BlockingClient().fetch(site.url, {}).status == 200; }));

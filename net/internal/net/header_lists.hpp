@@ -1,0 +1,14 @@
+// Headers whose value is a list. HTTP lets a sender spread one list over several lines with the same name.
+#pragma once
+
+#include "net/message.hpp"
+
+namespace kvatlas::http {
+
+/// The items of every header of that name, in order.
+std::vector<std::string_view> list_items(Headers headers, std::string_view name);
+
+/// Why a request whose Content-Encoding names a compression gets 415; empty if it names none.
+std::string compression_refusal(Headers headers);
+
+}  // namespace kvatlas::http
