@@ -122,7 +122,8 @@ void declare_serve_options(cli::Command& command, ServeOptions& options) {
   command.option("--listen", options.listen, "HOST:PORT", "Where to serve HTTP");
   command.option("--threads", service.threads, "N", "Threads that serve HTTP").range(1, 256);
   command.option("--models", service.sync.models, "NAME,...", "Follow only these models").comma_separated();
-  command.option("--peers", service.peers, "URL,...", "Sibling replicas to start ZMQ workers from").comma_separated();
+  command.option("--peers", service.peers, "URL,...", "Sibling replicas, which share drains and ZMQ workers' blocks")
+      .comma_separated();
   command.option("--ready-timeout", service.ready_timeout, "TIME", "How long /ready waits for the first sync");
   command.option("--stop-delay", options.stop_delay, "TIME",
                  "After SIGTERM, go on serving this long with /ready failing");
@@ -141,7 +142,7 @@ const cli::Registration registration(
       declare_serve_options(command, options);
       command.footer(
           "Each flag can also be set as KVATLAS_LIKE_THIS, or as like_this in the file.\n"
-          "TIME is like 250ms, 30s or 5m, and SIZE like 4096 or 64MiB.\n\n"
+          "TIME is like 250ms, 30s or 5m, and SIZE like 4096, 64MiB or 2GB.\n\n"
           "Examples:\n"
           "  kvatlas serve --nats nats://127.0.0.1:4222\n"
           "  kvatlas serve --model qwen --workers a=http://10.0.0.1:8000+tcp://10.0.0.1:5557");

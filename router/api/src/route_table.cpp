@@ -2,8 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <atomic>
+
 #include "base/log.hpp"
 #include "base/request_error.hpp"
+#include "net/header_lists.hpp"
 #include "routing/select/selector.hpp"
 
 namespace kvatlas::api {
@@ -31,9 +34,24 @@ Answer answer_to_exception() {
   }
 }
 
+/// A read that has to wait for its turn is dropped if its client leaves meanwhile. A change is always carried out.
 http::Task<Answer> answer_on(Executor& executor, const RouteTable::Handler& handler, const Call& call) {
+  // The watch starts late, because a client that only closes its sending side looks like one that has left.
+  constexpr Duration watch_after = std::chrono::milliseconds(100);
+  std::atomic<bool> started = false;
+  std::atomic<bool> client_left = false;
+  std::optional<std::stop_callback<std::function<void()>>> watch;
+  http::Timer timer(call.exchange.loop());
+  if (call.request().method == "GET") {
+    timer.start(watch_after, [&] {
+      if (!started) watch.emplace(call.exchange.hang_up(), [&] { client_left = true; });
+    });
+  }
   Answer answer;
-  co_await http::offload(call.exchange.loop(), executor, [&] { answer = handler(call); });
+  co_await http::offload(call.exchange.loop(), executor, [&] {
+    started = true;
+    answer = client_left ? error_answer(499, "the client has left") : handler(call);
+  });
   co_return answer;
 }
 
@@ -85,16 +103,20 @@ void RouteTable::screen(http::Exchange& exchange) const {
   const http::Request& request = exchange.request();
   const Route* route = find(request);
   if (route == nullptr || route->access == Access::open) return;
-  if (route->access == Access::query && !access_.guard_queries) return;
+  const bool guarded = route->access == Access::guarded || access_.guard_queries;
+  const std::string compressed = http::compression_refusal(request.headers);
   const auto refuse = [&](int status, std::string_view text, http::Headers headers) {
     route->meter(status, {});
     exchange.reply_error(status, text, headers);
   };
-  if (!access_.token.empty() && !http::bearer_matches(request.header("Authorization"), access_.token)) {
+  if (guarded && !access_.token.empty() &&
+      !http::bearer_matches(request.header("Authorization"), access_.token.value())) {
     refuse(401, "this route needs a valid token in the header Authorization: Bearer TOKEN",
            {{"WWW-Authenticate", "Bearer"}});
-  } else if (request.method != "GET" && comes_from_another_site(request)) {
+  } else if (guarded && request.method != "GET" && comes_from_another_site(request)) {
     refuse(403, "a page of another site may not change this service", {});
+  } else if (request.method == "POST" && !compressed.empty()) {
+    refuse(415, compressed, {{"Accept-Encoding", "identity"}});
   }
 }
 

@@ -7,10 +7,7 @@
 namespace kvatlas {
 
 FrontEnd::FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAccess& engines, TenantHeaders headers)
-    : planner(the_planner),
-      tenant_headers(std::move(headers)),
-      engine_authorization(engines.authorization()),
-      loops_(loops) {
+    : planner(the_planner), tenant_headers(std::move(headers)), engine_key(engines.api_key), loops_(loops) {
   for (const std::string& name : {tenant_headers.group, tenant_headers.salt}) {
     if (!std::ranges::all_of(name, [](unsigned char c) { return std::isalnum(c) || c == '-' || c == '_'; })) {
       throw std::invalid_argument(fmt::format("'{}' is not a header's name, such as x-tenant", name));
@@ -31,7 +28,7 @@ void FrontEnd::read_tenant(const http::Request& request, IncomingRequest& incomi
 }
 
 http::Task<> FrontEnd::tokenize(Plan& plan, http::Exchange& exchange, std::string_view client_authorization) {
-  const std::string_view authorization = engine_authorization.empty() ? client_authorization : engine_authorization;
+  const std::string_view authorization = engine_key.empty() ? client_authorization : engine_key.bearer();
   while (const auto call = plan.next_tokenize_call(Clock::now())) {
     http::ClientRequest request{"POST", call->server.path, {}, call->body};
     if (!authorization.empty()) request.headers.push_back({"authorization", authorization});

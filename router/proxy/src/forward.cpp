@@ -160,8 +160,8 @@ class Proxy::Forward {
     if (engine_status == 401 || engine_status == 403 || engine_status == 407) return false;
     if (options_.score_tokens.empty()) return true;
     if (!options_.shadow) return engine_status < 300;
-    return !options_.token.empty() || std::ranges::any_of(options_.score_tokens, [&](const std::string& token) {
-      return !token.empty() && http::bearer_matches(request_.header("authorization"), token);
+    return !options_.token.empty() || std::ranges::any_of(options_.score_tokens, [&](const Secret& token) {
+      return !token.empty() && http::bearer_matches(request_.header("authorization"), token.value());
     });
   }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "net/header_lists.hpp"
+
 namespace kvatlas {
 namespace {
 
@@ -9,23 +11,14 @@ constexpr std::string_view connection_headers[] = {
     "connection", "keep-alive", "content-length",      "transfer-encoding",  "te",
     "trailer",    "upgrade",    "proxy-authorization", "proxy-authenticate", "proxy-connection"};
 
-bool is_listed(std::string_view list, std::string_view name) {
-  while (!list.empty()) {
-    const std::string_view item = list.substr(0, list.find_first_of(", \t"));
-    if (equal_ignoring_case(item, name)) return true;
-    list.remove_prefix(std::min(item.size() + 1, list.size()));
-  }
-  return false;
-}
-
 std::vector<http::Header> without(http::Headers headers, std::initializer_list<std::string_view> names) {
-  const std::string_view listed = http::find_header(headers, "connection");
+  const std::vector<std::string_view> listed = http::list_items(headers, "connection");
   std::vector<http::Header> kept;
   kept.reserve(headers.size() + 4);
   for (const http::Header& header : headers) {
     const auto matches = [&](std::string_view name) { return equal_ignoring_case(header.name, name); };
     const bool dropped = std::ranges::any_of(connection_headers, matches) || std::ranges::any_of(names, matches);
-    if (!dropped && !is_listed(listed, header.name)) kept.push_back(header);
+    if (!dropped && std::ranges::none_of(listed, matches)) kept.push_back(header);
   }
   return kept;
 }

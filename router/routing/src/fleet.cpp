@@ -70,13 +70,8 @@ void Fleet::rebuild() const {
   std::ranges::sort(view->sources, {}, &FleetSource::key);
 
   std::set<std::string_view> urls;
-  std::set<SourceId> ids;
-  for (const FleetSource* source : view->sources) {
-    urls.insert(source->url);
-    ids.insert(source->id());
-  }
+  for (const FleetSource* source : view->sources) urls.insert(source->url);
   std::erase_if(engines_, [&](const auto& entry) { return !urls.contains(entry.first); });
-  std::erase_if(marks_, [&](const auto& entry) { return !ids.contains(entry.first); });
   view_ = std::move(view);
 }
 
@@ -99,7 +94,7 @@ FleetSource Fleet::describe(const std::shared_ptr<CatalogSource>& cache) const {
   source.url = listing != nullptr && !listing->url.empty() ? listing->url : info.url;
   source.address = parse_if_valid(source.url);
   source.feed_cut = cut_feeds_.contains(source.id());
-  if (const auto mark = marks_.find(source.id()); mark != marks_.end()) source.drain = mark->second;
+  if (const auto mark = marks_.find(source.key()); mark != marks_.end()) source.drain = mark->second;
 
   const auto add_adapters = [&](const std::optional<std::vector<std::string>>& names) {
     if (!names) return;
@@ -151,12 +146,24 @@ void Fleet::unlist(const SourceKey& key) {
   if (listings_.erase(key) > 0) view_.reset();
 }
 
-void Fleet::mark(const CatalogSource& source, DrainMark mark) {
+void Fleet::mark(const SourceKey& key, DrainMark mark) {
   const std::lock_guard lock(mutex_);
-  DrainMark& present = marks_[source.id()];
+  // Other replicas may name any number of keys that have no source here.
+  if (marks_.size() >= catalog_.limits().max_sources && !marks_.contains(key) && !catalog_.find(key)) return;
+  DrainMark& present = marks_[key];
   if (mark.stamp <= present.stamp) return;
   present = mark;
   view_.reset();
+}
+
+void Fleet::unmark(const SourceKey& key) {
+  const std::lock_guard lock(mutex_);
+  if (marks_.erase(key) > 0) view_.reset();
+}
+
+std::map<SourceKey, DrainMark> Fleet::marks() const {
+  const std::shared_lock lock(mutex_);
+  return marks_;
 }
 
 void Fleet::set_cut_feeds(std::set<SourceId> sources) {

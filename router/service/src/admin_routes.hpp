@@ -6,6 +6,7 @@
 
 namespace kvatlas {
 
+class Drains;
 class Metrics;
 class Monitor;
 class Peers;
@@ -30,10 +31,12 @@ struct Backend {
   // Slow work stays off the loops that serve requests, and a long listing does not hold up a registration.
   Executor& changes;
   Executor& listings;
+  /// Scrapes have a thread and a short queue of their own, so that no number of them holds up /status.
+  Executor& scrapes;
 };
 
 /// Registering and draining workers, and peers.
-void add_worker_routes(RouteTable& routes, const Backend& backend);
+void add_worker_routes(RouteTable& routes, const Backend& backend, Drains& drains);
 /// /workers, /status, /metrics, the probes, /openapi.json and the dashboard.
 void add_report_routes(RouteTable& routes, const Backend& backend);
 

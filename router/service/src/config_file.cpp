@@ -12,9 +12,38 @@ namespace kvatlas {
 namespace {
 
 constexpr std::size_t max_config_bytes = 16 << 20;
+constexpr std::size_t max_key_parts = 16;
 
 [[noreturn]] void refuse(const std::string& path, const toml::source_region& where, std::string_view why) {
   throw std::invalid_argument(fmt::format("{}:{}: {}", path, where.begin.line, why));
+}
+
+/// Returns the place just after the TOML string that starts at `start`.
+std::size_t end_of_string(std::string_view text, std::size_t start) {
+  const char quote = text[start];
+  const std::string delimiter(text.substr(start, 3) == std::string(3, quote) ? 3 : 1, quote);
+  std::size_t at = start + delimiter.size();
+  while (at < text.size() && !text.substr(at).starts_with(delimiter)) at += quote == '"' && text[at] == '\\' ? 2 : 1;
+  // A string in triple quotes may itself end in quotes.
+  return std::min(delimiter.size() == 1 ? at + 1 : text.find_first_not_of(quote, at), text.size());
+}
+
+/// toml++ limits how deeply values nest, but not dotted keys, and it recurses over the tables that those create.
+void refuse_deep_keys(std::string_view text, const std::string& path) {
+  std::size_t parts = 1;
+  for (std::size_t at = 0; at < text.size();) {
+    const char c = text[at];
+    if (c == '=' || c == ',' || c == '\n') parts = 1;
+    if (c == '.' && ++parts > max_key_parts) {
+      const auto line = 1 + std::ranges::count(text.substr(0, at), '\n');
+      throw std::invalid_argument(fmt::format("{}:{}: a key is nested more than {} deep", path, line, max_key_parts));
+    }
+    if (c == '"' || c == '\'') {
+      at = end_of_string(text, at);
+    } else {
+      at = c == '#' ? text.find('\n', at) : at + 1;
+    }
+  }
 }
 
 std::string name_of(const toml::key& key) {
@@ -58,6 +87,7 @@ std::string read_config_text(const std::string& path) try {
 }
 
 ConfigFile parse_config(const std::string& text, const std::string& path) {
+  refuse_deep_keys(text, path);
   toml::table root;
   try {
     root = toml::parse(text);

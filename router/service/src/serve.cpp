@@ -1,10 +1,12 @@
 #include "service/serve.hpp"
 
 #include <fmt/core.h>
+
 #include <thread>
 
 #include "base/log.hpp"
 #include "base/periodic_task.hpp"
+#include "base/standard_error.hpp"
 #include "base/stop_signal.hpp"
 #include "net/socket.hpp"
 #include "workers/worker_lists.hpp"
@@ -43,6 +45,7 @@ class WorkerFile {
         return;
       }
       if (seen_ != applied_) {
+        refuse_if_empty();
         apply();
         log::info("reloaded the workers of {}", path_);
       }
@@ -61,6 +64,13 @@ class WorkerFile {
       if (!value.texts.empty()) settings[name] = value.texts;
     }
     return settings;
+  }
+
+  /// A full disk or a failed template leaves an empty file, and that must not remove every worker.
+  void refuse_if_empty() const {
+    const ConfigFile config = parse_config(seen_, path_);
+    if (!config.settings.empty() || !config.tables.empty()) return;
+    throw std::invalid_argument(fmt::format("{} is empty; to remove all its workers, write `workers = []`", path_));
   }
 
   void apply() {
@@ -102,10 +112,28 @@ void discover(Service& service, const DiscoveryOptions& options, const WorkerSpe
   service.set_problem(std::move(failed));
 }
 
+/// Answers SIGHUP. Whatever cannot be opened or read stays as it was, and is shown as a problem until the next time.
+void reload(Service& service, const ServiceOptions& options) {
+  Problem problem{"reload_failed", "", "The old file or secret is still in use. Mend the file and send SIGHUP again"};
+  const auto attempt = [&](const std::function<void()>& step) {
+    try {
+      step();
+    } catch (const std::runtime_error& error) {
+      problem.cause.append(problem.cause.empty() ? "" : "; ").append(error.what());
+    }
+  };
+  attempt([&] { service.reopen_logs(); });
+  for (const Secret* secret : {&options.access.token, &options.proxy.token, &options.engines.api_key})
+    attempt([&] { secret->reread(); });
+  if (problem.cause.empty()) log::info("reopened the logs and reread the token files");
+  service.set_problem(std::move(problem));
+}
+
 }  // namespace
 
 int serve(ServeOptions options) {
   catch_stop_signals();
+  catch_reload_signal();
   http::raise_file_limit();
   settle(options);
   const WorkerSpec defaults{.key = {options.model, options.routing_group}, .engine = options.service.engine};
@@ -126,7 +154,9 @@ int serve(ServeOptions options) {
   log::info("serving on http://{}", address.text());
 
   while (!wait_for_stop(look_every)) {
+    if (take_reload_request()) reload(service, options.service);
     if (file) file->look();
+    standard_error::catch_up();
   }
 
   log::info("stopping");

@@ -11,9 +11,11 @@
 #include "base/log.hpp"
 #include "base/periodic_task.hpp"
 #include "base/random.hpp"
+#include "base/standard_error.hpp"
 #include "feeds/nats_feed.hpp"
 #include "monitor/monitor.hpp"
 #include "proxy/proxy.hpp"
+#include "replicas/drains.hpp"
 #include "replicas/peers.hpp"
 #include "replicas/replica_link.hpp"
 #include "routing/select/traffic_trace.hpp"
@@ -26,6 +28,7 @@ namespace {
 constexpr Duration upkeep_every = std::chrono::milliseconds(500);
 /// Each waiting request holds a connection, so --max-connections is usually reached first.
 constexpr std::size_t max_waiting_requests = 1 << 16;
+constexpr std::size_t max_waiting_scrapes = 256;
 
 template <typename T, typename... Arguments>
 std::unique_ptr<T> make_if(bool wanted, Arguments&&... arguments) {
@@ -38,14 +41,13 @@ std::unique_ptr<T> make_if(bool wanted, Arguments&&... arguments) {
 class Service::Impl {
  public:
   explicit Impl(ServiceOptions options) : options_(std::move(options)) {
-    for (const std::string& url : options_.peers) peers_.add(url);
     for (const std::string& endpoint : options_.bound_endpoints) zmq_.listen(endpoint, options_.engine);
     api::add_index_routes(routes_, planner_, listings_);
     api::add_selection_routes(routes_, front_);
-    api::add_worker_routes(routes_, backend_);
+    api::add_worker_routes(routes_, backend_, drains_);
     api::add_report_routes(routes_, backend_);
     routes_.add("POST", "/reopen_logs", api::Access::guarded, changes_, [this](const api::Call&) {
-      if (decision_log_) decision_log_->reopen();
+      reopen_logs();
       return api::Answer{};
     });
   }
@@ -75,6 +77,11 @@ class Service::Impl {
   void announce_stop() { stopping_ = true; }
   bool drain(Duration timeout) { return server_->drain(timeout); }
   Registry& registry() { return registry_; }
+
+  void reopen_logs() {
+    const auto& trace = options_.selector.trace;
+    LineLog::reopen_all({decision_log_.get(), trace ? &trace->file() : nullptr});
+  }
 
   void set_problem(Problem problem) {
     const std::lock_guard lock(mutex_);
@@ -164,6 +171,7 @@ class Service::Impl {
     report.tokenizer = planner_.tokenizer().stats(report.now);
     report.dropped_log_lines = (decision_log_ ? decision_log_->dropped() : 0) +
                                (options_.selector.trace ? options_.selector.trace->file().dropped() : 0);
+    report.dropped_log_lines += standard_error::dropped_lines();
     report_brokers(report);
     report_addresses(report);
     const std::lock_guard lock(mutex_);
@@ -195,7 +203,8 @@ class Service::Impl {
   const std::vector<Feed*> feeds_ = running_feeds();
   std::unique_ptr<ReplicaLink> replicas_ =
       make_if<ReplicaLink>(nats_ != nullptr, fleet_, selector_, options_.nats, fmt::format("{:016x}", identity_));
-  Peers peers_{zmq_, options_.access.token, options_.engines.client};
+  Peers peers_{zmq_, options_.peers, options_.access.token, options_.engines.client};
+  Drains drains_{fleet_, selector_, peers_, fmt::format("{:016x}", identity_), nats_ != nullptr};
   Registry registry_{{catalog_, fleet_, zmq_, feeds_, peers_}, options_.sync.models};
 
   Metrics metrics_;
@@ -206,8 +215,9 @@ class Service::Impl {
   HealthChecker health_{loops_[0], options_.health, options_.engines, fleet_};
   Executor changes_{"kvatlas-change", 1, max_waiting_requests};
   Executor listings_{"kvatlas-list", 1, max_waiting_requests};
+  Executor scrapes_{"kvatlas-scrape", 1, max_waiting_scrapes};
   api::Backend backend_{fleet_,   selector_, registry_, peers_, zmq_, monitor_, metrics_, [this] { return unready(); },
-                        changes_, listings_};
+                        changes_, listings_, scrapes_};
   api::RouteTable routes_{
       [this](const std::string& route) { return std::bind_front(&RouteMeter::count, metrics_.meter(route)); },
       options_.access};
@@ -222,6 +232,7 @@ std::uint16_t Service::listen() { return impl_->listen(); }
 void Service::announce_stop() { impl_->announce_stop(); }
 bool Service::drain(Duration timeout) { return impl_->drain(timeout); }
 Registry& Service::registry() { return impl_->registry(); }
+void Service::reopen_logs() { impl_->reopen_logs(); }
 void Service::set_problem(Problem problem) { impl_->set_problem(std::move(problem)); }
 
 }  // namespace kvatlas

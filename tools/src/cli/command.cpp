@@ -11,29 +11,29 @@
 #include <stdexcept>
 
 #include "base/environment.hpp"
+#include "base/standard_error.hpp"
+#include "base/text.hpp"
 #include "service/config_file.hpp"
+#include "sizes.hpp"
+#include "suggestions.hpp"
 
 namespace kvatlas::cli {
 namespace {
 
-template <typename Number>
-using Unit = std::pair<std::string_view, Number>;
+using Unit = std::pair<std::string_view, double>;
 
-constexpr std::array<Unit<std::uint64_t>, 5> size_units{
-    {{"TiB", 1ULL << 40}, {"GiB", 1ULL << 30}, {"MiB", 1ULL << 20}, {"KiB", 1ULL << 10}, {"", 1}}};
-constexpr std::array<Unit<double>, 5> time_units{{{"ms", 0.001}, {"s", 1}, {"m", 60}, {"h", 3600}, {"", 1}}};
-constexpr std::array<Unit<double>, 1> no_units{{{"", 1}}};
+constexpr std::array<Unit, 5> time_units{{{"ms", 0.001}, {"s", 1}, {"m", 60}, {"h", 3600}, {"", 1}}};
+constexpr std::array<Unit, 1> no_units{{{"", 1}}};
 constexpr double max_duration_s = 1e9;
 constexpr int exit_failure = 1;
 constexpr int exit_usage = 2;
 
 /// Splits `text` into a number and the worth of its unit.
-template <typename Number>
-std::pair<Number, Number> parse_number(const std::string& text, const auto& units, const char* expected) {
-  Number number{};
+std::pair<double, double> parse_number(const std::string& text, const auto& units, const char* expected) {
+  double number = 0;
   const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  const auto unit = std::ranges::find(units, std::string_view(rest), &Unit<Number>::first);
-  if (error != std::errc() || unit == units.end() || !std::isfinite(static_cast<double>(number))) {
+  const auto unit = std::ranges::find(units, std::string_view(rest), &Unit::first);
+  if (error != std::errc() || unit == units.end() || !std::isfinite(number)) {
     throw std::invalid_argument(fmt::format("\"{}\" is not {}", text, expected));
   }
   return {number, unit->second};
@@ -85,6 +85,30 @@ CLI::App& add_subcommand(CLI::App& program, const std::string& name, const char*
   const auto found = program.get_subcommands([&](CLI::App* app) { return app->get_name() == family; });
   CLI::App* parent = found.empty() ? program.add_subcommand(family, summary)->require_subcommand(1) : found[0];
   return *parent->add_subcommand(name.substr(space + 1), summary);
+}
+
+/// Such as "; did you mean --listen?", for the first word of the command line that is nearly one that would be
+/// understood.
+std::string suggestion_for_extras(const CLI::App& app) {
+  if (const auto chosen = app.get_subcommands(); !chosen.empty()) return suggestion_for_extras(*chosen.front());
+  std::vector<std::string> known;
+  for (const CLI::Option* flag : app.get_options()) {
+    for (const std::string& name : flag->get_lnames()) known.push_back("--" + name);
+  }
+  for (const CLI::App* command : app.get_subcommands({})) known.push_back(command->get_name());
+  for (const std::string& word : app.remaining()) {
+    if (std::string hint = suggestion(word.substr(0, word.find('=')), known); !hint.empty()) return hint;
+  }
+  return {};
+}
+
+std::string advice(const std::string& hint, const std::string& command) {
+  return hint.empty() ? fmt::format("; see `{} --help`", command) : hint;
+}
+
+/// An error may quote a name that someone else chose, so each of its lines is escaped.
+void print_error(const std::string& text) {
+  for (const std::string& line : CLI::detail::split(text, '\n')) standard_error::write(printable(line) + '\n');
 }
 
 }  // namespace
@@ -162,7 +186,7 @@ Option& Command::option(const char* name, double& value, const char* value_name,
   Option& option = add(app_.add_option(name)->type_name(value_name), help);
   if (value != 0) option.default_ = fmt::format("{}", value);
   option.store_ = [&value, &option](const std::string& text) {
-    value = parse_number<double>(text, no_units, "a number").first;
+    value = parse_number(text, no_units, "a number").first;
     option.check_range(value);
   };
   return option;
@@ -171,17 +195,13 @@ Option& Command::option(const char* name, double& value, const char* value_name,
 Option& Command::whole_number(const char* name, std::uint64_t initial, std::uint64_t most, const char* value_name,
                               const char* help, std::function<void(std::uint64_t)> store) {
   Option& option = add(app_.add_option(name)->type_name(value_name), help);
-  if (initial != 0) {
-    const bool in_bytes = std::string_view(name).ends_with("-bytes");
-    const auto unit = std::ranges::find_if(
-        size_units, [&](const auto& each) { return each.second == 1 || (in_bytes && initial % each.second == 0); });
-    option.default_ = fmt::format("{}{}", initial / unit->second, unit->first);
-  }
+  if (initial != 0)
+    option.default_ = std::string_view(name).ends_with("-bytes") ? size_text(initial) : std::to_string(initial);
   option.store_ = [store = std::move(store), most, &option](const std::string& text) {
-    const auto [number, unit] = parse_number<std::uint64_t>(text, size_units, "a whole number of 0 or more");
-    option.check_range(static_cast<double>(number) * static_cast<double>(unit));
-    if (number > most / unit) throw std::invalid_argument(fmt::format("{} is too large; the most is {}", text, most));
-    store(number * unit);
+    const long double number = parse_size(text);
+    option.check_range(static_cast<double>(number));
+    if (number > most) throw std::invalid_argument(fmt::format("{} is too large; the most is {}", text, most));
+    store(static_cast<std::uint64_t>(number));
   };
   return option;
 }
@@ -191,7 +211,7 @@ Option& Command::duration(const char* name, Seconds initial, const char* value_n
   Option& option = add(app_.add_option(name)->type_name(value_name), help).range(0, max_duration_s);
   if (initial.count() != 0) option.default_ = fmt::format("{}s", initial.count());
   option.store_ = [store = std::move(store), &option](const std::string& text) {
-    const auto [number, unit] = parse_number<double>(text, time_units, "a time such as 250ms, 30s, 5m or 1h");
+    const auto [number, unit] = parse_number(text, time_units, "a time such as 250ms, 30s, 5m or 1h");
     option.check_range(number * unit);
     store(Seconds(std::min(number * unit, max_duration_s)));
   };
@@ -204,15 +224,40 @@ Option& Command::flag(const char* name, bool& value, const char* help) {
   return option;
 }
 
+Option& Command::secret_file(const char* name, const char* help) {
+  return add(app_.add_option(fmt::format("{}-file", name))->type_name("FILE"), help).from_environment();
+}
+
 void Command::secret(const char* name, std::string& value, const char* help) {
-  Option& option = add(app_.add_option(fmt::format("{}-file", name))->type_name("FILE"), help).from_environment();
+  Option& option = secret_file(name, help);
   option.store_ = [&value](const std::string& path) { value = read_secret_file(path); };
-  option.secret_ = &value;
+  option.store_secret_ = [&value](const std::string& secret) { value = secret; };
+}
+
+void Command::secret(const char* name, Secret& value, const char* help) {
+  Option& option = secret_file(name, help);
+  option.store_ = [&value](const std::string& path) { value = Secret::from_file(path); };
+  option.store_secret_ = [&value](const std::string& secret) { value = Secret(secret); };
 }
 
 void Command::service(std::vector<std::string> tables) {
   service_tables_ = std::move(tables);
   option("--config", config_path_, "FILE", "A TOML file of settings; flags and KVATLAS_* variables win over it");
+}
+
+bool Command::reads_variable(const Option& option) const {
+  return !option.flag_->get_positional() && (service_tables_ || option.from_environment_);
+}
+
+std::vector<std::string> Command::variables() const {
+  std::vector<std::string> names;
+  for (const Option& option : options_) {
+    if (!reads_variable(option)) continue;
+    const std::string name = variable_name(*option.flag_);
+    if (option.store_secret_) names.push_back(name.substr(0, name.rfind("_FILE")));
+    names.push_back(name);
+  }
+  return names;
 }
 
 // An option takes its value from the first of these that has one: the flag, the environment, the file.
@@ -224,13 +269,14 @@ void Command::read_options() {
     option.set(last_wins ? std::vector{flag.results().back()} : flag.results(), label(flag));
   }
   for (Option& option : options_) {
-    if (option.given_ || option.flag_->get_positional() || !(service_tables_ || option.from_environment_)) continue;
+    if (option.given_ || !reads_variable(option)) continue;
     const std::string variable = variable_name(*option.flag_);
     if (const std::string value = environment_or(variable); !value.empty()) {
       option.set({value}, variable);
-    } else if (option.secret_ != nullptr) {
-      *option.secret_ = environment_or(variable.substr(0, variable.rfind("_FILE")));
-      option.given_ = !option.secret_->empty();
+    } else if (option.store_secret_) {
+      const std::string secret = environment_or(variable.substr(0, variable.rfind("_FILE")));
+      option.store_secret_(secret);
+      option.given_ = !secret.empty();
     }
   }
   if (!config_path_.empty()) read_config();
@@ -252,7 +298,10 @@ void Command::read_config() {
     const std::string origin = fmt::format("{}:{}: {}", path, value.line, key);
     const auto option = std::ranges::find(options_, key, [](const Option& each) { return config_key(*each.flag_); });
     if (option == options_.end()) {
-      throw std::invalid_argument(fmt::format("{} is not a setting; see `kvatlas {} --help`", origin, name_));
+      std::vector<std::string> known;
+      for (const Option& each : options_) known.push_back(config_key(*each.flag_));
+      throw std::invalid_argument(
+          fmt::format("{} is not a setting{}", origin, advice(suggestion(key, known), "kvatlas " + name_)));
     }
     if (!option->given_) option->set(value.texts, origin);
   }
@@ -283,14 +332,17 @@ int run_program(int argc, const char* const* argv, const char* version) {
       fmt::print(stderr, "{}", program.help());
       return exit_usage;
     }
+    std::vector<std::string> of_any_command;
+    for (const Command& each : commands) std::ranges::copy(each.variables(), std::back_inserter(of_any_command));
+    warn_of_mistyped_variables(chosen()->variables(), of_any_command);
     chosen()->read_options();
     return chosen()->body_();
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return program.exit(error);
-    fmt::print(stderr, "{0}: {1}; see `{0} --help`\n", prefix(), error.what());
+    print_error(fmt::format("{}: {}{}", prefix(), error.what(), advice(suggestion_for_extras(program), prefix())));
     return exit_usage;
   } catch (const std::exception& error) {
-    fmt::print(stderr, "{}: {}\n", prefix(), error.what());
+    print_error(fmt::format("{}: {}", prefix(), error.what()));
     return dynamic_cast<const std::invalid_argument*>(&error) != nullptr ? exit_usage : exit_failure;
   }
 }

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <string>
+#include "base/secret.hpp"
 
 namespace kvatlas::api {
 
 struct AccessOptions {
   /// An empty token guards nothing.
-  std::string token;
+  Secret token;
   bool guard_queries = false;
 };
 

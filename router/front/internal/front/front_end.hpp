@@ -28,7 +28,7 @@ class FrontEnd {
 
   Planner& planner;
   const TenantHeaders tenant_headers;
-  const std::string engine_authorization;
+  const Secret engine_key;
 
  private:
   http::LoopGroup& loops_;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/secret.hpp"
 #include "base/time.hpp"
 
 namespace kvatlas {
@@ -14,9 +15,9 @@ struct RequestRecord;
 
 struct ProxyOptions {
   /// The bearer token that clients must show. If there is none, their Authorization header goes on to the engine.
-  std::string token;
+  Secret token;
   /// Not empty if scores are secret. Each of these tokens lets a client see them without an engine's consent.
-  std::vector<std::string> score_tokens;
+  std::vector<Secret> score_tokens;
   /// A worker that sends nothing for this long has failed the request.
   Duration reply_timeout = std::chrono::minutes(30);
   /// The same, once its reply has begun and its health checks go unanswered.

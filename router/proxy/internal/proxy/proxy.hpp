@@ -30,6 +30,8 @@ class Proxy {
 
   http::Task<> forward(http::Exchange& exchange, Route route);
   http::Task<> list_models(http::Exchange& exchange);
+  static bool is_preflight(const http::Request& request);
+  http::Task<> answer_preflight(http::Exchange& exchange);
   /// The Authorization header that goes to an engine with a client's request.
   std::string_view engine_authorization(const http::Request& request) const;
   void count_reply(const http::Exchange& exchange);

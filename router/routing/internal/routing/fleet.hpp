@@ -107,8 +107,12 @@ class Fleet {
   void list(const SourceKey& key, Listing listing);
   void unlist(const SourceKey& key);
 
-  /// Does nothing unless the stamp is larger than that of the source's present mark. The mark ends with the source.
-  void mark(const CatalogSource& source, DrainMark mark);
+  /// Does nothing unless the stamp is larger than that of the key's present mark. A mark holds for whichever source has
+  /// the key, now or later.
+  void mark(const SourceKey& key, DrainMark mark);
+  /// Forgets the mark of a key that has no source.
+  void unmark(const SourceKey& key);
+  std::map<SourceKey, DrainMark> marks() const;
   /// Replaces the set of sources with FleetSource::feed_cut.
   void set_cut_feeds(std::set<SourceId> sources);
 
@@ -133,9 +137,9 @@ class Fleet {
   mutable std::shared_mutex mutex_;
   std::map<SourceKey, Listing> listings_;
   std::set<SourceId> cut_feeds_;
-  // Rebuilding drops the entries of these two that no source needs any more.
+  std::map<SourceKey, DrainMark> marks_;
+  // Rebuilding drops the entries that no source needs any more.
   mutable std::map<std::string, Engine> engines_;
-  mutable std::map<SourceId, DrainMark> marks_;
   /// Null after a change here.
   mutable std::shared_ptr<const FleetView> view_;
   mutable std::uint64_t view_version_ = 0;

@@ -62,6 +62,8 @@ class Service {
 
   // These are thread-safe.
   Registry& registry();
+  /// Opens the logs and the trace again. Throws std::runtime_error if one fails, after trying the others.
+  void reopen_logs();
   /// Shows a problem of the service as a whole until it is set again with an empty cause.
   void set_problem(Problem problem);
 

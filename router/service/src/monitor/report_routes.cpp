@@ -30,7 +30,7 @@ void add_report_routes(RouteTable& routes, const Backend& backend) {
   });
   routes.add("GET", "/status", Access::guarded, backend.listings,
              [&backend](const Call&) { return Answer{200, status_json(backend.monitor.report(), backend.selector)}; });
-  routes.add("GET", "/metrics", Access::query, backend.listings, [&backend](const Call&) {
+  routes.add("GET", "/metrics", Access::query, backend.scrapes, [&backend](const Call&) {
     return Answer{200, backend.metrics.render(backend.monitor.report()), metrics_type};
   });
 }

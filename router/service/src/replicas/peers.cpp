@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/log.hpp"
+#include "net/client.hpp"
 #include "service/workers/worker_spec.hpp"
 
 namespace kvatlas {
@@ -16,6 +17,7 @@ constexpr std::size_t max_peers = 64;
 // Live batches wait only 5 seconds for a checkpoint, so a dead sibling must not hold up every source in turn.
 constexpr Duration connect_timeout = 1s;
 constexpr Duration reply_timeout = 3s;
+constexpr Duration ask_all_timeout = 2s;
 constexpr Duration avoid_failed_for = 5s;
 
 std::string percent_encode(std::string_view text) {
@@ -29,12 +31,16 @@ http::ClientOptions with_short_wait(http::ClientOptions options) {
   return options;
 }
 
+http::Task<> fetch_into(http::Reply& reply, http::Client& client, Url url, const http::ClientRequest& request) {
+  reply = co_await client.fetch(url, request, ask_all_timeout);
+}
+
 }  // namespace
 
-Peers::Peers(ZmqFeed& feed, const std::string& token, http::ClientOptions client)
-    : feed_(feed),
-      authorization_(token.empty() ? "" : "Bearer " + token),
-      client_(with_short_wait(std::move(client))) {}
+Peers::Peers(ZmqFeed& feed, const std::vector<std::string>& urls, Secret token, http::ClientOptions client)
+    : feed_(feed), token_(std::move(token)), client_options_(client), client_(with_short_wait(std::move(client))) {
+  for (const std::string& url : urls) add(url);
+}
 
 Peers::~Peers() { stopping_ = true; }
 
@@ -58,7 +64,7 @@ std::vector<std::string> Peers::urls() const {
 
 std::optional<http::Reply> Peers::ask(const std::string& url, http::ClientRequest request) {
   if (stopping_) return std::nullopt;
-  if (!authorization_.empty()) request.headers.push_back({"Authorization", authorization_});
+  if (!token_.empty()) request.headers.push_back({"Authorization", token_.bearer()});
   try {
     http::Reply reply = client_.fetch(Url::parse(url), request, reply_timeout);
     if (reply.status == 200 || reply.status == 404) return reply;
@@ -100,11 +106,17 @@ void Peers::start_from_sibling(const SourceKey& key) {
   if (!queued) --starting_;
 }
 
-void Peers::pass_on(std::string target, std::string body) {
-  const bool queued = thread_.post([this, target = std::move(target), body = std::move(body)] {
-    for (const std::string& url : urls()) ask(url, {.method = "POST", .target = target, .body = body});
-  });
-  if (!queued) log::warn("too many calls to peers are waiting, so one is dropped");
+std::map<std::string, http::Reply> Peers::ask_all(http::ClientRequest request) const {
+  std::map<std::string, http::Reply> replies;
+  for (const std::string& url : urls()) replies[url];
+  if (replies.empty()) return replies;
+  if (!token_.empty()) request.headers.push_back({"Authorization", token_.bearer()});
+  http::EventLoop loop;
+  http::Client client(loop, client_options_);
+  http::TaskGroup calls(loop);
+  for (auto& [url, reply] : replies) calls.spawn(fetch_into(reply, client, Url::parse(url), request));
+  loop.run(calls.join());
+  return replies;
 }
 
 }  // namespace kvatlas

@@ -1,10 +1,11 @@
 // Sibling replicas that are known by URL. They are what replicas without a broker have of each other: a source of
-// checkpoints for engines that are read over ZMQ, and a place to pass drain orders on to.
+// checkpoints for engines that are read over ZMQ, and a way to share drains.
 //
-// It is thread-safe, and talks to the siblings on a thread of its own.
+// It is thread-safe, and fetches checkpoints on a thread of its own.
 #pragma once
 
 #include "base/executor.hpp"
+#include "base/secret.hpp"
 #include "feeds/zmq_feed.hpp"
 #include "net/blocking_client.hpp"
 
@@ -12,8 +13,8 @@ namespace kvatlas {
 
 class Peers {
  public:
-  /// `feed` must outlive it. `token` is sent to the siblings unless it is empty.
-  Peers(ZmqFeed& feed, const std::string& token, http::ClientOptions client);
+  /// `feed` must outlive it. `token` is sent to the siblings unless it is empty. Throws as add() does.
+  Peers(ZmqFeed& feed, const std::vector<std::string>& urls, Secret token, http::ClientOptions client);
   ~Peers();
 
   /// Throws std::invalid_argument for a bad URL, or beyond 64 peers.
@@ -26,15 +27,16 @@ class Peers {
   /// Whether any of those is still under way.
   bool starting() const { return starting_ > 0; }
 
-  /// Posts `body` to every sibling, and logs those that do not take it.
-  void pass_on(std::string target, std::string body);
+  /// Sends the request to all siblings at once, and returns their replies by URL. It blocks for up to two seconds.
+  std::map<std::string, http::Reply> ask_all(http::ClientRequest request) const;
 
  private:
   std::optional<http::Reply> ask(const std::string& url, http::ClientRequest request);
   bool restore_from(const std::string& url, const SourceKey& key);
 
   ZmqFeed& feed_;
-  const std::string authorization_;
+  const Secret token_;
+  const http::ClientOptions client_options_;
   std::atomic<std::size_t> starting_{0};
   std::atomic<bool> stopping_{false};
   mutable std::mutex mutex_;

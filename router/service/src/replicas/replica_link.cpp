@@ -56,7 +56,7 @@ std::vector<ReplicaReport::Entry> ReplicaLink::gather() const {
 void ReplicaLink::report_when_due() {
   std::vector<ReplicaReport::Entry> entries = gather();
   const Time now = Clock::now();
-  if (entries != sent_ || now - sent_at_ >= repeat_every) {
+  if (newcomer_.exchange(false) || entries != sent_ || now - sent_at_ >= repeat_every) {
     send(entries);
     sent_ = std::move(entries);
     sent_at_ = now;
@@ -97,17 +97,17 @@ void ReplicaLink::receive(std::string_view bytes) {
 
   std::vector<SourceLoad> loads;
   for (const ReplicaReport::Entry& entry : report.entries) {
-    const auto source = fleet_.catalog().find(entry.key);
-    if (!source) continue;
-    loads.push_back({source->id(), entry.load});
-    if (entry.drain.stamp != 0) fleet_.mark(*source, entry.drain);
+    if (entry.drain.stamp != 0) fleet_.mark(entry.key, entry.drain);
+    if (const auto source = fleet_.catalog().find(entry.key)) loads.push_back({source->id(), entry.load});
   }
   const Time now = Clock::now();
   selector_.set_replica_loads(fmt::format("{}/{}", report.replica, report.part), loads, now);
 
   const std::lock_guard lock(mutex_);
   std::erase_if(heard_, [&](const auto& entry) { return now - entry.second > count_replica_for; });
-  if (heard_.size() < max_counted_replicas) heard_[report.replica] = now;
+  if (heard_.size() < max_counted_replicas) {
+    if (heard_.insert_or_assign(report.replica, now).second) newcomer_ = true;
+  }
 }
 
 ReplicaLink::Status ReplicaLink::status() const {

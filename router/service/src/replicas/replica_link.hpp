@@ -41,6 +41,8 @@ class ReplicaLink {
   mutable std::mutex mutex_;
   std::map<std::string, Time> heard_;
   Status status_;
+  /// A replica that has just started should not have to wait for the next repeat to learn the drain marks.
+  std::atomic<bool> newcomer_{false};
 
   // These belong to the thread.
   std::vector<ReplicaReport::Entry> sent_;

@@ -15,7 +15,6 @@ constexpr std::uint64_t format_version = 1;
 constexpr std::size_t max_replica_name_bytes = 64;
 /// Far above any real load, and low enough that sums over all replicas cannot wrap.
 constexpr std::uint64_t max_load = std::uint64_t{1} << 48;
-constexpr std::uint64_t max_stamp = std::uint64_t{1} << 62;
 
 std::uint64_t number(const json& object, const char* name, std::uint64_t most) {
   const auto field = object.find(name);
@@ -31,7 +30,7 @@ ReplicaReport::Entry decode_entry(const json& object) {
            object.at("worker").get<std::string>(), static_cast<std::uint32_t>(number(object, "rank", UINT32_MAX))},
           {number(object, "requests", max_load), number(object, "prefill_tokens", max_load),
            number(object, "decode_blocks", max_load)},
-          {object.value("drained", false), number(object, "drain_stamp", max_stamp)}};
+          {object.value("drained", false), number(object, "drain_stamp", max_drain_stamp)}};
 }
 
 }  // namespace

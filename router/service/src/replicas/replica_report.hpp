@@ -6,6 +6,8 @@
 
 namespace kvatlas {
 
+inline constexpr std::uint64_t max_drain_stamp = std::uint64_t{1} << 62;
+
 struct ReplicaReport {
   struct Entry {
     SourceKey key;

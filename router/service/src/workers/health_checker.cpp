@@ -21,7 +21,7 @@ std::string describe_failure(const http::Reply& reply, std::string_view path) {
 }  // namespace
 
 HealthChecker::HealthChecker(http::EventLoop& loop, HealthOptions options, const EngineAccess& access, Fleet& fleet)
-    : loop_(loop), options_(options), fleet_(fleet), authorization_(access.authorization()) {
+    : loop_(loop), options_(options), fleet_(fleet), api_key_(access.api_key) {
   http::ClientOptions client = access.client;
   client.max_reply_bytes = max_reply_bytes;
   // A check's own timeout comes first, so that a machine that has vanished shows as unresponsive.
@@ -84,7 +84,7 @@ http::Task<> HealthChecker::check(FleetSource source, Endpoint& endpoint) {
 
 http::Task<http::Reply> HealthChecker::get(const FleetSource& source, std::string_view path) {
   http::ClientRequest request{"GET", path};
-  if (!authorization_.empty()) request.headers.push_back({"authorization", authorization_});
+  if (!api_key_.empty()) request.headers.push_back({"authorization", api_key_.bearer()});
   co_return co_await client_->fetch(*source.address, request, options_.timeout, stop_.get_token());
 }
 

@@ -27,7 +27,7 @@ class HealthChecker {
   http::EventLoop& loop_;
   const HealthOptions options_;
   Fleet& fleet_;
-  const std::string authorization_;
+  const Secret api_key_;
   std::optional<http::Client> client_;
   /// By FleetSource::url.
   std::map<std::string, Endpoint> endpoints_;

@@ -9,6 +9,16 @@
 #include "replicas/peers.hpp"
 
 namespace kvatlas {
+namespace {
+
+/// Pods reuse names, so the next worker with a removed one's key must not start out drained.
+void end_drains(Fleet& fleet, const std::function<bool(const SourceKey&)>& removed) {
+  for (const auto& [key, mark] : fleet.marks()) {
+    if (mark.drained && removed(key)) fleet.mark(key, {false, mark.stamp + 1});
+  }
+}
+
+}  // namespace
 
 bool Registry::serves(const std::string& model) const {
   return models_.empty() || std::ranges::count(models_, model) > 0;
@@ -98,6 +108,7 @@ bool Registry::remove(const WorkerFilter& filter) {
     forget(entry.second.spec);
     return true;
   });
+  end_drains(parts_.fleet, [&](const SourceKey& key) { return filter.matches(key); });
   return found || forgotten > 0;
 }
 
@@ -105,11 +116,14 @@ std::vector<std::string> Registry::replace_all(Origin origin, const std::vector<
   std::set<SourceKey> wanted;
   for (const WorkerSpec& spec : specs) wanted.insert(spec.key);
   const std::lock_guard lock(mutex_);
+  std::set<SourceKey> removed;
   std::erase_if(entries_, [&](const auto& entry) {
     if (entry.second.origin != origin || wanted.contains(entry.first)) return false;
     forget(entry.second.spec);
+    removed.insert(entry.first);
     return true;
   });
+  end_drains(parts_.fleet, [&](const SourceKey& key) { return removed.contains(key); });
   std::vector<std::string> errors;
   for (const WorkerSpec& spec : specs) {
     try {

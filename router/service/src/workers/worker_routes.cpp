@@ -4,10 +4,9 @@
 
 #include "admin_routes.hpp"
 #include "base/json.hpp"
-#include "base/log.hpp"
 #include "indexer/query/json_body.hpp"
+#include "replicas/drains.hpp"
 #include "replicas/peers.hpp"
-#include "routing/select/selector.hpp"
 #include "service/workers/registry.hpp"
 
 namespace kvatlas::api {
@@ -89,24 +88,33 @@ Answer unregister(const Backend& backend, const WorkerFilter& filter) {
   return {};
 }
 
-Answer drain(const Call& call, const Backend& backend, bool drained) {
-  const WorkerFilter filter = read_filter(JsonBody(call.request().body));
-  const auto now_us = static_cast<std::uint64_t>(unix_time() / std::chrono::microseconds(1));
-  std::optional<std::uint64_t> active_requests;
-  const auto view = backend.fleet.view();
-  for (const FleetSource* source : view->sources) {
-    if (!filter.matches(source->key())) continue;
-    // It must beat the last order even if that came from a replica whose clock is ahead.
-    backend.fleet.mark(*source->cache, {drained, std::max(now_us, source->drain.stamp + 1)});
-    if (drained != source->drain.drained)
-      log::info("{} {}", drained ? "draining" : "no longer draining", describe(source->key()));
-    active_requests = active_requests.value_or(0) + backend.selector.load(source->id()).requests;
+/// The stamp with which a peer has passed an order on. An older release sends none.
+std::optional<std::uint64_t> stamp_of(const http::Request& request) {
+  const std::string text = request.parameter("stamp").value_or("");
+  std::uint64_t stamp = 0;
+  std::from_chars(text.data(), text.data() + text.size(), stamp);
+  return stamp > 0 && stamp < max_drain_stamp / 2 ? std::optional(stamp) : std::nullopt;
+}
+
+Answer drain_answer(const Drains& drains, const Drains::Outcome& outcome) {
+  return {200, to_text({{"status", "ok"},
+                        {"active_requests", outcome.active_requests},
+                        {"own_requests", outcome.own_requests},
+                        {"replica", drains.replica()},
+                        {"uncounted_peers", outcome.uncounted_peers}})};
+}
+
+http::Task<Answer> drain(Drains& drains, bool drained, const Call& call) {
+  const http::Request& request = call.request();
+  const WorkerFilter filter = read_filter(JsonBody(request.body));
+  auto outcome = drains.order(filter, drained, stamp_of(request));
+  if (!outcome) throw no_such_worker(filter);
+  // A peer's order is answered without a thread, so two replicas that call each other cannot wait for each other.
+  if (!request.parameter("local")) {
+    co_await http::offload(call.exchange.loop(), drains.callers(),
+                           [&] { drains.pass_on(request.path, request.body, *outcome); });
   }
-  if (!active_requests) throw no_such_worker(filter);
-  if (!call.request().parameter("local")) {
-    backend.peers.pass_on(fmt::format("{}?local=1", call.request().path), std::string(call.request().body));
-  }
-  return {200, to_text({{"status", "ok"}, {"active_requests", *active_requests}})};
+  co_return drain_answer(drains, *outcome);
 }
 
 Answer send_checkpoint(const Call& call, const Backend& backend) {
@@ -141,7 +149,7 @@ void add_peer_routes(RouteTable& routes, const Backend& backend) {
 
 }  // namespace
 
-void add_worker_routes(RouteTable& routes, const Backend& backend) {
+void add_worker_routes(RouteTable& routes, const Backend& backend, Drains& drains) {
   routes.add("POST", "/register", Access::guarded, backend.changes, [&backend](const Call& call) {
     backend.registry.add(read_registration(JsonBody(call.request().body)), Registry::Origin::api);
     return Answer{201};
@@ -156,8 +164,9 @@ void add_worker_routes(RouteTable& routes, const Backend& backend) {
   });
   routes.add("DELETE", "/workers/{id}", Access::guarded, backend.changes,
              [&backend](const Call& call) { return unregister(backend, {call.id}); });
-  routes.add("POST", "/drain", Access::guarded, [&backend](const Call& call) { return drain(call, backend, true); });
-  routes.add("POST", "/undrain", Access::guarded, [&backend](const Call& call) { return drain(call, backend, false); });
+  routes.add("POST", "/drain", Access::guarded, [&drains](const Call& call) { return drain(drains, true, call); });
+  routes.add("POST", "/undrain", Access::guarded, [&drains](const Call& call) { return drain(drains, false, call); });
+  routes.add("GET", "/drains", Access::guarded, [&drains](const Call&) { return Answer{200, drains.report()}; });
   add_peer_routes(routes, backend);
 }
 

@@ -24,6 +24,8 @@
 #include <string>
 #include <vector>
 
+#include "base/secret.hpp"
+
 namespace CLI {
 class App;
 class Option;
@@ -57,8 +59,8 @@ class Option {
   void check_range(double value) const;
 
   CLI::Option* flag_ = nullptr;
-  /// Where the value goes, if this option names the file of a secret.
-  std::string* secret_ = nullptr;
+  /// Set if this option names the file of a secret. It takes the secret itself.
+  std::function<void(const std::string&)> store_secret_;
   std::string default_;
   std::function<void(const std::string&)> store_;
   std::vector<std::string> choices_;
@@ -87,7 +89,7 @@ class Command {
   /// May be given many times. Given values replace the default ones.
   Option& option(const char* name, std::vector<std::string>& values, const char* value_name, const char* help);
   Option& option(const char* name, double& value, const char* value_name, const char* help);
-  /// Takes a whole number, which may end in KiB, MiB, GiB or TiB.
+  /// Takes a whole number, or a size such as 64MiB or 1.5GB.
   template <std::unsigned_integral T>
   Option& option(const char* name, T& value, const char* value_name, const char* help) {
     return whole_number(name, value, std::numeric_limits<T>::max(), value_name, help,
@@ -106,6 +108,8 @@ class Command {
   /// A value that never appears on a command line. For "--api-key" it is the text of the file that --api-key-file or
   /// KVATLAS_API_KEY_FILE names, or else the value of KVATLAS_API_KEY.
   void secret(const char* name, std::string& value, const char* help);
+  /// The same, for one whose file can be read again later.
+  void secret(const char* name, Secret& value, const char* help);
 
   /// Adds --config, and lets each option be set by a flag, else as KVATLAS_LIKE_THIS, else as `like_this` in the TOML
   /// file. `tables` names the arrays of tables that the file may also hold, which the command reads itself.
@@ -130,6 +134,10 @@ class Command {
                        const char* help, std::function<void(std::uint64_t)> store);
   Option& duration(const char* name, Seconds initial, const char* value_name, const char* help,
                    std::function<void(Seconds)> store);
+  Option& secret_file(const char* name, const char* help);
+  bool reads_variable(const Option& option) const;
+  /// The environment variables that the command reads.
+  std::vector<std::string> variables() const;
   void read_options();
   void read_config();
 
