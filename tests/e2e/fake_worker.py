@@ -34,7 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.received.append(Received(self.command, self.path, self.headers, self.body, self.client_address[1]))
         self.server.routes.get(self.path, lambda handler: handler.reply(200, {}))(self)
 
-    do_GET = do_POST = answer
+    do_GET = do_POST = do_OPTIONS = answer
 
     def reply(self, status, body, headers=()):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()

@@ -174,7 +174,7 @@ def test_wrong_usage_exits_with_2_and_names_the_cause(stage, tmp_path):
         (["--nonsense"], "--nonsense"),
         (["--policy", "best"], "round-robin"),
         (["--threads", "0"], "the least is 1"),
-        (["--max-body-bytes", "5MB"], '"5MB"'),
+        (["--max-body-bytes", "5XB"], '"5XB"'),
         (["--ready-timeout", "soon"], "30s"),
         (["--workers", "1=tcp://127.0.0.1:1"], "needs --model"),
         (["--model", "m", "--workers", "tcp://127.0.0.1:1"], "expected something like"),
