@@ -41,7 +41,7 @@ void refuse_bootstrap_headers(const http::Request& request) {
 FrontEnd::FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAccess& engines, TenantHeaders headers)
     : planner(the_planner),
       tenant_headers(std::move(headers)),
-      engine_authorization(engines.authorization()),
+      engine_key(engines.api_key),
       large_bodies(std::max<std::size_t>(2, loops.size())),
       loops_(loops) {
   for (const std::string& name : {tenant_headers.group, tenant_headers.salt}) {
@@ -81,7 +81,7 @@ http::Task<Plan> FrontEnd::make_plan(http::Exchange& exchange, Route route, std:
 }
 
 http::Task<> FrontEnd::tokenize(Plan& plan, http::Exchange& exchange, std::string_view client_authorization) {
-  const std::string_view authorization = engine_authorization.empty() ? client_authorization : engine_authorization;
+  const std::string_view authorization = engine_key.empty() ? client_authorization : engine_key.bearer();
   std::optional<TokenizeCall> call;
   const auto prepare = [&] { call = plan.next_tokenize_call(Clock::now()); };
   while (plan.may_tokenize()) {
@@ -95,7 +95,8 @@ http::Task<> FrontEnd::tokenize(Plan& plan, http::Exchange& exchange, std::strin
     call.reset();
     LargeBodies::count_memory(exchange, reply.body);
     const auto take = [&] {
-      plan.take_tokenize_reply({reply.status, reply.body, reply.failure, reply.mishap == http::Mishap::timed_out}, Clock::now());
+      plan.take_tokenize_reply({reply.status, reply.body, reply.failure, reply.mishap == http::Mishap::timed_out},
+                               Clock::now());
     };
     co_await large_bodies.run(exchange, reply.body, take);
   }

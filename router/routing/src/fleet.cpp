@@ -200,10 +200,17 @@ void Fleet::unlist(const SourceKey& key) {
 
 void Fleet::mark(const SourceKey& key, DrainMark mark) {
   const std::lock_guard lock(mutex_);
+  // Other replicas may name any number of keys that have no source here.
+  if (marks_.size() >= catalog_.limits().max_sources && !marks_.contains(key) && !catalog_.find(key)) return;
   DrainMark& present = marks_[key];
   if (mark.stamp <= present.stamp) return;
   present = mark;
   invalidate(key);
+}
+
+void Fleet::unmark(const SourceKey& key) {
+  const std::lock_guard lock(mutex_);
+  if (marks_.erase(key) > 0) invalidate(key);
 }
 
 std::map<SourceKey, DrainMark> Fleet::marks() const {

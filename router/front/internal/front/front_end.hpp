@@ -32,7 +32,7 @@ class FrontEnd {
 
   Planner& planner;
   const TenantHeaders tenant_headers;
-  const std::string engine_authorization;
+  const Secret engine_key;
   LargeBodies large_bodies;
 
  private:

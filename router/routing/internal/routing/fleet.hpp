@@ -110,8 +110,11 @@ class Fleet {
   void list(const SourceKey& key, Listing listing);
   void unlist(const SourceKey& key);
 
-  /// Does nothing unless the stamp is larger than that of the source's present mark.
+  /// Does nothing unless the stamp is larger than that of the key's present mark. A mark holds for whichever source has
+  /// the key, now or later.
   void mark(const SourceKey& key, DrainMark mark);
+  /// Forgets the mark of a key that has no source.
+  void unmark(const SourceKey& key);
   std::map<SourceKey, DrainMark> marks() const;
   /// Replaces the set of sources with FleetSource::feed_cut.
   void set_cut_feeds(std::set<SourceId> sources);

@@ -36,7 +36,7 @@ void add_report_routes(RouteTable& routes, const Backend& backend) {
     return Answer{200, backend.requests.find(
                            {request.parameter("request_id").value_or(""), request.parameter("outcome") == "failed"})};
   });
-  routes.add("GET", "/metrics", Access::query, backend.listings, [&backend](const Call&) {
+  routes.add("GET", "/metrics", Access::query, backend.scrapes, [&backend](const Call&) {
     return Answer{200, backend.metrics.render(backend.monitor.report()), metrics_type};
   });
 }

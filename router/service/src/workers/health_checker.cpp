@@ -32,11 +32,7 @@ bool says_asleep(const http::Reply& reply) {
 }  // namespace
 
 HealthChecker::HealthChecker(http::EventLoop& loop, HealthOptions options, const EngineAccess& access, Planner& planner)
-    : loop_(loop),
-      options_(options),
-      fleet_(planner.fleet()),
-      rules_(planner.health()),
-      authorization_(access.authorization()) {
+    : loop_(loop), options_(options), fleet_(planner.fleet()), rules_(planner.health()), api_key_(access.api_key) {
   http::ClientOptions client = access.client;
   client.max_reply_bytes = max_reply_bytes;
   // A check's own timeout comes first, so that a machine that has vanished shows as unresponsive.
@@ -140,7 +136,7 @@ http::Task<std::optional<Failure>> HealthChecker::infer(const Server& server, co
 http::Task<http::Reply> HealthChecker::fetch(const Server& server, std::string_view path, Duration timeout,
                                              std::string body) {
   http::ClientRequest request{body.empty() ? "GET" : "POST", path, {}, body};
-  if (!authorization_.empty()) request.headers.push_back({"authorization", authorization_});
+  if (!api_key_.empty()) request.headers.push_back({"authorization", api_key_.bearer()});
   if (!body.empty()) request.headers.push_back({"user-agent", "kvatlas-probe"});
   co_return co_await client_->fetch(server.address, request, timeout, stop_.get_token());
 }

@@ -39,7 +39,7 @@ class HealthChecker {
   const HealthOptions options_;
   Fleet& fleet_;
   HealthRules& rules_;
-  const std::string authorization_;
+  const Secret api_key_;
   std::optional<http::Client> client_;
   std::map<std::shared_ptr<Server>, Schedule> schedules_;
   std::uint64_t round_ = 0;
