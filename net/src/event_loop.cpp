@@ -1,6 +1,7 @@
 #include "net/event_loop.hpp"
 
 #include <future>
+#include <utility>
 
 #include "asio.hpp"
 #include "base/log.hpp"
@@ -85,11 +86,14 @@ LoopGroup::~LoopGroup() {
 struct Timer::State {
   Alarm alarm;
   std::uint64_t turn = 0;
+  /// A timer that was cancelled on its loop may be destroyed on any thread, because that touches only this.
+  bool started = false;
 };
 
 Timer::Timer(EventLoop& loop) : state_(std::make_shared<State>(Alarm(loop.context()))) {}
 
 void Timer::start(Duration delay, std::function<void()> action) {
+  state_->started = true;
   state_->alarm.expires_after(delay);
   state_->alarm.async_wait([state = state_, turn = ++state_->turn, action = std::move(action)](ErrorCode) {
     if (state->turn == turn) action();
@@ -97,6 +101,7 @@ void Timer::start(Duration delay, std::function<void()> action) {
 }
 
 void Timer::cancel() {
+  if (!std::exchange(state_->started, false)) return;
   ++state_->turn;
   state_->alarm.cancel();
 }

@@ -43,7 +43,7 @@ void sweep(ServerShard& shard) {
   for (ServerConnection* connection : shard.connections) connection->enforce_deadline(now);
   const ServerLimits& limits = shard.options.limits;
   const Duration period = std::min({limits.client_timeout / 4, limits.idle_timeout / 4, Duration(1s)});
-  shard.sweep_timer->start(std::max<Duration>(period, 1ms), [&shard] { sweep(shard); });
+  shard.sweep_timer.start(std::max<Duration>(period, 1ms), [&shard] { sweep(shard); });
 }
 
 /// False if no connection of the loop has been idle for that long.
@@ -81,7 +81,7 @@ class Server::Impl {
   ~Impl() {
     stop_listening();
     on_each_loop([](ServerShard& shard) {
-      shard.sweep_timer.reset();
+      shard.sweep_timer.cancel();
       for (ServerConnection* connection : shard.connections) connection->close();
     });
     for (const auto& shard : shards_) shard->loop.call(shard->tasks.join());

@@ -30,8 +30,7 @@ struct ServerShard {
   bool draining = false;
   std::unordered_set<ServerConnection*> connections;
   TaskGroup tasks{loop};
-  /// It must be destroyed on the loop, and the shard is not.
-  std::optional<Timer> sweep_timer{loop};
+  Timer sweep_timer{loop};
 };
 
 class ServerConnection final : Exchange {

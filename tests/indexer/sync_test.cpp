@@ -9,7 +9,7 @@ namespace {
 using namespace std::chrono_literals;
 
 TEST_CASE("simulation: after any faults every index equals its cache within three heartbeats") {
-  check_seeds(simulate_faults, 500);
+  check_seeds([](std::uint64_t seed) { return simulate_faults(seed); }, 500);
 }
 
 TEST_CASE("the simulation finds wrong blocks when the digest check is taken out, the same way each time") {

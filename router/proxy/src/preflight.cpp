@@ -26,7 +26,7 @@ bool concerns_cors(const http::Header& header) {
 std::vector<const FleetSource*> workers_to_ask(const FleetView& view, std::string_view group) {
   std::vector<const FleetSource*> workers;
   for (const FleetSource* source : view.sources) {
-    if (source->address && (group.empty() || source->key().routing_group == group)) workers.push_back(source);
+    if (source->server && (group.empty() || source->key().routing_group == group)) workers.push_back(source);
   }
   if (workers.empty()) return workers;
   std::ranges::rotate(workers, workers.begin() + static_cast<std::ptrdiff_t>(random_word() % workers.size()));
@@ -60,7 +60,7 @@ http::Task<> Proxy::answer_preflight(http::Exchange& exchange) {
   for (const FleetSource* worker : workers) {
     if (exchange.status() != 0 || exchange.hang_up().stop_requested()) break;
     const http::Reply reply =
-        co_await front_.client_for(exchange).fetch(*worker->address, upstream, preflight_timeout, exchange.hang_up());
+        co_await front_.client_for(exchange).fetch(worker->server->address, upstream, preflight_timeout, exchange.hang_up());
     if (reply.status != 0 && reply.status < 500) pass_on(exchange, reply);
   }
   if (exchange.status() == 0) exchange.reply_error(503, "no worker answered the CORS preflight");

@@ -80,7 +80,7 @@ void Drains::pass_on(std::string_view path, std::string_view body, Outcome& outc
     if (reply.status != 200 && reply.status != 404)
       log::warn("peer {} did not take the order: {:.200}", url, reply.status == 0 ? reply.failure : reply.body);
     // A peer that is not running, or does not know the worker, has no requests there.
-    if (reply.status == 404 || (reply.status == 0 && !reply.timed_out)) continue;
+    if (reply.status == 404 || (reply.status == 0 && reply.mishap != http::Mishap::timed_out)) continue;
     try {
       const Json answer = Json::parse(reply.body);
       if (!answer.contains("replica")) {
