@@ -10,6 +10,7 @@ import random
 import string
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 
 import msgpack
@@ -239,7 +240,7 @@ def test_a_long_prompt_goes_where_it_fits(stage, policy):
 def test_a_model_that_the_engine_does_not_serve_is_diagnosed(stage):
     router = serve(stage, "--workers", f"a={URLS['a']}", model="other")
     cause = eventually(lambda: warnings(router).get("wrong_model"), timeout=20)["cause"]
-    assert "m-latest" in cause and "other" in cause
+    assert 'serves "m"' in cause and '"other"' in cause
     for _ in range(4):
         assert router.post("/v1/completions", {"model": "other", "prompt": "hello"}).status != 200
     assert "tokenizer_down" not in warnings(router)
@@ -254,7 +255,9 @@ STREAMS = {
 
 
 def event_names(reply):
-    return [line for line in reply.body.splitlines() if line.startswith((b"event:", b"data: [DONE]"))]
+    """Repeats count once, because vLLM merges the deltas that are ready together."""
+    names = (line for line in reply.body.splitlines() if line.startswith((b"event:", b"data: [DONE]")))
+    return [name for name, _ in groupby(names)]
 
 
 @pytest.mark.parametrize("route", STREAMS)
