@@ -36,8 +36,10 @@ TEST_CASE("a full executor refuses a task and leaves it with the caller") {
   started.wait();
   CHECK(executor.post([] {}));
   std::function<void()> task = [] {};
-  CHECK_FALSE(executor.post(std::move(task)));
-  CHECK(task != nullptr);  // NOLINT(bugprone-use-after-move)
+  const bool posted = executor.post(std::move(task));
+  const bool kept = task != nullptr;  // NOLINT(bugprone-use-after-move): a refused task is not moved from
+  CHECK_FALSE(posted);
+  CHECK(kept);
   finish.count_down();
 }
 

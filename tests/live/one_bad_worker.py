@@ -1,4 +1,4 @@
-"""Sends steady traffic to eight workers, makes one fail, and prints how many requests failed and when status said so."""
+"""Makes one of eight busy workers fail, and prints how many requests failed and when status named it."""
 
 import signal
 import sys

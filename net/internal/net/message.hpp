@@ -57,7 +57,7 @@ struct Request {
   std::string_view query;
   std::vector<Header> headers;
   /// Followed by `json_padding` readable bytes.
-  std::string_view body{only_padding, 0};
+  std::string_view body = only_padding;
 
  private:
   static constexpr char only_padding[json_padding] = {};

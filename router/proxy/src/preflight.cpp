@@ -59,8 +59,8 @@ http::Task<> Proxy::answer_preflight(http::Exchange& exchange) {
   if (options_.shadow) exchange.reply(204, {}, {});
   for (const FleetSource* worker : workers) {
     if (exchange.status() != 0 || exchange.hang_up().stop_requested()) break;
-    const http::Reply reply =
-        co_await front_.client_for(exchange).fetch(worker->server->address, upstream, preflight_timeout, exchange.hang_up());
+    const http::Reply reply = co_await front_.client_for(exchange).fetch(worker->server->address, upstream,
+                                                                         preflight_timeout, exchange.hang_up());
     if (reply.status != 0 && reply.status < 500) pass_on(exchange, reply);
   }
   if (exchange.status() == 0) exchange.reply_error(503, "no worker answered the CORS preflight");

@@ -85,12 +85,12 @@ void Fleet::rebuild() const {
     const SourceKey& key = cache->key();
     if (previous != nullptr && previous->model == key.model && previous->routing_group == key.routing_group) continue;
     previous = &key;
-    auto index = catalog_.pool(key.model, key.routing_group);
+    const auto index = catalog_.pool(key.model, key.routing_group);
     if (!index) continue;
     const FleetPool* old = view_ ? view_->pool(key.model, key.routing_group) : nullptr;
     const bool same = old != nullptr && old->index == index && !stale_pools_.contains({key.model, key.routing_group});
     auto& pool = view->groups[key.routing_group][key.model];
-    pool = same ? view_->groups.at(key.routing_group).at(key.model) : build_pool(std::move(index));
+    pool = same ? view_->groups.at(key.routing_group).at(key.model) : build_pool(index);
     view->sources.insert(view->sources.end(), pool->by_key.begin(), pool->by_key.end());
     servers_moved = servers_moved || old == nullptr ||
                     !std::ranges::equal(old->sources, pool->sources, {}, &FleetSource::server, &FleetSource::server);

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <set>
 #include <thread>
 #include <utility>
-#include <set>
 
 #include "base/executor.hpp"
 #include "base/log.hpp"

@@ -53,6 +53,9 @@ class RouteTable {
   /// For a handler that would hold up other requests. It runs on `executor`, and uses nothing but the request.
   void add(std::string_view method, std::string_view path, Access access, Executor& executor, Handler handler);
 
+  /// Where a WaitingHandler reads its body.
+  LargeBodies& large_bodies() const { return large_bodies_; }
+
   /// Refuses a request that lacks its token, before its body is read.
   void screen(http::Exchange& exchange) const;
   http::Task<> handle(http::Exchange& exchange) const;

@@ -104,9 +104,11 @@ Answer drain_answer(const Drains& drains, const Drains::Outcome& outcome) {
                         {"uncounted_peers", outcome.uncounted_peers}})};
 }
 
-http::Task<Answer> drain(Drains& drains, bool drained, const Call& call) {
+http::Task<Answer> drain(Drains& drains, LargeBodies& large_bodies, bool drained, const Call& call) {
   const http::Request& request = call.request();
-  const WorkerFilter filter = read_filter(JsonBody(request.body));
+  WorkerFilter filter;
+  const auto read = [&] { filter = read_filter(JsonBody(request.body)); };
+  co_await large_bodies.run(call.exchange, request.body, read);
   auto outcome = drains.order(filter, drained, stamp_of(request));
   if (!outcome) throw no_such_worker(filter);
   // A peer's order is answered without a thread, so two replicas that call each other cannot wait for each other.
@@ -164,8 +166,10 @@ void add_worker_routes(RouteTable& routes, const Backend& backend, Drains& drain
   });
   routes.add("DELETE", "/workers/{id}", Access::guarded, backend.changes,
              [&backend](const Call& call) { return unregister(backend, {call.id}); });
-  routes.add("POST", "/drain", Access::guarded, [&drains](const Call& call) { return drain(drains, true, call); });
-  routes.add("POST", "/undrain", Access::guarded, [&drains](const Call& call) { return drain(drains, false, call); });
+  routes.add("POST", "/drain", Access::guarded,
+             [&](const Call& call) { return drain(drains, routes.large_bodies(), true, call); });
+  routes.add("POST", "/undrain", Access::guarded,
+             [&](const Call& call) { return drain(drains, routes.large_bodies(), false, call); });
   routes.add("GET", "/drains", Access::guarded, [&drains](const Call&) { return Answer{200, drains.report()}; });
   add_peer_routes(routes, backend);
 }
