@@ -288,5 +288,11 @@ TEST_CASE("simulation: requests survive failing workers, and workers survive bad
   check_seeds([](std::uint64_t seed) { return Simulation(seed).run(); }, 500);
 }
 
+TEST_CASE("requests from before a worker's return do not eject it again") {
+  // In the first run such a request times out late, and in the second a sibling serves one late.
+  CHECK(Simulation(2105).run().empty());
+  CHECK(Simulation(39080).run().empty());
+}
+
 }  // namespace
 }  // namespace kvatlas::test

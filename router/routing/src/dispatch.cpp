@@ -93,6 +93,7 @@ void Dispatch::adopt(Choice choice, Time now) {
 
   leave_server();
   target_ = {source.cache, source.server};
+  sent_ = now;
   judge_.reset();
   usage_ = {};
   reply_start_.clear();
@@ -153,7 +154,8 @@ void Dispatch::on_first_output(Time now) {
     planner_.response_homes().remember_id(plan_.stored_response(), target_.key());
   for (std::size_t i = 0; i < failed_on_.size(); ++i) {
     const FailedAttempt& attempt = record_.failed_attempts[i];
-    if (was_delivered(attempt.failure)) planner_.health().confirm(failed_on_[i], attempt.source, attempt.failure, now);
+    if (was_delivered(attempt.failure))
+      planner_.health().confirm(failed_on_[i].server, attempt.source, attempt.failure, failed_on_[i].sent, now);
   }
 }
 
@@ -185,10 +187,10 @@ void Dispatch::note_failure(const Failure& failure, Time now) {
   const bool unknown_response = failure.status == 404 && (pinned_ || searching_);
   if (unknown_response) return;
   record_.failed_attempts.push_back({target_.key(), failure});
-  failed_on_.push_back(target_.server);
+  failed_on_.push_back({target_.server, sent_});
   if (may_be_crash(failure)) incidents_.push_back({target_.server, now});
   planner_.health().on_failure(target_.server, failure,
-                               ProbeKind::like(plan_.request().path, judge_ && judge_->is_stream()), now);
+                               ProbeKind::like(plan_.request().path, judge_ && judge_->is_stream()), sent_, now);
 }
 
 bool Dispatch::is_worth_retrying(const Failure& failure, Time now) {
@@ -237,7 +239,7 @@ void Dispatch::give_up(const Failure& failure, Time now) {
   reservation_ = {};
   planner_.crash_guard().remember(fingerprint_, incidents_, now);
   for (std::size_t i = 0; i < failed_on_.size() && retries_ > 0; ++i) {
-    if (record_.failed_attempts[i].failure.kind == failure.kind) planner_.health().acquit(failed_on_[i]);
+    if (record_.failed_attempts[i].failure.kind == failure.kind) planner_.health().acquit(failed_on_[i].server);
   }
 }
 

@@ -70,7 +70,8 @@ void HealthRules::set_down(Record& record, bool down, Time now) {
 }
 
 void HealthRules::on_check(const FleetSource& source, const Failure* failure, bool asleep, Time started, Time now) {
-  if (failure != nullptr && failure->kind == FailureKind::router) return on_failure(source.server, *failure, {}, now);
+  if (failure != nullptr && failure->kind == FailureKind::router)
+    return on_failure(source.server, *failure, {}, started, now);
   const bool computes = source.last_progress() > started;
   const std::lock_guard lock(mutex_);
   Record& record = records_[source.server];
@@ -103,7 +104,8 @@ bool HealthRules::is_cleared(const Record& record, Time now) const {
   return record.probe_passed && now - *record.probe_ended < 2 * probe_interval;
 }
 
-void HealthRules::on_failure(const std::shared_ptr<Server>& server, const Failure& failure, ProbeKind like, Time now) {
+void HealthRules::on_failure(const std::shared_ptr<Server>& server, const Failure& failure, ProbeKind like, Time sent,
+                             Time now) {
   const std::lock_guard lock(mutex_);
   if (failure.kind == FailureKind::router) {
     own_failure_ = failure.text;
@@ -115,6 +117,8 @@ void HealthRules::on_failure(const std::shared_ptr<Server>& server, const Failur
     set_down(record, true, now);
     return fleet_.set_health(*server, Health::unreachable, failure.text);
   }
+  // A request that was lost in an outage may time out long after the server has returned from it.
+  if (sent < record.returned) return;
   server->has_failures = true;
   if (failure.kind != FailureKind::rejected || !is_cleared(record, now)) server->suspect_until = now + suspect_for;
   record.probe_kind = like;
@@ -124,10 +128,10 @@ void HealthRules::on_failure(const std::shared_ptr<Server>& server, const Failur
 }
 
 void HealthRules::confirm(const std::shared_ptr<Server>& server, const SourceKey& source, const Failure& failure,
-                          Time now) {
+                          Time sent, Time now) {
   const std::lock_guard lock(mutex_);
   Record& record = records_[server];
-  if (record.failures == 0 || record.ejected_until) return;
+  if (record.failures == 0 || record.ejected_until || sent < record.returned) return;
   record.confirmed_failures = std::min(record.confirmed_failures + 1, confirmed_failures_to_eject);
   const bool on_probation = record.ejections > 0 && now - record.returned < probation;
   if (record.confirmed_failures == confirmed_failures_to_eject || on_probation)

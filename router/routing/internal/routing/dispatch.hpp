@@ -90,14 +90,19 @@ class Dispatch {
   /// The servers that the request has left, and the failures that may have been its doing.
   std::vector<std::shared_ptr<Server>> tried_;
   std::vector<CrashGuard::Incident> incidents_;
-  /// The servers of record_.failed_attempts.
-  std::vector<std::shared_ptr<Server>> failed_on_;
+  struct Delivery {
+    std::shared_ptr<Server> server;
+    Time sent;
+  };
+  /// One for each of record_.failed_attempts.
+  std::vector<Delivery> failed_on_;
   std::uint32_t retries_ = 0;
   /// The request names a stored response: it can go only to the worker that has it, or that worker is being looked for.
   bool pinned_ = false;
   bool searching_ = false;
 
   Target target_;
+  Time sent_;
   Reservation reservation_;
   std::optional<ReplyJudge> judge_;
   UsageReader usage_;

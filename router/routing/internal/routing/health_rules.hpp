@@ -46,10 +46,11 @@ class HealthRules {
   // Requests.
 
   void on_success(const std::shared_ptr<Server>& server, Time now);
-  /// `like` is the probe that resembles the request.
-  void on_failure(const std::shared_ptr<Server>& server, const Failure& failure, ProbeKind like, Time now);
+  /// `like` is the probe that resembles the request, and `sent` is when the server was given it.
+  void on_failure(const std::shared_ptr<Server>& server, const Failure& failure, ProbeKind like, Time sent, Time now);
   /// A sibling has served the request that failed on this server.
-  void confirm(const std::shared_ptr<Server>& server, const SourceKey& source, const Failure& failure, Time now);
+  void confirm(const std::shared_ptr<Server>& server, const SourceKey& source, const Failure& failure, Time sent,
+               Time now);
   /// The request that failed on this server failed on a sibling too, so it is the request that is at fault.
   void acquit(const std::shared_ptr<Server>& server);
   /// Whether the server has rejected so many requests in a row that a sibling should be asked for a second opinion.
