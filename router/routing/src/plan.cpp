@@ -103,6 +103,8 @@ void Plan::take_tokenize_reply(const TokenizeReply& reply, Time now) {
   if (status == 200) {
     try {
       prompt_.tokens = read_tokenize_reply(reply.body);
+      // The reader made room for one-digit ids, and the tokens are kept all through the prefill.
+      if (prompt_.tokens.size() < prompt_.tokens.capacity() / 2) prompt_.tokens.shrink_to_fit();
       if (!prompt_.tokens.empty()) std::string().swap(prompt_.text);
       calls_left_ = 0;
       return tokenizer.record_success(model, asked_);
