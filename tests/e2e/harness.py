@@ -1,8 +1,10 @@
 """Starts real processes on loopback and talks to them."""
 
+import functools
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -18,6 +20,13 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("KVATLAS_BUILD", ROOT / "build"))
 KVATLAS = str(BUILD / "bin" / "kvatlas")
 NATS_SERVER = shutil.which("nats-server") or "/usr/sbin/nats-server"
+
+
+@functools.cache
+def sanitizer():
+    """The sanitizer that the program was built with: "asan", which comes with UBSan, or "tsan", or else None."""
+    found = re.search(rb"__([at]san)_init", Path(KVATLAS).read_bytes())
+    return found and found[1].decode()
 
 
 def data_set(name):

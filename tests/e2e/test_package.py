@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from harness import BUILD, ROOT, eventually
+from harness import BUILD, ROOT, eventually, sanitizer
 
 
 def run(*command, **options):
@@ -15,7 +15,7 @@ def run(*command, **options):
 
 @pytest.mark.timeout(600)
 def test_an_outside_engine_builds_on_the_moved_package_and_is_found_by_the_router(stage, tmp_path):
-    if "KVATLAS_SANITIZE:STRING=\n" not in (BUILD / "CMakeCache.txt").read_text():
+    if sanitizer():
         pytest.skip("a sanitizer build is not installed")
     run("cmake", "--install", BUILD, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename(tmp_path / "prefix")

@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import BUILD, eventually
+from harness import eventually, sanitizer
 from streams import Stream
 
 COMPLETIONS, RESPONSES = "/v1/completions", "/v1/responses"
@@ -174,7 +174,7 @@ def test_a_sleeping_worker_gets_no_requests_until_it_wakes(stage, fake):
     eventually(lambda: router.post(COMPLETIONS, prompt(0)).headers["x-kvatlas-worker"] == "sleeper")
 
 
-@pytest.mark.skipif(BUILD.name == "build-asan", reason="UBSan needs a pipe to check an object's type")
+@pytest.mark.skipif(sanitizer() == "asan", reason="UBSan needs a pipe to check an object's type")
 def test_a_router_without_descriptors_blames_itself(stage, fake):
     router = stage.serve("--health-interval", "50ms")
     close = [("Connection", "close")]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import KVATLAS, eventually
+from harness import eventually, sanitizer
 
 COMPLETIONS, EMBEDDINGS, AUDIO = "/v1/completions", "/v1/embeddings", "/v1/audio/transcriptions"
 JSON, URL_ENCODED = "application/json", "application/x-www-form-urlencoded"
@@ -111,8 +111,19 @@ def test_a_dense_body_takes_under_six_times_its_size(stage, fake, path, shape, u
     assert router.post(path, body, headers={} if b"hashes" in shape else {"X-Salt": "s"}).status == status
     threads = [name.read_text().strip() for name in Path(f"/proc/{router.child.pid}/task").glob("*/comm")]
     assert "kvatlas-body" in threads or path == "/register", "the body was read on an event loop"
-    if not re.search(rb"__[at]san_init", Path(KVATLAS).read_bytes()):  # A sanitizer multiplies all memory.
+    if not sanitizer():  # A sanitizer multiplies all memory.
         assert peak_memory(router) - before < 6 * len(body)
+
+
+@pytest.mark.skipif(bool(sanitizer()), reason="a sanitizer multiplies all memory")
+@pytest.mark.parametrize(("path", "shape"), [("/select", QUERY), (COMPLETIONS, COMPLETION)])
+def test_so_does_one_for_workers_whose_blocks_hold_one_token(stage, fake, path, shape):
+    router = stage.serve()
+    fake(router, block_size=1)
+    body = dense(shape, 12 * MIB)
+    before = peak_memory(router)
+    assert router.post(path, body).status == 200
+    assert peak_memory(router) - before < 6 * len(body)
 
 
 def test_the_memory_for_a_large_body_counts_against_the_limit(stage, fake):

@@ -5,10 +5,10 @@ import json
 import re
 
 import pytest
-from harness import BUILD, data_set, kvatlas
+from harness import data_set, kvatlas, sanitizer
 
 FLEET = ["--workers", 8, "--cache-tokens", 1048576, "--block-size", 512, "--prefill-rate", 8000]
-long_run = pytest.mark.skipif(BUILD.name == "build-tsan", reason="ThreadSanitizer takes minutes for each")
+long_run = pytest.mark.skipif(sanitizer() == "tsan", reason="ThreadSanitizer takes minutes for each")
 
 
 def simulate(*flags, **options):

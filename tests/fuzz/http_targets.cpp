@@ -119,6 +119,7 @@ const Registration inference_requests(
       InferenceRequest request;
       if (!accepts<RequestError>([&] { request = read_inference_request(body); })) return is_form;
       check_tokens(input, "prompt", request.tokens);
+      require(accepts<RequestError>([&] { read_prompt_text(body); }), "a body that is taken has a text");
       if (!json::accept(input) || input.find('\0') != std::string_view::npos) return true;
       require(!request.tokenizable() || json::accept(request.tokenize_body()), "the body for /tokenize is JSON");
       json salted = json::parse(input);

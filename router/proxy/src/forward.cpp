@@ -6,6 +6,7 @@
 #include "base/log.hpp"
 #include "front/failures.hpp"
 #include "header_rules.hpp"
+#include "net/header_lists.hpp"
 #include "proxy/proxy.hpp"
 #include "routing/dispatch.hpp"
 
@@ -69,7 +70,7 @@ class Proxy::Forward {
     try {
       co_await send(call, plan, dispatch.target());
       dispatch.on_head(call.head().status,
-                       http::find_header(call.head().headers, "content-type").starts_with("text/event-stream"));
+                       http::is_event_stream(http::find_header(call.head().headers, "content-type")));
       while (!call.done() && !moved_on_) {
         last_heard_ = Clock::now();
         co_await call.read([&](std::string_view piece) { return relay(call, dispatch, piece); });

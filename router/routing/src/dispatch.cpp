@@ -187,8 +187,7 @@ void Dispatch::note_failure(const Failure& failure, Time now) {
   const bool unknown_response = failure.status == 404 && (pinned_ || searching_);
   if (unknown_response) return;
   record_.failed_attempts.push_back({target_.key(), failure});
-  failed_on_.push_back({target_.server, sent_});
-  if (may_be_crash(failure)) incidents_.push_back({target_.server, now});
+  failed_on_.push_back({target_.server, sent_, now});
   planner_.health().on_failure(target_.server, failure,
                                ProbeKind::like(plan_.request().path, judge_ && judge_->is_stream()), sent_, now);
 }
@@ -237,20 +236,21 @@ void Dispatch::give_up(const Failure& failure, Time now) {
   // After some output the worker does hold the prompt, so that stays in the history.
   if (!has_output_) reservation_.cancel();
   reservation_ = {};
-  planner_.crash_guard().remember(fingerprint_, incidents_, now);
-  for (std::size_t i = 0; i < failed_on_.size() && retries_ > 0; ++i) {
-    if (record_.failed_attempts[i].failure.kind == failure.kind) planner_.health().acquit(failed_on_[i].server);
+  std::vector<CrashGuard::Incident> incidents;
+  for (std::size_t i = 0; i < failed_on_.size(); ++i) {
+    const Failure& earlier = record_.failed_attempts[i].failure;
+    if (may_be_crash(earlier)) incidents.push_back({failed_on_[i].server, failed_on_[i].failed});
+    if (retries_ > 0 && earlier.kind == failure.kind) planner_.health().acquit(failed_on_[i].server);
   }
+  planner_.crash_guard().remember(fingerprint_, incidents, now);
 }
 
 std::string_view Dispatch::why_to_give_up(Time last_heard, Time now) {
   if (now - options_.reply_timeout >= last_heard) return "it sent nothing within --reply-timeout";
   if (relaying_ && now - options_.frozen_timeout < last_heard) return {};
   const auto view = planner_.fleet().view();
-  const FleetPool* pool = view->pool(target_.key().model, target_.key().routing_group);
-  if (pool == nullptr) return {};
-  const auto source = std::ranges::find(pool->sources, target_.cache, &FleetSource::cache);
-  if (source == pool->sources.end()) return {};
+  const FleetSource* source = view->find(target_.key());
+  if (source == nullptr || source->cache != target_.cache) return {};
 
   const bool unresponsive = source->health == Health::unresponsive;
   if (!unresponsive && !source->stalled && source->health != Health::asleep) return {};

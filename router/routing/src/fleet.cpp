@@ -64,6 +64,11 @@ const FleetPool* FleetView::pool(std::string_view model, std::string_view routin
   return found == group->second.end() ? nullptr : found->second.get();
 }
 
+const FleetSource* FleetView::find(const SourceKey& key) const {
+  const auto found = std::ranges::lower_bound(sources, key, {}, &FleetSource::key);
+  return found != sources.end() && (*found)->key() == key ? *found : nullptr;
+}
+
 std::shared_ptr<const FleetView> Fleet::view() const {
   {
     const std::shared_lock lock(mutex_);

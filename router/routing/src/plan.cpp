@@ -22,7 +22,14 @@ Plan::Plan(Planner& planner, const IncomingRequest& request) : planner_(planner)
   if (!request.tenant.salt.empty()) prompt_.cache_salt = request.tenant.salt;
   // /tokenize knows only the chat API's form of messages.
   if (request.route == Route::conversation) prompt_.has_messages = false;
-  if (!routes_on_prompt() || !prompt_.tokens.empty() || !planner.tokenizer().options().enabled) calls_left_ = 0;
+  if (!routes_on_prompt() || !prompt_.tokens.empty() || !planner.tokenizer().options().enabled) end_tokenizing();
+}
+
+void Plan::end_tokenizing() {
+  calls_left_ = 0;
+  if (routes_on_prompt() && prompt_.tokens.empty()) text_ = read_prompt_text(request_.body);
+  // The reader made room for one-digit ids, and the tokens are kept all through the prefill.
+  if (prompt_.tokens.size() < prompt_.tokens.capacity() / 2) prompt_.tokens.shrink_to_fit();
 }
 
 /// Whether an engine reads a body as JSON depends on its route and its version. So a body that could be JSON is read as
@@ -72,16 +79,18 @@ bool Plan::find_tokenizers(Time now) {
 
 std::optional<TokenizeCall> Plan::next_tokenize_call(Time now) {
   Tokenizer& tokenizer = planner_.tokenizer();
-  const int calls_left = std::exchange(calls_left_, 0);
-  if (calls_left == 0 || (asked_.url == nullptr && !find_tokenizers(now))) return std::nullopt;
-
-  const std::string& model = tokenizers_.front()->key().model;
-  const auto server = tokenizer.pick(model, tokenizers_, asked_.url, now);
+  if (calls_left_ == 0) return std::nullopt;
+  std::optional<Tokenizer::Place> server;
+  if (asked_.url != nullptr || find_tokenizers(now)) {
+    const std::string& model = tokenizers_.front()->key().model;
+    server = tokenizer.pick(model, tokenizers_, asked_.url, now);
+    if (!server && asked_.url != nullptr) tokenizer.record_fallback(model, now);
+  }
   if (!server) {
-    if (asked_.url != nullptr) tokenizer.record_fallback(model, now);
+    end_tokenizing();
     return std::nullopt;
   }
-  calls_left_ = calls_left - 1;
+  --calls_left_;
   asked_ = *server;
   TokenizeCall call{asked_, prompt_.tokenize_body()};
   call.timeout = tokenizer.options().timeout * static_cast<int>(1 + (call.body.size() >> 20));
@@ -94,7 +103,7 @@ void Plan::take_tokenize_reply(const TokenizeReply& reply, Time now) {
   // A client's own mistake must not open a breaker, or one client could turn tokenizing off for all.
   const bool wrong_key = tokenizer.options().uses_client_key && (status == 401 || status == 403);
   if (status == 400 || status == 413 || status == 422 || wrong_key) {
-    calls_left_ = 0;
+    end_tokenizing();
     return tokenizer.record_untokenizable();
   }
 
@@ -103,10 +112,7 @@ void Plan::take_tokenize_reply(const TokenizeReply& reply, Time now) {
   if (status == 200) {
     try {
       prompt_.tokens = read_tokenize_reply(reply.body);
-      // The reader made room for one-digit ids, and the tokens are kept all through the prefill.
-      if (prompt_.tokens.size() < prompt_.tokens.capacity() / 2) prompt_.tokens.shrink_to_fit();
-      if (!prompt_.tokens.empty()) std::string().swap(prompt_.text);
-      calls_left_ = 0;
+      end_tokenizing();
       return tokenizer.record_success(model, asked_);
     } catch (const std::runtime_error& malformed) {
       error = malformed.what();
@@ -115,8 +121,9 @@ void Plan::take_tokenize_reply(const TokenizeReply& reply, Time now) {
     error = fmt::format("status {}{}", status, status == 401 ? "; check --engine-api-key-file" : "");
   }
   tokenizer.record_failure(asked_, error, now);
-  if (reply.timed_out) calls_left_ = 0;
-  if (calls_left_ == 0) tokenizer.record_fallback(model, now);
+  if (calls_left_ > 0 && !reply.timed_out) return;
+  end_tokenizing();
+  tokenizer.record_fallback(model, now);
 }
 
 Query Plan::query() const {
@@ -127,7 +134,7 @@ Query Plan::query() const {
               .own_group_only = request_.tenant.own_group_only};
   if (routes_on_prompt()) {
     query.tokens = prompt_.tokens;
-    query.text = prompt_.text;
+    query.text = text_;
     query.max_output_tokens = prompt_.max_output_tokens;
   }
   query.lora_path = prompt_.lora_path;
@@ -141,6 +148,7 @@ std::string_view Plan::stored_response() const {
 
 void Plan::release_prompt() {
   const InferenceRequest freed = std::exchange(prompt_, {});
+  std::string().swap(text_);
   std::string().swap(salted_body_);
   std::vector<const FleetSource*>().swap(tokenizers_);
   view_.reset();

@@ -35,7 +35,10 @@ void CrashGuard::remember(std::uint64_t fingerprint, std::span<const Incident> i
                return health_.went_down_after(incident.server, incident.time);
              });
     });
-    if (incidents_.size() >= capacity) incidents_.clear();
+  }
+  if (incidents_.size() >= capacity) {
+    incidents_.erase(
+        std::ranges::min_element(incidents_, {}, [](const auto& entry) { return entry.second.back().time; }));
   }
   std::vector<Incident>& known = incidents_[fingerprint];
   known.insert(known.end(), incidents.begin(), incidents.end());

@@ -87,12 +87,12 @@ class Dispatch {
   const DispatchOptions options_;
   const std::uint64_t fingerprint_;
 
-  /// The servers that the request has left, and the failures that may have been its doing.
+  /// The servers that the request has left.
   std::vector<std::shared_ptr<Server>> tried_;
-  std::vector<CrashGuard::Incident> incidents_;
   struct Delivery {
     std::shared_ptr<Server> server;
     Time sent;
+    Time failed;
   };
   /// One for each of record_.failed_attempts.
   std::vector<Delivery> failed_on_;

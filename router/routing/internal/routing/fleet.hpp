@@ -85,8 +85,9 @@ struct FleetView {
   /// Every source, in the order of the keys.
   std::vector<const FleetSource*> sources;
 
-  /// Null if there is none.
+  /// Both return null if there is none.
   const FleetPool* pool(std::string_view model, std::string_view routing_group) const;
+  const FleetSource* find(const SourceKey& key) const;
 };
 
 /// Whether `id` is an integer of up to 64 bits, written in the one way that JSON allows.

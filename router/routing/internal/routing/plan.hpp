@@ -79,10 +79,13 @@ class Plan {
   bool routes_on_prompt() const { return request_.route != Route::other && request_.route != Route::stored_response; }
   void read_body();
   bool find_tokenizers(Time now);
+  void end_tokenizing();
 
   Planner& planner_;
   IncomingRequest request_;
   InferenceRequest prompt_;
+  /// Stands in for the tokens if there are none.
+  std::string text_;
   bool is_batch_ = false;
   std::string salted_body_;
 

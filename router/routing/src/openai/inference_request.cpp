@@ -47,7 +47,8 @@ bool starts_number(char first) { return first == '-' || (first >= '0' && first <
 
 class Reader {
  public:
-  explicit Reader(std::string_view body) : json_(JsonReader::of_body(body, JsonReader::Dialect::python)) {}
+  Reader(std::string_view body, bool keeps_text)
+      : json_(JsonReader::of_body(body, JsonReader::Dialect::python)), keeps_text_(keeps_text) {}
 
   InferenceRequest read() {
     json_.each_member([this](std::string_view key, const char* start) {
@@ -61,9 +62,10 @@ class Reader {
       if (!member.empty()) request_.template_members.push_back(member);
     }
     std::ranges::sort(request_.template_members, {}, [](std::string_view member) { return member.data(); });
-    request_.text.insert(0, preamble_);
     return std::move(request_);
   }
+
+  std::string take_text() { return std::move(text_.insert(0, preamble_)); }
 
  private:
   void read_member(std::string_view key, const char* start) {
@@ -83,8 +85,8 @@ class Reader {
     } else if (key.ends_with("token_ids") && starts_number(json_.peek_inside())) {
       check_tokens(key);
     } else if (key == "messages") {
-      if (std::exchange(request_.has_messages, true)) request_.text.clear();
-      walk_conversation(&request_.text);
+      if (std::exchange(request_.has_messages, true)) text_.clear();
+      walk_conversation(&text_);
     } else if (among(preamble_keys, key)) {
       walk(&preamble_);
     } else {
@@ -133,7 +135,7 @@ class Reader {
   void read_prompts(std::string_view key) {
     if (std::exchange(key == "prompt" ? has_prompt_ : has_input_, true)) {
       request_.tokens = TokenList();
-      request_.text.clear();
+      text_.clear();
       request_.text_prompt = {};
       request_.is_batch = false;
     }
@@ -152,7 +154,7 @@ class Reader {
   void read_prompt(std::string_view key, bool is_first) {
     if (starts_number(json_.peek_inside())) return is_first ? json_.tokens(key, request_.tokens) : check_tokens(key);
     const char* start = json_.position();
-    walk_conversation(is_first ? &request_.text : nullptr);
+    walk_conversation(is_first ? &text_ : nullptr);
     if (is_first && key == "prompt" && *start == '"') request_.text_prompt = {start, json_.position()};
   }
 
@@ -169,7 +171,7 @@ class Reader {
       json_.each_element([&] { walk(text); });
     } else if (first == '{') {
       json_.each_member([&](std::string_view key, const char*) { walk_member(key, *text); });
-    } else if (first == '"') {
+    } else if (first == '"' && keeps_text_) {
       text->append(json_.raw_string());
     } else {
       json_.skip();
@@ -189,7 +191,9 @@ class Reader {
   }
 
   JsonReader json_;
+  const bool keeps_text_;
   InferenceRequest request_;
+  std::string text_;
   std::string preamble_;
   /// The last member with each of the `template_keys`.
   std::string_view template_members_[std::size(template_keys)];
@@ -214,7 +218,13 @@ std::string InferenceRequest::tokenize_body() const {
   return body;
 }
 
-InferenceRequest read_inference_request(std::string_view body) { return Reader(body).read(); }
+InferenceRequest read_inference_request(std::string_view body) { return Reader(body, false).read(); }
+
+std::string read_prompt_text(std::string_view body) {
+  Reader reader(body, true);
+  reader.read();
+  return reader.take_text();
+}
 
 bool starts_like_json(std::string_view body) {
   // White space, the bytes of each byte order mark, and the zeros that pad a character in the wider encodings.

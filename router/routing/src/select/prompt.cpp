@@ -30,7 +30,8 @@ std::vector<Overlap> find_overlaps(const Pool& pool, const Prompt& prompt) {
 
 Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed seed) {
   const std::uint32_t block_size = smallest_block_size(pool);
-  return {.hashes = local_hashes(tokens, block_size, seed),
+  const auto hashed = tokens.first(std::min(tokens.size(), max_prompt_blocks * block_size));
+  return {.hashes = local_hashes(hashed, block_size, seed),
           .block_size = block_size,
           .length = saturated(tokens.size()),
           .tokens = tokens,

@@ -16,11 +16,6 @@ constexpr Duration tidy_every = 100ms;
 constexpr Duration fetch_every = 2s;
 constexpr Duration keep_absent_for = 5min;
 
-const FleetSource* find_source(const FleetView& view, const SourceKey& key) {
-  const auto found = std::ranges::lower_bound(view.sources, key, {}, &FleetSource::key);
-  return found != view.sources.end() && (*found)->key() == key ? *found : nullptr;
-}
-
 bool ends_with_engine(const FleetSource& source) {
   // A source without events is closed when a publisher takes over its key, which says nothing of the engine.
   if (source.cache->feed() == FeedKind::none) return false;
@@ -124,7 +119,7 @@ void Drains::tidy() {
   const Time now = Clock::now();
   const auto view = fleet_.view();
   for (const auto& [key, mark] : marks) {
-    const FleetSource* source = find_source(*view, key);
+    const FleetSource* source = view->find(key);
     Sighting& last = sightings_[key];
     if (last.stamp != mark.stamp) last = {mark.stamp, now};
     if (mark.drained && last.source && last.source->closed()) {

@@ -5,6 +5,7 @@
 #include "base/json.hpp"
 #include "events/block_hashing.hpp"
 #include "front/failures.hpp"
+#include "net/header_lists.hpp"
 #include "routing/openai/reply_judge.hpp"
 
 namespace kvatlas {
@@ -130,7 +131,7 @@ http::Task<std::optional<Failure>> HealthChecker::infer(const Server& server, co
   const http::Reply reply =
       co_await fetch(server, probe.kind.path, Probe::timeout, probe.kind.body(probe.source.model));
   if (reply.status == 0) co_return failure_of(reply.mishap, reply.failure);
-  co_return judge_reply(reply.status, reply.header("content-type").starts_with("text/event-stream"), reply.body);
+  co_return judge_reply(reply.status, http::is_event_stream(reply.header("content-type")), reply.body);
 }
 
 http::Task<http::Reply> HealthChecker::fetch(const Server& server, std::string_view path, Duration timeout,

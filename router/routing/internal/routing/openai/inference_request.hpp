@@ -31,8 +31,6 @@ struct InferenceRequest {
 
   /// Of a prompt given as token ids. Here and below, a batch of prompts is represented by its first.
   TokenList tokens;
-  /// Of any other prompt: its texts in order, with a hash in place of each image.
-  std::string text;
   bool is_batch = false;
   bool has_messages = false;
   bool has_media = false;
@@ -54,6 +52,10 @@ struct InferenceRequest {
 
 /// `body` must be followed by 64 readable bytes. Throws RequestError.
 InferenceRequest read_inference_request(std::string_view body);
+
+/// The prompt's texts in order, with a hash in place of each image. It is as large as the body, so it is read only for
+/// a request whose tokens cannot be had. The body must be one that read_inference_request() takes.
+std::string read_prompt_text(std::string_view body);
 
 /// Whether Python could read the body as a JSON object, in UTF-8, UTF-16 or UTF-32, judging by its start.
 bool starts_like_json(std::string_view body);

@@ -6,6 +6,10 @@
 
 namespace kvatlas {
 
+/// A longer prompt is routed by this many of its first blocks. With blocks of one token, the hashes would otherwise
+/// take twice the memory of the tokens.
+inline constexpr std::size_t max_prompt_blocks = std::size_t{1} << 20;
+
 /// A prompt as a chain of block hashes.
 struct Prompt {
   std::vector<LocalHash> hashes;
