@@ -27,7 +27,8 @@ add_test(NAME cuda COMMAND test_gpu "[cuda]")
 set_tests_properties(cuda PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77)
 
 # The model and the fault simulation run for hundreds of seeds.
-set_source_files_properties(indexer/cache_model.cpp indexer/fault_simulation.cpp indexer/virtual_fleet.cpp router/failure_simulation.cpp
+set_source_files_properties(indexer/cache_model.cpp indexer/fault_simulation.cpp indexer/virtual_fleet.cpp
+  indexer/engine_model.cpp indexer/late_join_simulation.cpp router/failure_simulation.cpp
   PROPERTIES COMPILE_OPTIONS -O1)
 
 # The fuzz targets on their seeds. fuzz/CMakeLists.txt builds them for libFuzzer.

@@ -36,6 +36,7 @@ wire::Message Announcer::message(wire::Kind kind) const {
   wire::Message message{kind, source_, epoch_, sequence_, wire::Proof{mirror_.digest(), held[0] + held[1] + held[2]}};
   if (kind != wire::Kind::batch) {
     message.info = info_;
+    message.wants_prompts = prompt_listener_ != nullptr;
     message.info.history_complete &= mirror_.orphans().dropped() == 0;
   }
   return message;
@@ -47,6 +48,21 @@ std::size_t Announcer::room_for_events(const wire::Message& head) const {
 
 void Announcer::apply(const EventBatch& events) {
   events.play(mirror_);
+  send_changes();
+}
+
+void Announcer::edit(const std::function<void(Resolver&)>& change) {
+  change(mirror_);
+  send_changes();
+}
+
+void Announcer::listen_for_prompts(PromptListener listener) {
+  prompt_listener_ = std::move(listener);
+  snapshots_.clear();  // they do not ask for prompts
+  heartbeat();
+}
+
+void Announcer::send_changes() {
   if (changes_.empty()) return;
   wire::Message batch = message(wire::Kind::batch);
   const auto proof = std::exchange(batch.proof, std::nullopt);
@@ -112,6 +128,10 @@ Announcer::Snapshot* Announcer::snapshot_for(const wire::SnapshotRequest& reques
 }
 
 std::optional<std::string> Announcer::answer(std::string_view request_bytes, Time now) {
+  if (std::optional<PromptReport> report = wire::decode_report(request_bytes)) {
+    if (prompt_listener_) prompt_listener_(std::move(*report));
+    return std::nullopt;
+  }
   const wire::SnapshotRequest request = wire::decode_request(request_bytes);
   if (request.epoch != epoch_) return std::nullopt;
   Snapshot* const snapshot = snapshot_for(request, now);

@@ -40,6 +40,8 @@ void EventBatch::removed(Tier tier, std::span<const BlockName> names) {
 
 void EventBatch::cleared() { events_.push_back({Kind::cleared, Tier::device, std::nullopt, 0}); }
 
+void EventBatch::cleared_tier(Tier tier) { events_.push_back({Kind::cleared_tier, tier, std::nullopt, 0}); }
+
 std::span<StoredBlock> EventBatch::add_stored(Tier tier, std::optional<BlockName> parent, std::size_t count) {
   count_stored(tier, parent, count);
   blocks_.resize(blocks_.size() + count);
@@ -71,6 +73,9 @@ void EventBatch::play(EventSink& sink) const {
         break;
       case Kind::cleared:
         sink.cleared();
+        break;
+      case Kind::cleared_tier:
+        sink.cleared_tier(event.tier);
         break;
     }
   }

@@ -40,6 +40,21 @@ bool Orphans::remove(Tier tier, BlockName name) {
   return true;
 }
 
+const Orphans::Block* Orphans::find(BlockName name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? nullptr : &*found->second;
+}
+
+std::vector<BlockName> Orphans::children_of(BlockName parent) const {
+  std::vector<BlockName> names;
+  const auto newest = newest_child_.find(parent);
+  if (newest == newest_child_.end()) return names;
+  for (const Entry* child = newest->second; child != nullptr; child = child->older_sibling) {
+    names.push_back(child->block.name);
+  }
+  return names;
+}
+
 std::optional<Orphans::Block> Orphans::take(BlockName name) {
   const auto found = by_name_.find(name);
   if (found == by_name_.end()) return std::nullopt;

@@ -4,9 +4,33 @@
 #include <cmath>
 
 namespace kvatlas {
+namespace {
+
+/// Reads a dump, and keeps the names that each tier holds.
+struct NamesByTier final : EventSink {
+  FlatSet<BlockName>& of(Tier tier) { return names[static_cast<std::size_t>(tier)]; }
+
+  void stored(Tier tier, std::optional<BlockName> /*parent*/, std::span<const StoredBlock> blocks) override {
+    for (const StoredBlock& block : blocks) of(tier).insert(block.name);
+  }
+  void stored_by_name(Tier tier, std::span<const BlockName> added) override {
+    of(tier).insert(added.begin(), added.end());
+  }
+  void removed(Tier tier, std::span<const BlockName> gone) override {
+    for (const BlockName name : gone) of(tier).erase(name);
+  }
+  void cleared() override { names = {}; }
+
+  std::array<FlatSet<BlockName>, tier_count> names;
+};
+
+}  // namespace
 
 void Resolver::stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) {
   totals_.stored_blocks += blocks.size();
+  if (!survivors_[static_cast<std::size_t>(tier)].empty()) {
+    for (const StoredBlock& block : blocks) check_survivor(tier, block.name);
+  }
   if (!prepare(parent, blocks)) {
     blocks = wait_for_parent(tier, *parent, blocks);
     if (blocks.empty()) return;
@@ -72,11 +96,16 @@ void Resolver::adopt_orphans(std::span<const StoredBlock> parents) {
 
 void Resolver::stored_by_name(Tier tier, std::span<const BlockName> names) {
   totals_.stored_blocks += names.size();
+  for (const BlockName name : names) check_survivor(tier, name);
   hold(tier, names);
 }
 
 void Resolver::removed(Tier tier, std::span<const BlockName> names) {
   totals_.removed_blocks += names.size();
+  if (auto& survivors = survivors_[static_cast<std::size_t>(tier)]; !survivors.empty()) {
+    if (std::ranges::any_of(names, [&](BlockName name) { return survivors.contains(name); }))
+      survivors = FlatSet<BlockName>();
+  }
   auto& copies = further_copies_[static_cast<std::size_t>(tier)];
   std::size_t start = 0;
   for (std::size_t at = 0; at < names.size() && !copies.empty(); ++at) {
@@ -95,8 +124,30 @@ void Resolver::cleared() {
   release_all();
   orphans_.clear();
   further_copies_ = {};
+  survivors_ = {};
   held_blocks_ = {};
   digest_ = 0;
+}
+
+void Resolver::cleared_tier(Tier tier) {
+  const std::uint64_t in_all_tiers = held_blocks_[0] + held_blocks_[1] + held_blocks_[2];
+  if (in_all_tiers == held_blocks_[static_cast<std::size_t>(tier)]) return cleared();
+  orphans_.clear();
+  EventBatch events;
+  dump(events);
+  NamesByTier held;
+  events.play(held);
+  const FlatSet<BlockName> gone = std::exchange(held.of(tier), {});
+  forget(tier, std::vector<BlockName>(gone.begin(), gone.end()));
+  survivors_[static_cast<std::size_t>(tier)] = FlatSet<BlockName>();
+  if (tier == Tier::device) survivors_ = std::move(held.names);
+}
+
+void Resolver::check_survivor(Tier tier, BlockName stored) {
+  auto& survivors = survivors_[static_cast<std::size_t>(tier)];
+  if (!survivors.contains(stored)) return;
+  forget(tier, std::vector<BlockName>(survivors.begin(), survivors.end()));
+  survivors = FlatSet<BlockName>();
 }
 
 void Resolver::stored_again(Tier tier, BlockName name) {
@@ -118,6 +169,17 @@ void Resolver::forget(Tier tier, std::span<const BlockName> names) {
   release(tier, names);
 }
 
+void Resolver::drop_orphans_from(BlockName name) {
+  orphans_.take(name);
+  for (std::vector<BlockName> path{name}; !path.empty();) {
+    if (const auto child = orphans_.take_child(path.back())) {
+      path.push_back(child->block.name);
+    } else {
+      path.pop_back();
+    }
+  }
+}
+
 void Resolver::forget_orphans(double share) {
   orphans_.drop_oldest(static_cast<std::size_t>(std::ceil(share * static_cast<double>(orphans_.size()))));
 }
@@ -134,6 +196,7 @@ void Resolver::dump_unresolved(EventBatch& events) const {
 std::size_t Resolver::unresolved_bytes() const {
   std::size_t bytes = orphans_.memory_bytes();
   for (const auto& copies : further_copies_) bytes += memory_of(copies);
+  for (const auto& survivors : survivors_) bytes += survivors.bucket_count() * 2 * sizeof(BlockName);
   return bytes;
 }
 

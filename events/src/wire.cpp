@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "events/block_hashing.hpp"
 #include "wire_bytes.hpp"
 
@@ -12,6 +14,9 @@ constexpr std::string_view magic = "KVA";
 constexpr std::uint8_t has_proof = 1;
 constexpr std::uint8_t in_engine = 1;
 constexpr std::uint8_t history_complete = 2;
+constexpr std::uint8_t wants_prompts = 4;
+constexpr std::uint8_t served = 1;
+constexpr std::uint8_t has_cached_tokens = 2;
 
 std::string start(Kind kind) {
   std::string bytes(magic);
@@ -30,10 +35,13 @@ Kind read_start(Reader& reader) {
   return reader.get<Kind>();
 }
 
-std::string encode_info(const SourceInfo& info) {
+std::uint8_t flag(bool set, std::uint8_t bit) { return set ? bit : 0; }
+
+std::string encode_info(const Message& message) {
+  const SourceInfo& info = message.info;
   std::string bytes;
-  put(bytes,
-      static_cast<std::uint8_t>((info.in_engine ? in_engine : 0) | (info.history_complete ? history_complete : 0)));
+  put<std::uint8_t>(bytes, flag(info.in_engine, in_engine) | flag(info.history_complete, history_complete) |
+                               flag(message.wants_prompts, wants_prompts));
   put(bytes, info.block_size);
   put(bytes, info.capacity_blocks);
   put(bytes, info.group_blocks);
@@ -45,8 +53,10 @@ std::string encode_info(const SourceInfo& info) {
 }
 
 // Later versions may add fields at the end.
-void read_info(Reader reader, SourceInfo& info) {
+void read_info(Reader reader, Message& message) {
+  SourceInfo& info = message.info;
   const auto flags = reader.get<std::uint8_t>();
+  message.wants_prompts = (flags & wants_prompts) != 0;
   info.in_engine = (flags & in_engine) != 0;
   info.history_complete = (flags & history_complete) != 0;
   info.block_size = reader.get<std::uint32_t>();
@@ -68,6 +78,39 @@ ChunkId read_chunk_id(Reader& reader) {
   return {reader.get<std::uint64_t>(), reader.get<std::uint64_t>(), reader.get<std::uint32_t>()};
 }
 
+void put_hashes(std::string& bytes, std::span<const LocalHash> hashes) {
+  put(bytes, static_cast<std::uint32_t>(hashes.size()));
+  bytes.append(reinterpret_cast<const char*>(hashes.data()), hashes.size_bytes());
+}
+
+std::vector<LocalHash> read_hashes(Reader& reader) {
+  Reader list(reader.take(std::size_t{reader.get<std::uint32_t>()} * sizeof(LocalHash)));
+  std::vector<LocalHash> hashes(list.rest().size() / sizeof(LocalHash));
+  for (LocalHash& hash : hashes) hash = list.get<LocalHash>();
+  return hashes;
+}
+
+PromptSent read_prompt_sent(Reader& reader) {
+  PromptSent sent{reader.get<std::uint64_t>(), reader.get<std::uint32_t>(), reader.get<std::uint32_t>(),
+                  reader.get<std::uint32_t>(), reader.get<HashSeed>(),      read_hashes(reader),
+                  read_hashes(reader)};
+  if (sent.block_size == 0 ||
+      sent.hashes.size() > std::min<std::size_t>(sent.tokens / sent.block_size, PromptSent::max_blocks) ||
+      sent.unsalted_tail.size() > sent.hashes.size()) {
+    throw DecodeError("the reported prompt has more blocks than it can have");
+  }
+  return sent;
+}
+
+PromptEnded read_prompt_ended(Reader& reader) {
+  PromptEnded end{reader.get<std::uint64_t>()};
+  const auto flags = reader.get<std::uint8_t>();
+  const auto cached_tokens = reader.get<std::uint32_t>();
+  end.served = (flags & served) != 0;
+  if ((flags & has_cached_tokens) != 0) end.cached_tokens = cached_tokens;
+  return end;
+}
+
 bool has_info(Kind kind) { return kind == Kind::heartbeat || kind == Kind::snapshot_chunk; }
 
 }  // namespace
@@ -83,7 +126,7 @@ std::string encode(const Message& message) {
   put_text(bytes, message.source.model);
   put_text(bytes, message.source.routing_group);
   put_text(bytes, message.source.worker);
-  if (has_info(message.kind)) put_text(bytes, encode_info(message.info));
+  if (has_info(message.kind)) put_text(bytes, encode_info(message));
   if (message.kind == Kind::snapshot_chunk) {
     put_chunk_id(bytes, message.chunk);
     put(bytes, message.chunk_count);
@@ -105,7 +148,7 @@ bool decode(std::string_view bytes, Message& message) {
   message.source.model = reader.get_text();
   message.source.routing_group = reader.get_text();
   message.source.worker = reader.get_text();
-  if (has_info(message.kind)) read_info(Reader(reader.get_text()), message.info);
+  if (has_info(message.kind)) read_info(Reader(reader.get_text()), message);
   if (message.kind == Kind::snapshot_chunk) {
     message.chunk = read_chunk_id(reader);
     message.chunk_count = reader.get<std::uint32_t>();
@@ -132,6 +175,34 @@ SnapshotRequest decode_request(std::string_view bytes) {
   Reader reader(bytes);
   if (read_start(reader) != Kind::snapshot_request) throw DecodeError("this is not a snapshot request");
   return {reader.get<Epoch>(), read_chunk_id(reader), reader.get<std::uint64_t>()};
+}
+
+std::string encode_report(const PromptReport& report) {
+  if (const auto* const end = std::get_if<PromptEnded>(&report)) {
+    std::string bytes = start(Kind::prompt_ended);
+    put(bytes, end->id);
+    put<std::uint8_t>(bytes, flag(end->served, served) | flag(end->cached_tokens.has_value(), has_cached_tokens));
+    put(bytes, end->cached_tokens.value_or(0));
+    return bytes;
+  }
+  const auto& sent = std::get<PromptSent>(report);
+  std::string bytes = start(Kind::prompt_sent);
+  put(bytes, sent.id);
+  put(bytes, sent.block_size);
+  put(bytes, sent.tokens);
+  put(bytes, sent.known_blocks);
+  put(bytes, sent.seed);
+  put_hashes(bytes, sent.hashes);
+  put_hashes(bytes, sent.unsalted_tail);
+  return bytes;
+}
+
+std::optional<PromptReport> decode_report(std::string_view bytes) {
+  Reader reader(bytes);
+  const Kind kind = read_start(reader);
+  if (kind == Kind::prompt_sent) return read_prompt_sent(reader);
+  if (kind == Kind::prompt_ended) return read_prompt_ended(reader);
+  return std::nullopt;
 }
 
 std::string subject_token(std::string_view text) {

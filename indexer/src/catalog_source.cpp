@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "indexer/catalog.hpp"
+#include "indexer/edit_source.hpp"
 
 namespace kvatlas {
 
@@ -43,11 +44,27 @@ void CatalogSource::replace(const EventBatch& events) {
   write([&](Index::Source& blocks) {
     blocks.replace([&](EventSink& sink) { events.play(sink); });
     trimmed_ = false;
+    ++replacements_;
   });
   catalog_.wrote(events.block_count());
 }
 
 void CatalogSource::clear() { replace({}); }
+
+void CatalogSource::edit(const std::function<void(Resolver&)>& change) {
+  write([&](Index::Source& blocks) { edit_source(blocks, change); });
+}
+
+void CatalogSource::set_prompt_listener(std::shared_ptr<const PromptListener> listener) {
+  const std::lock_guard guard(mutex_);
+  prompt_listener_ = std::move(listener);
+}
+
+std::shared_ptr<const PromptListener> CatalogSource::prompt_listener() const {
+  const std::lock_guard guard(mutex_);
+  const bool has_unknown_blocks = status_.state != SyncState::exact || counts_.orphan_blocks > 0;
+  return status_.connected && has_unknown_blocks ? prompt_listener_ : nullptr;
+}
 
 void CatalogSource::dump(EventSink& sink) const {
   const std::lock_guard write_guard(write_mutex_);
@@ -100,7 +117,13 @@ SourceCounts CatalogSource::counts() const {
 
 SourceVitals CatalogSource::vitals() const {
   const std::lock_guard guard(mutex_);
-  return {state(), status_.silent, info_.block_size, counts_.blocks, info_.capacity_blocks, counts_.removed_blocks};
+  return {state(),
+          status_.silent,
+          info_.block_size,
+          counts_.blocks,
+          info_.capacity_blocks,
+          counts_.removed_blocks,
+          counts_.clears + replacements_};
 }
 
 }  // namespace kvatlas

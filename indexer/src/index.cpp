@@ -6,9 +6,23 @@
 #include <stdexcept>
 
 #include "events/block_hashing.hpp"
+#include "indexer/edit_source.hpp"
 #include "source_blocks.hpp"
 
 namespace kvatlas {
+namespace {
+
+/// Every source of an index is one of these.
+class EditableSource : public Index::Source {
+ public:
+  virtual void edit(const std::function<void(Resolver&)>& change) = 0;
+};
+
+}  // namespace
+
+void edit_source(Index::Source& source, const std::function<void(Resolver&)>& change) {
+  dynamic_cast<EditableSource&>(source).edit(change);
+}
 
 struct Index::Shared {
   class Writer;
@@ -49,6 +63,10 @@ class Index::Shared::Writer final : public EventSink {
     const std::lock_guard guard(shared_.writer_mutex);
     source->cleared();
   }
+  void cleared_tier(Tier tier) override {
+    const std::lock_guard guard(shared_.writer_mutex);
+    source->cleared_tier(tier);
+  }
 
   std::list<SourceBlocks>::iterator source;
 
@@ -56,7 +74,7 @@ class Index::Shared::Writer final : public EventSink {
   Shared& shared_;
 };
 
-class Index::Shared::IndexedSource final : public Source {
+class Index::Shared::IndexedSource final : public EditableSource {
  public:
   IndexedSource(std::shared_ptr<Shared> shared, SourceId id, const SourceOptions& options)
       : shared_(std::move(shared)), options_(options), entry_{.id = id, .visible = true}, writer_(*shared_, options) {
@@ -69,6 +87,12 @@ class Index::Shared::IndexedSource final : public Source {
   void stored_by_name(Tier tier, std::span<const BlockName> names) override { writer_.stored_by_name(tier, names); }
   void removed(Tier tier, std::span<const BlockName> names) override { writer_.removed(tier, names); }
   void cleared() override { writer_.cleared(); }
+  void cleared_tier(Tier tier) override { writer_.cleared_tier(tier); }
+
+  void edit(const std::function<void(Resolver&)>& change) override {
+    const std::lock_guard guard(shared_->writer_mutex);
+    change(*writer_.source);
+  }
 
   void replace(const std::function<void(EventSink&)>& play) override {
     Writer other(*shared_, options_);

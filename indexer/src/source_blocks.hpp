@@ -24,7 +24,7 @@ class SourceBlocks final : public Resolver {
   SourceBlocks& operator=(const SourceBlocks&) = delete;
 
   SourceSlot slot() const { return slot_; }
-  void dump(EventBatch& events) const;
+  void dump(EventBatch& events) const override;
   std::size_t memory_bytes() const;
 
   /// Appends the warmth of each page.

@@ -41,6 +41,7 @@ void Sync::receive(std::string_view bytes, Time now) {
     }
     Claim& claim = *stream->claim;
     if (claim.source && claim.source->closed()) claim = {.streams = std::move(claim.streams)};
+    if (message_.kind != wire::Kind::batch && message_.wants_prompts) offer_prompts(*stream);
     if (message_.kind == wire::Kind::batch) on_batch(*stream, message_, now);
     if (message_.kind == wire::Kind::heartbeat) on_heartbeat(*stream, message_, now);
     if (message_.kind == wire::Kind::snapshot_chunk) on_chunk(*stream, message_, now);
@@ -128,6 +129,13 @@ void Sync::on_heartbeat(Stream& stream, const wire::Message& heartbeat, Time now
   report(claim, [&](FeedStatus& status) { status.last_heard = now; });
 }
 
+void Sync::offer_prompts(Stream& stream) {
+  if (stream.prompt_listener) return;
+  stream.prompt_listener = std::make_shared<const PromptListener>(
+      [ask = ask_, epoch = stream.epoch](const PromptReport& report) { ask(epoch, wire::encode_report(report)); });
+  if (stream.claim->followed == &stream) stream.claim->source->set_prompt_listener(stream.prompt_listener);
+}
+
 void Sync::note_gap(Stream& stream) {
   stream.verified = false;
   stream.lost_events = true;
@@ -179,6 +187,7 @@ bool Sync::adopt(Stream& stream, const SourceInfo& info) {
     if (other != &stream) end_recovery(*other);
   }
   claim.followed = &stream;
+  claim.source->set_prompt_listener(stream.prompt_listener);
   stream.replaced = stream.rival = stream.verified = stream.lost_events = false;
   claim.source->set_info(info);
   stream.history_complete = info.history_complete;

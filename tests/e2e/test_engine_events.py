@@ -249,3 +249,29 @@ def test_an_undecodable_batch_is_named_and_the_stream_goes_on(worker, payload):
     worker.send(stored([2], B, parent=1))
     assert (worker.score(A + B), worker.status()["undecodable"], worker.status()["state"]) == (8, 2, "partial")
     assert "could not be decoded" in worker.problems()
+
+
+def offload(worker, *events):
+    worker.send(stored([1, 2], A + B), stored([1, 2], A + B, medium="CPU"), *events)
+
+
+def test_a_reset_of_vllms_prefix_cache_keeps_the_lower_tiers(worker):
+    offload(worker, CLEARED)
+    assert worker.tiers(A + B) == (0, 8, 8)
+    worker.send(removed(2, medium="CPU"), stored([1], A), stored([1], A, medium="CPU"))
+    assert worker.tiers(A + B) == (4, 4, 4)
+
+
+def test_a_lower_tier_that_stores_an_old_block_again_was_reset_too(worker):
+    offload(worker, CLEARED, stored([1], A), stored([1], A, medium="CPU"))
+    assert worker.tiers(A + B) == (4, 4, 4)
+    worker.send(removed(1), removed(1, medium="CPU"))
+    assert worker.tiers(A + B) == (0, 0, 0)
+
+
+def test_an_offloaded_block_that_names_no_adapter_has_that_of_its_name(worker):
+    worker.send(stored([1, 2], A + B, lora_id=7, lora_name="sql", extra_keys=[["sql"], ["sql"]]))
+    worker.send(stored([1], A, medium="cpu"), removed(2), stored([2], B, parent=1, medium="cpu"), removed(1))
+    worker.send(stored([9], C, medium="cpu"))
+    assert worker.tiers(A + B, lora_name="sql") == (0, 8, 8)
+    assert (worker.tiers(A + B), worker.tiers(C)) == ((0, 0, 0), (0, 4, 4))

@@ -10,6 +10,7 @@
 #include <random>
 
 #include "base/decode_error.hpp"
+#include "events/mirror.hpp"
 #include "tests/support/catch.hpp"
 #include "tests/support/files.hpp"
 
@@ -237,6 +238,39 @@ TEST_CASE("engine stream: version 1 of the checkpoint stays as it is, and damage
   reader.live(2, batch(3, 1));
   CHECK(reader.copies() == Copies{{1, 1}, {2, 1}, {3, 1}});
   CHECK(reader.last_local == local_hash(std::array<Token, 1>{7}, hash_seed("", "salt")));
+}
+
+TEST_CASE("engine stream: version 2 of the checkpoint stays as it is, and keeps what was inferred") {
+  struct Learner {
+    void apply(Time now) {
+      events.play(mirror);
+      stream.learn(prompts, events, now, [this](const auto& change) { change(mirror); });
+      events.reset();
+    }
+
+    EngineStream stream{EngineOptions{}};
+    PromptInbox prompts;
+    EventBatch events;
+    EventBatch changes;
+    Mirror mirror{changes, true};
+  };
+  Learner writer;
+  const std::vector<LocalHash> hashes = local_hashes(std::array<Token, 3>{5, 6, 7}, 1);
+  writer.prompts.push(PromptSent{.id = 1, .block_size = 1, .tokens = 3, .hashes = hashes}, Time());
+  writer.stream.live(40, batch(3, 2), Time(), writer.events);
+  writer.apply(Time());
+  const std::string checkpoint = writer.stream.checkpoint([&](EventSink& sink) {
+    writer.mirror.dump(writer.events);
+    writer.events.play(sink);
+  });
+  const std::string golden = test::read_file(test::source_path("tests/data/engines/checkpoint-v2.bin"));
+  CHECK(checkpoint == golden);
+
+  Learner reader;
+  REQUIRE(reader.stream.restore(golden, CheckpointOrigin::sibling, Time(), reader.events));
+  reader.apply(Time());
+  CHECK(reader.mirror.knows(BlockName{2}));
+  CHECK(reader.mirror.digest() == writer.mirror.digest());
 }
 
 }  // namespace kvatlas

@@ -41,13 +41,34 @@ wire::Proof proof_of(const EventBatch& events) {
   return {mirror.digest(), mirror.held_blocks()[0] + mirror.held_blocks()[1] + mirror.held_blocks()[2]};
 }
 
-TEST_CASE("wire: version 1 has these bytes for good") {
+std::string as_hex(const std::vector<std::string>& messages) {
   std::string lines;
-  for (const std::string& message : conversation()) {
+  for (const std::string& message : messages) {
     for (const char byte : message) lines += fmt::format("{:02x}", static_cast<unsigned char>(byte));
     lines += '\n';
   }
-  CHECK(lines == read_file(source_path("tests/events/golden/wire-v1.hex")));
+  return lines;
+}
+
+TEST_CASE("wire: version 1 has these bytes for good") {
+  CHECK(as_hex(conversation()) == read_file(source_path("tests/events/golden/wire-v1.hex")));
+}
+
+TEST_CASE("wire: reports of prompts have these bytes for good, and reach a publisher that asks for them") {
+  const std::vector<PromptReport> reports{
+      PromptSent{9, 4, 11, 1, HashSeed{5}, {LocalHash{0xa2}, LocalHash{0xb2}}, {LocalHash{0xb3}}},
+      PromptEnded{9, true, 4}};
+  std::vector<std::string> messages;
+  std::vector<PromptReport> received;
+  Announcer announcer(key, info, epoch, false, [&](std::string message) { messages.push_back(std::move(message)); });
+  announcer.listen_for_prompts([&](PromptReport report) { received.push_back(std::move(report)); });
+  for (const PromptReport& report : reports) {
+    messages.push_back(wire::encode_report(report));
+    CHECK_FALSE(announcer.answer(messages.back(), Time()));
+  }
+  CHECK(received == reports);
+  CHECK(as_hex(messages) == read_file(source_path("tests/events/golden/wire-v1-prompts.hex")));
+  CHECK_THROWS_AS(wire::decode_report(wire::encode_report(PromptSent{.block_size = 0})), DecodeError);
 }
 
 TEST_CASE("wire: a batch and a snapshot decode to the state that their proof names") {

@@ -6,6 +6,7 @@
 #include "events/block_hashing.hpp"
 #include "events/dynamo/dynamo_stream.hpp"
 #include "events/engine/engine_stream.hpp"
+#include "events/learning/cache_learner.hpp"
 #include "events/src/wire_bytes.hpp"
 #include "indexer/sync.hpp"
 #include "tests/fuzz/fuzz.hpp"
@@ -102,13 +103,27 @@ const Registration snapshot_requests(
     [](std::string_view input) {
       Announcer announcer(some_key, {.block_size = 4}, wire::Epoch{7}, false, [](const std::string&) {});
       announcer.apply(some_events());
+      PromptInbox prompts(std::chrono::seconds(1));
+      announcer.listen_for_prompts([&](PromptReport report) { prompts.push(std::move(report), Time()); });
+      NormaliserState salts;
+      CacheLearner learner(salts);
+      EventBatch orphan;
+      orphan.stored(Tier::device, BlockName{98}, std::array{StoredBlock{BlockName{99}, LocalHash{3}}});
+      announcer.apply(orphan);
       return accepts([&] {
-        for (const std::string& request : split(input)) announcer.answer(request, Time());
+        for (const std::string& request : split(input)) {
+          announcer.answer(request, Time());
+          learner.take_reports(prompts);
+          learner.learn(orphan, Time(), std::bind_front(&Announcer::edit, &announcer));
+        }
       });
     },
     [] {
-      return Seeds{join({wire::encode(wire::SnapshotRequest{wire::Epoch{7}, {1, 0, 0}}),
-                         wire::encode(wire::SnapshotRequest{wire::Epoch{7}, {1, 1, 1}, 1})})};
+      return Seeds{
+          join({wire::encode(wire::SnapshotRequest{wire::Epoch{7}, {1, 0, 0}}),
+                wire::encode(wire::SnapshotRequest{wire::Epoch{7}, {1, 1, 1}, 1})}),
+          join({wire::encode_report(PromptSent{1, 4, 9, 0, HashSeed{5}, {LocalHash{1}, LocalHash{2}}, {LocalHash{3}}}),
+                wire::encode_report(PromptEnded{1, true, 0})})};
     });
 
 Seeds engine_batches() {

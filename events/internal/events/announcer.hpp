@@ -24,6 +24,10 @@ class Announcer {
   void set_max_message_bytes(std::size_t bytes);
 
   void apply(const EventBatch& events);
+  /// As apply(), for changes that depend on what the mirror holds.
+  void edit(const std::function<void(Resolver&)>& change);
+  /// Asks routers to report the prompts that they send to this source, and passes the reports to `listener`.
+  void listen_for_prompts(PromptListener listener);
   /// Sends a heartbeat at once if more than the load changed.
   void set_info(const SourceInfo& info);
   void set_load(std::uint32_t running_requests, std::uint32_t waiting_requests);
@@ -33,7 +37,8 @@ class Announcer {
   void heartbeat();
   void goodbye();
 
-  /// The reply to a snapshot request; nothing if it was meant for another epoch. Throws DecodeError.
+  /// Takes a message from a router, and returns the reply if it was a snapshot request for this epoch. Throws
+  /// DecodeError.
   std::optional<std::string> answer(std::string_view request, Time now);
 
   const Mirror& mirror() const { return mirror_; }
@@ -51,6 +56,7 @@ class Announcer {
   };
 
   wire::Message message(wire::Kind kind) const;
+  void send_changes();
   std::size_t room_for_events(const wire::Message& head) const;
   Snapshot* snapshot_for(const wire::SnapshotRequest& request, Time now);
 
@@ -58,6 +64,7 @@ class Announcer {
   SourceInfo info_;
   wire::Epoch epoch_;
   Send send_;
+  PromptListener prompt_listener_;
   std::size_t max_message_bytes_ = 0;
 
   EventBatch changes_;

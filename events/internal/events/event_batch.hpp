@@ -17,6 +17,7 @@ class EventBatch final : public EventSink {
   void stored_by_name(Tier tier, std::span<const BlockName> names) override;
   void removed(Tier tier, std::span<const BlockName> names) override;
   void cleared() override;
+  void cleared_tier(Tier tier) override;
 
   /// As stored() and removed(), but the caller fills the returned blocks or names in place, before the next call.
   std::span<StoredBlock> add_stored(Tier tier, std::optional<BlockName> parent, std::size_t count);
@@ -37,7 +38,7 @@ class EventBatch final : public EventSink {
   std::size_t size_bytes() const;
 
  private:
-  enum class Kind : std::uint8_t { stored, stored_by_name, removed, cleared };
+  enum class Kind : std::uint8_t { stored, stored_by_name, removed, cleared, cleared_tier };
   struct Event {
     Kind kind;
     Tier tier;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tsl/robin_map.h>
+#include <tsl/robin_set.h>
 
 #include <utility>
 
@@ -23,6 +24,8 @@ struct MixHash {
 /// A key is an integer, an enumeration, or has a hash() method. An insertion or erasure invalidates iterators.
 template <typename Key, typename Value>
 using FlatMap = tsl::robin_map<Key, Value, MixHash>;
+template <typename Key>
+using FlatSet = tsl::robin_set<Key, MixHash>;
 
 template <typename Key, typename Value>
 std::size_t memory_of(const FlatMap<Key, Value>& map) {

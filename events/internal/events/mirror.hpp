@@ -17,10 +17,9 @@ class Mirror final : public Resolver {
 
   Mirror(EventSink& changes, bool count_copies) : Resolver(max_orphan_blocks, count_copies), changes_(changes) {}
 
-  /// Appends the events that would fill an empty cache with the blocks held now.
+  /// Appends the events that would fill an empty cache with the blocks held now, without copies and orphans.
   void snapshot(EventBatch& events) const;
-  /// As snapshot(), but also includes duplicate copies and orphans, for a checkpoint.
-  void dump(EventBatch& events) const;
+  void dump(EventBatch& events) const override;
 
  private:
   using NodeId = std::uint32_t;

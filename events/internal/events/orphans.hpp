@@ -28,6 +28,11 @@ class Orphans {
   bool add_by_name(Tier tier, BlockName name);
   bool remove(Tier tier, BlockName name);
 
+  /// Null if no block of this name waits.
+  const Block* find(BlockName name) const;
+  /// The names of the blocks that wait for this parent.
+  std::vector<BlockName> children_of(BlockName parent) const;
+
   /// Takes out the block of this name, or one that waits for this parent.
   std::optional<Block> take(BlockName name);
   std::optional<Block> take_child(BlockName parent);

@@ -25,7 +25,17 @@ class Resolver : public EventSink {
   void stored_by_name(Tier tier, std::span<const BlockName> names) final;
   void removed(Tier tier, std::span<const BlockName> names) final;
   void cleared() final;
+  void cleared_tier(Tier tier) final;
 
+  /// Removes blocks from the tier, however many copies of them were announced. It does not count as an event.
+  void forget(Tier tier, std::span<const BlockName> names);
+  /// Drops the orphan of this name, if there is one, and every orphan that descends from the name.
+  void drop_orphans_from(BlockName name);
+
+  /// Whether some tier holds the block. An orphan is not known yet.
+  bool knows(BlockName name) const { return local_of(name).has_value(); }
+  /// Appends the events that bring an empty resolver to this state, copies and orphans included. Parents come first.
+  virtual void dump(EventBatch& events) const = 0;
   const Totals& totals() const { return totals_; }
   const Orphans& orphans() const { return orphans_; }
   const std::array<std::uint64_t, tier_count>& held_blocks() const { return held_blocks_; }
@@ -63,8 +73,6 @@ class Resolver : public EventSink {
   }
   void lost(Tier tier, std::uint64_t blocks, std::uint64_t digest) { gained(tier, -blocks, -digest); }
 
-  /// Removes blocks from the tier, however many copies of them were announced.
-  void forget(Tier tier, std::span<const BlockName> names);
   void forget_orphans(double share);
   /// Appends the events that a dump needs besides the subclass's blocks: duplicate copies and orphans.
   void dump_unresolved(EventBatch& events) const;
@@ -74,10 +82,15 @@ class Resolver : public EventSink {
   std::span<const StoredBlock> wait_for_parent(Tier tier, BlockName parent, std::span<const StoredBlock> blocks);
   void hold_copies(const Orphans::Block& orphan);
   void adopt_orphans(std::span<const StoredBlock> parents);
+  void check_survivor(Tier tier, BlockName stored);
 
   Orphans orphans_;
   bool count_copies_;
   std::array<FlatMap<BlockName, std::uint32_t>, tier_count> further_copies_;
+  /// What the lower tiers held when the device was last cleared. vLLM announces a reset of the device and a reset of
+  /// every tier alike, so only later events tell them apart: a tier that removes one of these blocks has kept them, and
+  /// one that stores one again has not.
+  std::array<FlatSet<BlockName>, tier_count> survivors_;
   Totals totals_;
   std::array<std::uint64_t, tier_count> held_blocks_{};
   std::uint64_t digest_ = 0;

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "events/event_batch.hpp"
+#include "events/learning/prompt_report.hpp"
 
 namespace kvatlas::wire {
 
@@ -14,7 +15,15 @@ inline constexpr std::uint8_t version = 1;
 /// Identifies one run of one publisher. It is random, so epochs cannot be ordered.
 enum class Epoch : std::uint64_t {};
 
-enum class Kind : std::uint8_t { batch = 1, heartbeat = 2, goodbye = 3, snapshot_request = 4, snapshot_chunk = 5 };
+enum class Kind : std::uint8_t {
+  batch = 1,
+  heartbeat = 2,
+  goodbye = 3,
+  snapshot_request = 4,
+  snapshot_chunk = 5,
+  prompt_sent = 6,
+  prompt_ended = 7,
+};
 
 /// The digest and the block count of a source after a batch. The router compares them with its index.
 struct Proof {
@@ -52,6 +61,8 @@ struct Message {
 
   /// In heartbeats and chunks.
   SourceInfo info;
+  /// Likewise. The publisher can learn a warm cache, so routers should report their prompts to it.
+  bool wants_prompts = false;
   /// In chunks. A count of 0 says that the snapshot cannot be had now.
   ChunkId chunk;
   std::uint32_t chunk_count = 0;
@@ -62,10 +73,13 @@ struct Message {
 
 std::string encode(const Message& message);
 std::string encode(const SnapshotRequest& request);
+std::string encode_report(const PromptReport& report);
 
-/// Both throw DecodeError. decode() returns false for a kind of message that this version does not know.
+/// These throw DecodeError. decode() returns false for a kind of message that this version does not know, and
+/// decode_report() returns nothing for any kind but a report.
 bool decode(std::string_view bytes, Message& message);
 SnapshotRequest decode_request(std::string_view bytes);
+std::optional<PromptReport> decode_report(std::string_view bytes);
 
 /// Packs events into one or more pieces of at most `max_bytes`. An event that does not fit is split across pieces.
 std::vector<std::string> pack_events(const EventBatch& events, std::size_t max_bytes);

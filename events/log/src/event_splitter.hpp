@@ -31,6 +31,10 @@ class EventSplitter final : public EventSink {
     make_room();
     batch_.cleared();
   }
+  void cleared_tier(Tier tier) override {
+    make_room();
+    batch_.cleared_tier(tier);
+  }
 
   /// The last batch, which is not passed on. It is empty only if there were no events.
   const EventBatch& rest() const { return batch_; }

@@ -30,6 +30,7 @@ class KeyedPrefix final : public EventSink {
   void stored_by_name(Tier, std::span<const BlockName>) override {}
   void removed(Tier, std::span<const BlockName>) override {}
   void cleared() override { names_->clear(); }
+  void cleared_tier(Tier) override {}
 
  private:
   struct Block {

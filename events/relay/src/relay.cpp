@@ -6,6 +6,7 @@
 #include "base/log.hpp"
 #include "events/engine/checkpoint.hpp"
 #include "relay/checkpoint_file.hpp"
+#include "transport/relay_access.hpp"
 
 namespace kvatlas {
 namespace {
@@ -14,10 +15,12 @@ constexpr auto connect_grace = std::chrono::seconds(1);
 constexpr auto min_save_interval = std::chrono::seconds(1);
 /// Checkpoints get at most one part in this many of the time.
 constexpr int save_time_share = 50;
+/// A router's report of a prompt comes through the broker, so the engine's stores may overtake it by this much.
+constexpr auto prompt_report_lag = std::chrono::milliseconds(250);
 
 }  // namespace
 
-Relay::Relay(RelayOptions options) : options_(std::move(options)) {
+Relay::Relay(RelayOptions options) : options_(std::move(options)), prompts_(prompt_report_lag) {
   PublisherOptions& publisher = options_.publisher;
   if (!publisher.info.url.empty()) Url::parse(publisher.info.url);
   // Saving replaces whatever has the name, even /dev/null.
@@ -33,10 +36,16 @@ Relay::Relay(RelayOptions options) : options_(std::move(options)) {
   publisher.info.in_engine = false;
   publisher.info.history_complete = false;
   follower_ = &reader_.add(publisher.source, options_.address, options_.engine, std::bind_front(&Relay::update, this));
-  publisher_.emplace(publisher);
+  start_publisher();
   log::info("relaying worker {} of model {}: {} {}", publisher.source.worker, publisher.source.model,
             options_.address.bind ? "listening on" : "dialling", options_.address.endpoint);
   if (!options_.checkpoint.empty()) restore();
+}
+
+void Relay::start_publisher() {
+  publisher_.emplace(options_.publisher);
+  RelayAccess::listen_for_prompts(*publisher_,
+                                  [this](PromptReport report) { prompts_.push(std::move(report), Clock::now()); });
 }
 
 void Relay::restore() {
@@ -88,7 +97,7 @@ std::string Relay::problem(const EngineStream& stream, const EngineLink& link) c
   return {};
 }
 
-void Relay::update(std::size_t index, const EngineStream& stream, const EventBatch& events, const EngineLink& link) {
+void Relay::update(std::size_t index, EngineStream& stream, const EventBatch& events, const EngineLink& link) {
   if (index > 0) {
     has_other_ranks_ = true;
     return;
@@ -96,7 +105,7 @@ void Relay::update(std::size_t index, const EngineStream& stream, const EventBat
   PublisherOptions& publisher = options_.publisher;
   if (options_.learn_rank && stream.rank().value_or(publisher.source.dp_rank) != publisher.source.dp_rank) {
     publisher.source.dp_rank = *stream.rank();
-    publisher_.emplace(publisher);
+    start_publisher();
   }
   has_events_ = has_events_ || !events.empty();
   batches_ = stream.totals().batches;
@@ -113,6 +122,7 @@ void Relay::update(std::size_t index, const EngineStream& stream, const EventBat
   };
   announce();
   events.play(*publisher_);
+  stream.learn(prompts_, events, Clock::now(), std::bind_front(&RelayAccess::edit_mirror, std::ref(*publisher_)));
   info.history_complete = complete;
   announce();
 }

@@ -12,7 +12,9 @@ namespace kvatlas {
 namespace {
 
 constexpr std::string_view magic = "KVATLASR";
-constexpr std::uint64_t version = 1;
+/// Version 2 adds the inferred prefixes. Without any, version 1 is written, which every release can read.
+constexpr std::uint64_t plain_version = 1;
+constexpr std::uint64_t latest_version = 2;
 constexpr std::uint64_t none = ~std::uint64_t{0};
 constexpr std::size_t word_bytes = sizeof(std::uint64_t);
 
@@ -45,6 +47,11 @@ class Writer final : public EventSink {
   }
   void cleared() override { put(Record::cleared, 0, 0); }
 
+  void put_list(const auto& words) {
+    put(words.size());
+    append(std::span(words));
+  }
+
   std::string bytes{magic};
 
  private:
@@ -75,6 +82,13 @@ class Reader {
     checked(span.size_bytes(), rest_.size());
     if (!span.empty()) std::memcpy(span.data(), rest_.data(), span.size_bytes());
     rest_.remove_prefix(span.size_bytes());
+  }
+
+  template <typename Word>
+  std::vector<Word> list() {
+    std::vector<Word> words(count());
+    fill(std::span(words));
+    return words;
   }
 
   static std::uint64_t checked(std::uint64_t value, std::uint64_t most) {
@@ -117,6 +131,24 @@ void read_normaliser(Reader& reader, NormaliserState& state) {
   }
 }
 
+void write_inferences(Writer& writer, const std::vector<Inference>& inferences) {
+  writer.put(inferences.size());
+  for (const Inference& inference : inferences) {
+    writer.put_list(inference.prefix);
+    writer.put(inference.name);
+    writer.put_list(inference.children);
+  }
+}
+
+std::vector<Inference> read_inferences(Reader& reader) {
+  std::vector<Inference> inferences;
+  for (std::size_t left = reader.count(); left > 0; --left) {
+    inferences.push_back({reader.list<LocalHash>(), BlockName{reader.word()}, reader.list<BlockName>()});
+    if (inferences.back().prefix.empty()) throw DecodeError("the checkpoint is damaged: an inferred prefix is empty");
+  }
+  return inferences;
+}
+
 void read_blocks(Reader& reader, EventBatch& blocks) {
   std::vector<BlockName> names;
   while (!reader.done()) {
@@ -141,15 +173,19 @@ void read_blocks(Reader& reader, EventBatch& blocks) {
 }  // namespace
 
 std::string encode_checkpoint(const EngineOptions& options, const StreamPosition& position,
-                              const NormaliserState& normaliser, const std::function<void(EventSink&)>& dump) {
+                              const NormaliserState& normaliser, const InferredBlocks& inferred,
+                              const std::function<void(EventSink&)>& dump) {
+  const std::vector<Inference> inferences = inferred.inferences();
   Writer writer;
-  writer.put(version);
+  writer.put(inferences.empty() ? plain_version : latest_version);
   for (const std::uint64_t word : option_words(options)) writer.put(word);
   writer.put(position.next_sequence, position.complete, position.rank ? *position.rank : none,
              position.fingerprints.size());
   for (const std::uint64_t fingerprint : position.fingerprints) writer.put(fingerprint);
   write_normaliser(writer, normaliser);
+  if (!inferences.empty()) write_inferences(writer, inferences);
   dump(writer);
+  if (!inferences.empty()) writer.removed(Tier::device, inferred.names());
   writer.put(hash_bytes(writer.bytes));
   return std::move(writer.bytes);
 }
@@ -162,8 +198,10 @@ Checkpoint decode_checkpoint(std::string_view bytes, const EngineOptions& option
   }
   const std::string_view body = bytes.substr(0, bytes.size() - word_bytes);
   Reader reader(body.substr(magic.size()));
-  if (const std::uint64_t found = reader.word(); found != version) {
-    throw DecodeError(fmt::format("the checkpoint has version {}, and this program reads version {}", found, version));
+  const std::uint64_t version = reader.word();
+  if (version < plain_version || version > latest_version) {
+    throw DecodeError(
+        fmt::format("the checkpoint has version {}, and this program reads up to version {}", version, latest_version));
   }
   if (Reader(bytes.substr(body.size())).word() != hash_bytes(body)) {
     throw DecodeError("the checkpoint is damaged: its checksum is wrong");
@@ -183,6 +221,7 @@ Checkpoint decode_checkpoint(std::string_view bytes, const EngineOptions& option
   if (position.fingerprints.empty()) throw DecodeError("the checkpoint is damaged: it names no batch");
   for (std::uint64_t& fingerprint : position.fingerprints) fingerprint = reader.word();
   read_normaliser(reader, checkpoint.normaliser);
+  if (version > plain_version) checkpoint.inferences = read_inferences(reader);
   read_blocks(reader, checkpoint.blocks);
   return checkpoint;
 }

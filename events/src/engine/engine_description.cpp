@@ -12,6 +12,7 @@ namespace {
 constexpr EngineDescription vllm{.name = "vllm",
                                  .announces_each_copy = true,
                                  .offloads_by_name = true,
+                                 .clears_only_device = true,
                                  .owner = "vllm",
                                  .sleep_path = "/is_sleeping",
                                  .counts_ranks_locally = true,

@@ -10,6 +10,7 @@
 #include "base/decode_error.hpp"
 #include "events/block_hashing.hpp"
 #include "events/engine/checkpoint.hpp"
+#include "events/learning/cache_learner.hpp"
 #include "replay_schedule.hpp"
 
 namespace kvatlas {
@@ -139,12 +140,14 @@ class EngineStream::Impl {
 
   const EngineOptions options;
   Normaliser normaliser;
+  CacheLearner learner{normaliser.state()};
   StreamPosition position;
   StreamTotals totals;
   SkipCounts skipped;
   std::optional<Time> await_until;
   /// A file's blocks, until the engine has borne them out.
   std::optional<EventBatch> withheld;
+  std::vector<Inference> withheld_inferences;
   bool replay_silent = false;
 
  private:
@@ -205,10 +208,14 @@ class EngineStream::Impl {
     }
   }
 
+  void play_withheld(EventBatch& out) {
+    std::exchange(withheld, std::nullopt)->play(out);
+    learner.restore(std::exchange(withheld_inferences, {}));
+  }
+
   void confirm(EventBatch& out) {
     trust_ = Trust::checked;
-    if (withheld) withheld->play(out);
-    withheld.reset();
+    if (withheld) play_withheld(out);
     drain(out);
   }
 
@@ -293,11 +300,9 @@ class EngineStream::Impl {
     forget_blocks(out);
     position = std::move(checkpoint.position);
     normaliser.state() = std::move(checkpoint.normaliser);
-    if (origin == CheckpointOrigin::file) {
-      withheld = std::move(checkpoint.blocks);
-    } else {
-      checkpoint.blocks.play(out);
-    }
+    withheld = std::move(checkpoint.blocks);
+    withheld_inferences = std::move(checkpoint.inferences);
+    if (origin == CheckpointOrigin::sibling) play_withheld(out);
     doubt();
     if (same_run) confirm(out);
   }
@@ -335,13 +340,22 @@ void EngineStream::replayed(std::uint64_t sequence, std::string_view payload, Ti
 }
 
 std::optional<std::uint64_t> EngineStream::tick(Time now, EventBatch& out) { return impl_->tick(now, out); }
+
+void EngineStream::learn(PromptInbox& prompts, const EventBatch& applied, Time now, const EditCache& edit) {
+  CacheLearner& learner = impl_->learner;
+  learner.take_reports(prompts);
+  if (state() == StreamState::exact && learner.is_idle()) return;
+  learner.learn(applied, now, edit);
+  if (learner.inferred().size() > 0) impl_->position.complete = false;
+}
+
 void EngineStream::link_lost() { impl_->doubt(); }
 void EngineStream::undecodable(std::string why) { impl_->undecodable(std::move(why)); }
 void EngineStream::skip(Skip reason) { impl_->skipped.add(reason); }
 
 std::string EngineStream::checkpoint(const std::function<void(EventSink&)>& dump) const {
   if (!impl_->has_anchor() || impl_->withheld) return {};
-  return encode_checkpoint(impl_->options, impl_->position, impl_->normaliser.state(), dump);
+  return encode_checkpoint(impl_->options, impl_->position, impl_->normaliser.state(), impl_->learner.inferred(), dump);
 }
 
 void EngineStream::await_checkpoint(Time deadline) { impl_->await_until = deadline; }

@@ -87,9 +87,7 @@ class Normaliser::Impl {
   std::optional<Skip> apply(const EngineEvent& event, std::optional<Tier> tier) {
     if (event.type == Type::unknown) return Skip::unknown_event;
     if (event.type == Type::cleared) {
-      out_->cleared();
-      forget_blocks();
-      ++clears;
+      clear();
       return std::nullopt;
     }
     if (event.malformed) return Skip::malformed_event;
@@ -101,6 +99,18 @@ class Normaliser::Impl {
     if (event.type == Type::stored) return store(event, *tier);
     remove(event.names, *tier);
     return std::nullopt;
+  }
+
+  void clear() {
+    ++clears;
+    if (!description_of(options_.kind).clears_only_device) {
+      out_->cleared();
+      return forget_blocks();
+    }
+    out_->cleared_tier(Tier::device);
+    recent_ = {};
+    for (auto& [name, keyed] : state.keyed_blocks) keyed.copies[static_cast<std::size_t>(Tier::device)] = 0;
+    std::erase_if(state.keyed_blocks, [](const auto& entry) { return std::ranges::max(entry.second.copies) == 0; });
   }
 
   void remove(std::span<const BlockName> names, Tier tier) {
@@ -200,14 +210,13 @@ class Normaliser::Impl {
     if (!extra.read(event)) return Skip::malformed_event;
 
     const std::string_view salt = event.cache_salt.empty() ? extra.salt() : event.cache_salt;
-    const HashSeed unsalted = hash_seed(event.lora_name, {});
-    HashSeed seed = salt.empty() ? unsalted : hash_seed(event.lora_name, salt);
+    HashSeed seed = hash_seed(event.lora_name, salt);
     if (salt.empty() && event.parent && !state.keyed_blocks.empty()) {
       if (const auto parent = state.keyed_blocks.find(*event.parent); parent != state.keyed_blocks.end()) {
         seed = parent->second.seed;
       }
     }
-    if (!description_of(options_.kind).repeats_salt && (seed != unsalted || !extra.keys().empty())) {
+    if (!description_of(options_.kind).repeats_salt && (seed != HashSeed::plain || !extra.keys().empty())) {
       if (state.keyed_blocks.size() + event.names.size() > NormaliserState::max_keyed_blocks)
         return Skip::keyed_block_limit;
       for (const BlockName name : event.names) {

@@ -11,6 +11,7 @@
 #include "base/random.hpp"
 #include "events/announcer.hpp"
 #include "transport/nats_connection.hpp"
+#include "transport/relay_access.hpp"
 
 namespace kvatlas {
 namespace {
@@ -84,6 +85,7 @@ class Publisher::Impl {
 
  private:
   friend class Publisher;
+  friend struct RelayAccess;
 
   template <typename Add>
   void enqueue(Add add) {
@@ -190,6 +192,10 @@ void Publisher::cleared() {
   impl_->enqueue([](EventBatch& queue) { queue.cleared(); });
 }
 
+void Publisher::cleared_tier(Tier tier) {
+  impl_->enqueue([&](EventBatch& queue) { queue.cleared_tier(tier); });
+}
+
 std::vector<BlockName> Publisher::stored_tokens(std::span<const Token> tokens, std::optional<BlockName> parent,
                                                 HashSeed seed, Tier tier) {
   const std::vector<LocalHash> locals = local_hashes(tokens, info().block_size, seed);
@@ -249,6 +255,14 @@ PublisherStats Publisher::stats() const {
           impl_->announcer_.snapshots_served(),
           held[0] + held[1] + held[2],
           mirror.orphans().size()};
+}
+
+void RelayAccess::listen_for_prompts(Publisher& publisher, PromptListener listener) {
+  publisher.impl_->caught_up([&] { publisher.impl_->announcer_.listen_for_prompts(std::move(listener)); });
+}
+
+void RelayAccess::edit_mirror(Publisher& publisher, const std::function<void(Resolver&)>& change) {
+  publisher.impl_->caught_up([&] { publisher.impl_->announcer_.edit(change); });
 }
 
 }  // namespace kvatlas

@@ -24,17 +24,38 @@ constexpr auto probe_overdue_after = 1500ms;
 // Long enough for a heartbeat from every publisher.
 constexpr auto roll_call = Announcer::heartbeat_interval + 250ms;
 
+/// Sends requests to publishers. Reservations that outlive the feed may still hold it, so it can be closed.
+class Outlet {
+ public:
+  Outlet(std::string name_space, std::string inbox_subject)
+      : name_space_(std::move(name_space)), inbox_subject_(std::move(inbox_subject)) {}
+
+  void connect(NatsConnection* nats) {
+    const std::lock_guard guard(mutex_);
+    nats_ = nats;
+  }
+
+  void send(wire::Epoch epoch, std::string request) {
+    const std::lock_guard guard(mutex_);
+    if (nats_ != nullptr)
+      nats_->publish(wire::snapshot_subject(name_space_, epoch), std::move(request), inbox_subject_);
+  }
+
+ private:
+  const std::string name_space_;
+  const std::string inbox_subject_;
+  std::mutex mutex_;
+  NatsConnection* nats_ = nullptr;
+};
+
 class NatsFeed final : public Feed {
  public:
   NatsFeed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options, SyncObserver* observer)
       : inbox_subject_(fmt::format("kvatlas.{}.inbox.{:016x}", wire::subject_token(nats.name_space), random_word())),
-        sync_(
-            catalog, options, random_word(),
-            [this, name_space = nats.name_space](wire::Epoch epoch, std::string request) {
-              nats_.publish(wire::snapshot_subject(name_space, epoch), std::move(request), inbox_subject_);
-            },
-            observer),
+        outlet_(std::make_shared<Outlet>(nats.name_space, inbox_subject_)),
+        sync_(catalog, options, random_word(), std::bind_front(&Outlet::send, outlet_), observer),
         nats_(nats, "indexer") {
+    outlet_->connect(&nats_);
     const auto receive = [this](const NatsMessage& message) { this->receive(message); };
     if (options.models.empty()) nats_.subscribe(wire::events_pattern(nats.name_space, ""), receive);
     for (const std::string& model : options.models)
@@ -50,6 +71,7 @@ class NatsFeed final : public Feed {
     }
     arrived_.notify_one();
     thread_.close();
+    outlet_->connect(nullptr);
   }
 
   FeedKind kind() const override { return FeedKind::nats; }
@@ -126,6 +148,7 @@ class NatsFeed final : public Feed {
   }
 
   const std::string inbox_subject_;
+  const std::shared_ptr<Outlet> outlet_;
 
   mutable std::mutex mutex_;
   std::condition_variable arrived_;

@@ -25,6 +25,10 @@ void ZmqSources::open_as(std::size_t index, const SourceKey& key) {
   const auto old = std::exchange(slot.source, catalog_.open(key, FeedKind::zmq, worker.engine.counts_copies()));
   slot.info = {.block_size = worker.engine.block_size, .url = worker.url, .in_engine = false};
   slot.source->set_info(slot.info);
+  // The first batch may move the stream to another rank's source, and the prompt that caused it has been reported.
+  if (!slot.prompts) slot.prompts = std::make_shared<PromptInbox>();
+  slot.source->set_prompt_listener(std::make_shared<const PromptListener>(
+      [prompts = slot.prompts](PromptReport report) { prompts->push(std::move(report), Clock::now()); }));
   if (old) catalog_.close(*old);
 }
 
@@ -40,8 +44,7 @@ void ZmqSources::follow_rank(std::size_t index, std::uint32_t rank) {
   }
 }
 
-void ZmqSources::update(std::size_t index, const EngineStream& stream, const EventBatch& events,
-                        const EngineLink& link) {
+void ZmqSources::update(std::size_t index, EngineStream& stream, const EventBatch& events, const EngineLink& link) {
   if (index >= slots_.size()) slots_.resize(index + 1);
   Slot& slot = slots_[index];
   if (stream.rank() && stream.rank() != slot.rank) follow_rank(index, *stream.rank());
@@ -56,6 +59,7 @@ void ZmqSources::update(std::size_t index, const EngineStream& stream, const Eve
     slot.info = std::move(info);
   }
   if (!events.empty()) slot.source->apply(events);
+  stream.learn(*slot.prompts, events, Clock::now(), [&](const auto& change) { slot.source->edit(change); });
 
   const auto write_status = [&](FeedStatus& status) {
     copy_totals(stream.totals(), stream.skipped(), status);

@@ -17,7 +17,7 @@ class ZmqSources {
   void open() { open_as(0, worker.key); }
 
   /// An EngineFollower::Listener.
-  void update(std::size_t index, const EngineStream& stream, const EventBatch& events, const EngineLink& link);
+  void update(std::size_t index, EngineStream& stream, const EventBatch& events, const EngineLink& link);
 
   bool has_source(const SourceKey& key) const;
   const CatalogSource& first() const { return *slots_.front().source; }
@@ -28,6 +28,7 @@ class ZmqSources {
   struct Slot {
     std::shared_ptr<CatalogSource> source;
     SourceInfo info;
+    std::shared_ptr<PromptInbox> prompts;
     /// The rank that the batches name, once it has been dealt with.
     std::optional<std::uint32_t> rank;
     std::uint64_t logged_losses = 0;

@@ -14,6 +14,7 @@
 
 #include "base/time.hpp"
 #include "events/event_batch.hpp"
+#include "events/learning/prompt_report.hpp"
 
 namespace kvatlas {
 
@@ -66,6 +67,8 @@ struct SourceVitals {
   std::array<std::uint64_t, tier_count> capacity_blocks{};
   /// Blocks removed so far. While it is 0 the cache has never been full.
   std::uint64_t removed_blocks = 0;
+  /// How often all its blocks were forgotten or replaced, which `removed_blocks` does not count.
+  std::uint64_t resets = 0;
 };
 
 class Catalog;
@@ -82,7 +85,14 @@ class CatalogSource {
   /// Swaps in the state that `events` build from empty.
   void replace(const EventBatch& events);
   void clear();
+  /// For changes that depend on what the source holds.
+  void edit(const std::function<void(Resolver&)>& change);
   void dump(EventSink& sink) const;
+
+  /// A feed that can learn a warm cache asks here for the prompts that are sent to the source.
+  void set_prompt_listener(std::shared_ptr<const PromptListener> listener);
+  /// Null unless there is something to learn: the feed has a listener and a link, and the index may lack some blocks.
+  std::shared_ptr<const PromptListener> prompt_listener() const;
 
   SourceInfo info() const;
   /// A change from one known block size to another empties the source. The catalog's version rises if anything but
@@ -126,6 +136,8 @@ class CatalogSource {
   SourceInfo info_;
   FeedStatus status_;
   SourceCounts counts_;
+  std::shared_ptr<const PromptListener> prompt_listener_;
+  std::atomic<std::uint64_t> replacements_{0};
   std::atomic<bool> trimmed_{false};
 };
 

@@ -21,7 +21,8 @@ namespace kvatlas {
 
 class Sync {
  public:
-  /// Sends a request to one epoch's snapshot subject. Its reply must come to receive().
+  /// Sends a message to one epoch's snapshot subject. Any reply must come to receive(). Reports of prompts are sent on
+  /// the threads that route them, and may come after the Sync is gone.
   using Ask = std::function<void(wire::Epoch, std::string)>;
 
   Sync(Catalog& catalog, SyncOptions options, std::uint64_t seed, Ask ask, SyncObserver* observer = nullptr);
@@ -61,6 +62,8 @@ class Sync {
     bool replaced = false;     // another stream answered, and was adopted in its place
     bool rival = false;        // it answered after it was replaced
     bool removed = false;
+    /// Set if its heartbeats ask for the prompts that are routed to it.
+    std::shared_ptr<const PromptListener> prompt_listener;
 
     // These apply only to the stream that the source follows.
     bool verified = false;
@@ -83,6 +86,7 @@ class Sync {
   Stream* stream_of(const wire::Message& message);
   void on_batch(Stream& stream, const wire::Message& batch, Time now);
   void on_heartbeat(Stream& stream, const wire::Message& heartbeat, Time now);
+  void offer_prompts(Stream& stream);
   void note_gap(Stream& stream);
   void verify(Stream& stream, const std::optional<wire::Proof>& proof);
   bool adopt(Stream& stream, const SourceInfo& info);

@@ -36,6 +36,8 @@ class TierEvents:
         self._described: OrderedDict[int, Description] = OrderedDict()
         # For each tier, maps each block's sequence hash to the name it was announced under, or to None if it was not.
         self._held: dict[Tier, dict[int, Name | None]] = {tier: {} for tier in MEDIA}
+        # The names of the held blocks that were announced before a reset, and not since.
+        self._in_doubt: dict[tuple[Tier, int], Name] = {}
         self._due: list[tuple[Tier, int]] = []
 
     def describe(self, tracked: Tracked, first: int, end: int) -> None:
@@ -60,8 +62,11 @@ class TierEvents:
     def subscribers_forgot(self) -> None:
         """Marks every block as not announced.
 
-        vLLM's AllBlocksCleared makes subscribers forget all tiers, although the host and disk tiers keep their blocks.
+        vLLM's AllBlocksCleared makes some subscribers forget all tiers, although the host and disk tiers keep their
+        blocks. Others keep them. So a block is removed before it is announced again, which is right for both.
         """
+        for tier, held in self._held.items():
+            self._in_doubt |= {(tier, ours): name for ours, name in held.items() if name is not None}
         self._held = {tier: dict.fromkeys(held) for tier, held in self._held.items()}
 
     def translate(self, changes: list[tuple[str, Tier, list[int]]]) -> list[Any]:
@@ -76,7 +81,8 @@ class TierEvents:
                     held[ours] = None
                     self._announce(tier, ours, events)
                 continue
-            gone = [held.pop(ours, None) for ours in (list(held) if kind == "cleared" else hashes)]
+            leaving = list(held) if kind == "cleared" else hashes
+            gone = [self._in_doubt.pop((tier, ours), held.pop(ours, None)) for ours in leaving]
             if names := [name for name in gone if name is not None]:
                 events.append(BlockRemoved(block_hashes=names, medium=MEDIA[tier], group_idx=0))
         return events
@@ -86,6 +92,8 @@ class TierEvents:
         if block is None or self._held[tier].get(ours, block.name) is not None:
             return
         self._held[tier][ours] = block.name
+        if self._in_doubt.pop((tier, ours), None) is not None:
+            events.append(BlockRemoved(block_hashes=[block.name], medium=MEDIA[tier], group_idx=0))
         last = events[-1] if events else None
         if not (isinstance(last, BlockStored) and (last.medium, last.block_hashes[-1]) == (MEDIA[tier], block.parent)):
             lora_id, lora_name = block.lora or (None, None)

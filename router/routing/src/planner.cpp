@@ -38,6 +38,7 @@ Choice Planner::survey(const Query& query, Time now) const {
                    describe_unknown_model(fleet_.catalog(), query.model, query.routing_group, query.own_group_only));
   }
   choice.prompt = make_prompt(*choice.pool->index, query, naming.adapter);
+  if (!query.cache_salt.empty()) choice.prompt.unsalted_seed = hash_seed(naming.adapter, {});
   choice.candidates = find_candidates(*choice.pool->index, choice.prompt);
   choice.refusal = rule_out(naming, query, choice.prompt, choice.candidates, now);
   if (!choice.refusal.empty()) choice.status = query.worker.empty() ? 503 : 404;

@@ -110,10 +110,43 @@ TEST_CASE("history: a prompt counts as cached briefly where events will tell, an
   if (!exact) fleet.set_state(0, SyncState::partial);
   fleet.route(blocks(1, 4)).reservation.finish(fleet.now);
   CHECK(fleet.select(blocks(1, 6)).provisional_tokens == 64);
+  fleet.store(0, blocks(1, 4));
+  fleet.remove(0, blocks(1, 4));
   fleet.now += 1min;
   CHECK(fleet.select(blocks(1, 6)).cached_tokens == (exact ? 0 : 64));
   fleet.now += 10min;
   CHECK(fleet.select(blocks(1, 6)).cached_tokens == 0);
+}
+
+TEST_CASE("history: it stands in for events that fail to show a source's prompts, until they show them again") {
+  MockFleet fleet(1);
+  fleet.route(blocks(1, 4)).reservation.finish(fleet.now);
+  fleet.store(0, blocks(2, 4));  // the engine's tokens are not the router's
+  fleet.now += 1min;
+  CHECK(fleet.select(blocks(1, 6)).cached_tokens == 64);
+
+  fleet.serve(blocks(3, 4));
+  fleet.now += 1min;
+  CHECK(fleet.select(blocks(3, 6)).provisional_tokens == 0);
+  fleet.remove(0, blocks(3, 4));
+  CHECK(fleet.select(blocks(3, 6)).cached_tokens == 0);
+}
+
+TEST_CASE("history: a partial source's evictions count once its events have been showing its prompts") {
+  MockFleet fleet(1);
+  fleet.set_state(0, SyncState::partial);
+  for (std::size_t turn = 1; turn <= 6; ++turn) {
+    fleet.serve(blocks(1, turn));
+    fleet.now += 1min;
+  }
+  SECTION("an eviction") {
+    fleet.remove(0, blocks(1, 6));
+    CHECK(fleet.select(blocks(1, 8)).cached_tokens == 0);
+  }
+  SECTION("but not a gap in its events, which empties only the index") {
+    fleet.sources[0]->clear();
+    CHECK(fleet.select(blocks(1, 8)).cached_tokens == 96);
+  }
 }
 
 TEST_CASE("history: a prompt is given up once newer ones have filled the cache") {
@@ -157,7 +190,7 @@ TEST_CASE("history: text finds the worker of its prefix, but not under another s
 
 TEST_CASE("history: it agrees with a list of requests, and stays within its memory") {
   constexpr std::size_t limit = 200'000;
-  MockFleet fleet(3, {.provisional_ttl = 0s, .max_history_bytes = limit});
+  MockFleet fleet(3, {.provisional_ttl = 0s, .history_ttl = 0s, .max_history_bytes = limit});
   std::mt19937 random(GENERATE(1, 2));
   struct Running {
     Tokens tokens;
@@ -210,9 +243,9 @@ TEST_CASE("misses: each missed token gets its cause") {
     fleet.set_state(0, SyncState::exact, true);
     CHECK(misses_of(fleet, fleet.route(blocks(1, 10), 1)) == Misses{64, 0, 0, 0, 96});
   }
-  SECTION("its events never came") {
+  SECTION("its events never came, and the history has given it up") {
     fleet.route(blocks(2, 4), 0);
-    fleet.now += 1min;
+    fleet.now += 11min;
     CHECK(misses_of(fleet, fleet.route(blocks(2, 10), 1)) == Misses{96, 0, 0, 0, 64});
   }
 }

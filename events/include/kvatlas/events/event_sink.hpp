@@ -27,6 +27,9 @@ class EventSink {
 
   /// Every tier is now empty.
   virtual void cleared() = 0;
+
+  /// `tier` is now empty, and the others keep their blocks. A sink that cannot tell its tiers apart forgets them all.
+  virtual void cleared_tier(Tier /*tier*/) { cleared(); }
 };
 
 }  // namespace kvatlas

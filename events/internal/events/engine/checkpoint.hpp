@@ -9,6 +9,7 @@
 #include "events/engine/engine_options.hpp"
 #include "events/engine/normaliser_state.hpp"
 #include "events/event_batch.hpp"
+#include "events/learning/inferred_blocks.hpp"
 
 namespace kvatlas {
 
@@ -29,11 +30,14 @@ struct StreamPosition {
 struct Checkpoint {
   StreamPosition position;
   NormaliserState normaliser;
+  /// The prefixes of these are not among the blocks.
+  std::vector<Inference> inferences;
   EventBatch blocks;
 };
 
 std::string encode_checkpoint(const EngineOptions& options, const StreamPosition& position,
-                              const NormaliserState& normaliser, const std::function<void(EventSink&)>& dump);
+                              const NormaliserState& normaliser, const InferredBlocks& inferred,
+                              const std::function<void(EventSink&)>& dump);
 
 /// Whether the bytes start as a checkpoint does, or are too few to tell.
 bool looks_like_checkpoint(std::string_view bytes);

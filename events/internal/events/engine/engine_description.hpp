@@ -18,6 +18,8 @@ struct EngineDescription {
   bool announces_each_copy = false;
   /// Its stores to lower tiers may carry only the name of a block that it stored on the device before.
   bool offloads_by_name = false;
+  /// Its AllBlocksCleared event is about the device, and its connectors may keep their blocks.
+  bool clears_only_device = false;
   /// Every store carries the cache salt. Otherwise only a prompt's first block does.
   bool repeats_salt = false;
   /// An event's `ownership` names a store that the engine may not reach. Otherwise it names one of its own tiers.

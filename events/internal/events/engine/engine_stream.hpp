@@ -2,13 +2,15 @@
 // notices restarts, and clears the cache where history is lost. It does no I/O, reads no clock and is not thread-safe.
 //
 // Methods append events to `out`. After any number of calls, first give the sink the result of describe(), and then
-// play `out` into it. No input makes a method throw, except a bad checkpoint.
+// play `out` into it. To learn a cache that was warm before the stream began, then call learn(). No input makes a
+// method throw, except a bad checkpoint.
 #pragma once
 
 #include <functional>
 
 #include "base/time.hpp"
 #include "events/engine/normaliser.hpp"
+#include "events/learning/prompt_report.hpp"
 
 namespace kvatlas {
 
@@ -48,6 +50,10 @@ class EngineStream {
   /// Call it after input, and about every 100 ms. If it returns a sequence number, ask the replay socket for the
   /// batches from that one on, and discard the rest of any earlier answer.
   std::optional<std::uint64_t> tick(Time now, EventBatch& out);
+
+  /// Takes the reports out of `prompts`, and infers blocks from them and from `applied`, the events that the sink has
+  /// just been given. `edit` must run its argument on that sink. See CacheLearner.
+  void learn(PromptInbox& prompts, const EventBatch& applied, Time now, const EditCache& edit);
 
   /// The connection broke, so the engine may have restarted.
   void link_lost();

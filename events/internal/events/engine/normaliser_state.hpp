@@ -14,8 +14,8 @@ struct NormaliserState {
   static constexpr std::uint32_t max_group_blocks = 1024;
   static constexpr std::size_t max_keyed_blocks = std::size_t{1} << 22;
 
-  /// A block whose hash includes a cache salt or an image. vLLM sends the salt only with a prompt's first block, and
-  /// sends neither with an offloaded block, so they must be remembered to hash later events.
+  /// A block whose hash includes an adapter, a cache salt or an image. vLLM sends the salt only with a prompt's first
+  /// block, and a connector may send none of them with an offloaded block, so they are remembered to hash later events.
   struct KeyedBlock {
     HashSeed seed = HashSeed::plain;
     std::array<std::uint32_t, tier_count> copies{};

@@ -32,11 +32,13 @@ class Relay {
 
  private:
   void restore();
-  void update(std::size_t index, const EngineStream& stream, const EventBatch& events, const EngineLink& link);
+  void start_publisher();
+  void update(std::size_t index, EngineStream& stream, const EventBatch& events, const EngineLink& link);
   std::string problem(const EngineStream& stream, const EngineLink& link) const;
   void log_changes(const EngineStream& stream, const SourceInfo& info);
 
   RelayOptions options_;
+  PromptInbox prompts_;  // before the publisher, whose thread fills it
   std::optional<Publisher> publisher_;
   EngineReader reader_;
   EngineFollower* follower_ = nullptr;

@@ -6,10 +6,11 @@ namespace kvatlas::routing {
 namespace {
 
 /// Whether a source should still hold a prefix of this length that it was sent.
-bool still_held(const History::Visit& visit, std::uint32_t tokens, bool index_knows, Time now,
+bool still_held(const History::Visit& visit, std::uint32_t tokens, bool text_only, Time now,
                 const SelectorOptions& options) {
   if (visit.pending > 0) return true;
   if (!visit.served || visit.served < visit.source->emptied) return false;
+  const bool index_knows = !text_only && visit.source->index_is_believed(*visit.served);
   if (index_knows ? now - *visit.served >= options.provisional_ttl
                   : now - *visit.served >= options.history_ttl && visit.active == 0) {
     return false;
@@ -51,15 +52,37 @@ void DecisionInput::pass_over_suspects() {
   });
 }
 
+// Events can fail to show a source's prompts in many ways: orphans, skipped events, or tokens that differ from the
+// engine's. Whatever the cause, it shows here, and the source is then routed by its history.
+void DecisionInput::compare_with_index(std::uint64_t decision, const SelectorOptions& options) {
+  for (const History::Step& step : path) {
+    for (const History::Visit& visit : step.node->visits) {
+      const SourceStats& source = *visit.source;
+      if (source.decision != decision || visit.served <= source.reset) continue;
+      if (now - *visit.served < options.provisional_ttl) continue;
+      candidates[source.position].due = &visit;
+      candidates[source.position].due_tokens = tokens_of(step);
+    }
+  }
+  for (const CandidateState& at : candidates) {
+    if (at.due == nullptr) continue;
+    const std::uint32_t missing_blocks = (at.due_tokens - std::min(at.due_tokens, at.disk_tokens)) / block_size(at);
+    const std::uint64_t removed_since = at.source->vitals.removed_blocks - at.due->removed_blocks;
+    // Some engines keep a prompt's last block only if the reply goes on.
+    if (missing_blocks == 0 && at.disk_tokens > 0) at.source->note_agreement(true);
+    if (missing_blocks > removed_since + 1) at.source->note_agreement(false);
+  }
+}
+
 void DecisionInput::add_history(std::uint64_t decision, const SelectorOptions& options) {
+  if (!prompt->text_only) compare_with_index(decision, options);
   for (const History::Step& step : path) {
     const std::uint32_t tokens = tokens_of(step);
     for (const History::Visit& visit : step.node->visits) {
       if (visit.source->decision != decision) continue;
       CandidateState& candidate = candidates[visit.source->position];
       if (visit.active > 0) candidate.in_use_tokens = tokens;
-      const bool index_knows = visit.source->in_sync() && !prompt->text_only;
-      if (tokens <= candidate.disk_tokens || !still_held(visit, tokens, index_knows, now, options)) continue;
+      if (tokens <= candidate.disk_tokens || !still_held(visit, tokens, prompt->text_only, now, options)) continue;
       candidate.device_tokens = candidate.host_tokens = candidate.disk_tokens = tokens - tokens % block_size(candidate);
     }
   }

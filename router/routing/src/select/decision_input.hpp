@@ -17,6 +17,9 @@ struct CandidateState {
   std::uint32_t disk_tokens = 0;
   /// The prefix that its unfinished requests share with this one.
   std::uint32_t in_use_tokens = 0;
+  /// The longest prefix that it served so long ago that the index should show it, and the history's record of that.
+  std::uint32_t due_tokens = 0;
+  const History::Visit* due = nullptr;
 };
 
 struct DecisionInput {
@@ -42,6 +45,9 @@ struct DecisionInput {
   /// A source that fails fast has no load, and would look best to every policy. This takes suspects out of `eligible`,
   /// unless they hold the longest prefix or are so many that the others could not carry the traffic.
   void pass_over_suspects();
+
+ private:
+  void compare_with_index(std::uint64_t decision, const SelectorOptions& options);
 };
 
 }  // namespace kvatlas::routing

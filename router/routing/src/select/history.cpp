@@ -93,6 +93,7 @@ Node* History::begin(const Prompt& prompt, std::span<const Step> path, const std
     if (visit->active++ == 0) source->own.decode_blocks += node->hashes.size();
     ++visit->pending;
     visit->announced_blocks = source->announced_blocks;
+    visit->removed_blocks = source->vitals.removed_blocks;
   }
   evict();
   return last;

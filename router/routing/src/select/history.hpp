@@ -24,8 +24,9 @@ class History {
     /// When it last had these blocks for certain, and its written_tokens then.
     std::optional<Time> served;
     std::uint64_t written_tokens = 0;
-    /// Its announced_blocks when it was last sent these blocks.
+    /// How many blocks it had announced and removed when it was last sent these blocks.
     std::uint64_t announced_blocks = 0;
+    std::uint64_t removed_blocks = 0;
   };
 
   struct Node {

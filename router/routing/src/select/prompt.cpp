@@ -35,7 +35,8 @@ Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed se
           .block_size = block_size,
           .length = saturated(tokens.size()),
           .tokens = tokens,
-          .seed = seed};
+          .seed = seed,
+          .block_size_is_guess = pool.block_sizes().empty()};
 }
 
 Prompt hash_prompt(const Pool& pool, std::vector<LocalHash> hashes, std::uint32_t length) {
@@ -64,7 +65,7 @@ std::vector<Candidate> find_candidates(const Pool& pool, const Prompt& prompt) {
   std::vector<Candidate> candidates;
   candidates.reserve(pool.sources().size());
   for (const auto& source : pool.sources()) {
-    Candidate candidate{.id = source->id(), .key = &source->key(), .vitals = source->vitals()};
+    Candidate candidate{.id = source->id(), .key = &source->key(), .source = source.get(), .vitals = source->vitals()};
     if (std::ranges::max(candidate.vitals.blocks) == 0) {
       const SourceCounts counts = source->counts();
       if (std::ranges::max(counts.blocks) == 0) candidate.emptied_after_blocks = counts.stored_blocks;

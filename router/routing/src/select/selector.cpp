@@ -65,10 +65,12 @@ std::optional<Decision> Selector::select(const Prompt& prompt, std::span<const C
 std::optional<Routed> Selector::route(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
                                       const SelectOptions& options) {
   std::string ids = trace_ids(*state_, prompt, candidates);
-  const Lock lock(state_->mutex);
+  std::unique_lock lock(state_->mutex);
   std::optional<Decision> decision = state_->choose(prompt, candidates, now, options);
   if (!decision) return std::nullopt;
-  const std::uint64_t number = state_->book(*decision, std::move(ids));
+  const auto [number, reporter] = state_->book(*decision, std::move(ids));
+  lock.unlock();
+  reporter.sent(candidates[decision->candidate], prompt);
   return Routed{std::move(*decision), Reservation(state_, number)};
 }
 
@@ -76,10 +78,14 @@ std::optional<Decision> Selector::reserve(std::string_view id, const Prompt& pro
                                           std::span<const Candidate> candidates, Time now,
                                           const SelectOptions& options) {
   std::string ids = trace_ids(*state_, prompt, candidates);
-  const Lock lock(state_->mutex);
+  std::unique_lock lock(state_->mutex);
   state_->check_new_id(id);
   std::optional<Decision> decision = state_->choose(prompt, candidates, now, options);
-  if (decision) state_->keep(id, state_->book(*decision, std::move(ids)), now);
+  if (!decision) return std::nullopt;
+  const auto [number, reporter] = state_->book(*decision, std::move(ids));
+  state_->keep(id, number, now);
+  lock.unlock();
+  reporter.sent(candidates[decision->candidate], prompt);
   return decision;
 }
 

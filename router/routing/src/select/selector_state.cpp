@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "events/mix.hpp"
 #include "policy.hpp"
 #include "routing/select/traffic_trace.hpp"
 
@@ -49,6 +50,9 @@ std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<co
   input_.prompt = &prompt;
   input_.pool = input_sources_.front()->pool.get();
   input_.now = now;
+  if (!prompt.tokens.empty() && !prompt.block_size_is_guess) {
+    early_prompts_.rehash(*input_.pool, prompt.block_size, history_);
+  }
   history_.find(prompt, *input_.pool, input_.path);
   input_.add_history(decisions_, options_);
 
@@ -58,9 +62,14 @@ std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<co
   return decision;
 }
 
-std::uint64_t SelectorState::book(const Decision& decision, std::string trace_ids) {
+SelectorState::Booking SelectorState::book(const Decision& decision, std::string trace_ids) {
+  const Candidate& winner = *input_.candidates[decision.candidate].match;
   const std::shared_ptr<SourceStats>& source = sources_.at(input_sources_[decision.candidate]->id);
   const MissEvidence evidence(input_, decision);
+  const PromptReporter reporter(winner, *input_.prompt, mix(options_.seed) + decisions_);
+  if (input_.prompt->block_size_is_guess && winner.source->feed() != FeedKind::none) {
+    early_prompts_.keep(*input_.prompt, source, input_.now);
+  }
   observe_dispatch(input_sources_, *source, decision, input_.now);
   ++source->own.requests;
   source->own.prefill_tokens += decision.effective_prefill_tokens;
@@ -70,8 +79,9 @@ std::uint64_t SelectorState::book(const Decision& decision, std::string trace_id
                                             .started = input_.now,
                                             .prefill_tokens = decision.effective_prefill_tokens,
                                             .prompt_tokens = decision.prompt_tokens,
-                                            .trace_ids = std::move(trace_ids)});
-  return decisions_;
+                                            .trace_ids = std::move(trace_ids),
+                                            .reporter = reporter});
+  return {decisions_, reporter};
 }
 
 void SelectorState::prefill_complete(std::uint64_t number, Time now) {
@@ -97,6 +107,7 @@ HitReport SelectorState::end(std::uint64_t number, Ending ending, std::optional<
   }
   history_.end(request.last_node, source, served);
   --source.own.requests;
+  request.reporter.ended(ending == Ending::finished || request.first_token, usage.cached_tokens);
   if (ending == Ending::cancelled) return {};
   HitReport hit = request.evidence.settle(usage);
 

@@ -6,7 +6,9 @@
 #include <mutex>
 #include <random>
 
+#include "early_prompts.hpp"
 #include "misses.hpp"
+#include "prompt_reports.hpp"
 #include "traffic_stats.hpp"
 
 namespace kvatlas::routing {
@@ -23,8 +25,12 @@ class SelectorState {
 
   std::optional<Decision> choose(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
                                  const SelectOptions& options);
-  /// Starts the request that choose() has just decided on, and returns its number.
-  std::uint64_t book(const Decision& decision, std::string trace_ids);
+  struct Booking {
+    std::uint64_t number;
+    PromptReporter reporter;
+  };
+  /// Starts the request that choose() has just decided on.
+  Booking book(const Decision& decision, std::string trace_ids);
   void prefill_complete(std::uint64_t number, Time now);
   /// Without `now`, the time of the last decision is used.
   HitReport end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage);
@@ -51,6 +57,7 @@ class SelectorState {
     std::uint32_t prefill_tokens;
     std::uint32_t prompt_tokens;
     std::string trace_ids;
+    PromptReporter reporter;
   };
   struct NamedReservation {
     std::string id;
@@ -69,6 +76,7 @@ class SelectorState {
   const SelectorOptions options_;
   std::mt19937_64 random_;
   History history_;
+  EarlyPrompts early_prompts_;
   TrafficStats traffic_;
 
   std::unordered_map<SourceId, std::shared_ptr<SourceStats>> sources_;

@@ -20,6 +20,10 @@ constexpr double share_rounds = 4;
 /// Timings fade over this many requests for each source, so that one that is shunned for being slow is tried again.
 constexpr double evidence_rounds = 64;
 
+/// An index whose history is incomplete is believed after it has agreed this many times. A complete one is believed
+/// until it has failed this many times more.
+constexpr int full_agreement = 4;
+
 double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
 
 double capacity_or_guess(const SourceStats& source) {
@@ -52,6 +56,15 @@ std::uint64_t SourceStats::capacity_tokens() const {
   return blocks * vitals.block_size;
 }
 
+bool SourceStats::index_is_believed(Time served) const {
+  if (in_sync()) return agreement >= 0;
+  return vitals.state == SyncState::partial && !vitals.silent && agreement == full_agreement && reset < served;
+}
+
+void SourceStats::note_agreement(bool agreed) {
+  agreement = std::clamp(agreement + (agreed ? 1 : -1), -full_agreement, full_agreement);
+}
+
 double SourceStats::churn() const {
   return std::max(recently_sent_tokens, recently_announced_tokens) / capacity_or_guess(*this);
 }
@@ -76,8 +89,11 @@ void observe_vitals(std::span<const Candidate> candidates, std::span<SourceStats
   double added_tokens = 0;
   for (std::size_t position = 0; position < candidates.size(); ++position) {
     SourceStats& source = *sources[position];
+    if (candidates[position].vitals.resets != source.vitals.resets) source.reset = now;
     const SourceVitals& vitals = source.vitals = candidates[position].vitals;
-    if (const std::uint64_t after = candidates[position].emptied_after_blocks; after > source.emptied_after_blocks) {
+    // An index that has lost events is empty too, but then the cache is not.
+    if (const std::uint64_t after = candidates[position].emptied_after_blocks;
+        after > source.emptied_after_blocks && source.in_sync()) {
       source.emptied_after_blocks = after;
       start_afresh(source, now);
     }

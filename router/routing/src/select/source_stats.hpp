@@ -42,6 +42,8 @@ struct PoolStats {
   std::uint64_t salt = 0;
   std::optional<SourceId> last_in_rotation;
   std::uint64_t routed_requests = 0;
+  /// EarlyPrompts holds some of this pool's prompts.
+  bool has_early_prompts = false;
 
   /// How many times the pool's whole cache capacity has been written. It serves as the clock for everything that is
   /// called recent here: such a sum shrinks by a factor of e with each turnover.
@@ -76,6 +78,11 @@ struct SourceStats {
   /// When it was last found to have lost its cache.
   std::optional<Time> emptied;
   std::uint64_t emptied_after_blocks = 0;
+  /// When the index was last found to have forgotten or replaced all its blocks.
+  std::optional<Time> reset;
+  /// How well the index has agreed with the history lately: it rises when the index shows a prompt that the source was
+  /// sent, and falls when it lacks one that cannot have been evicted.
+  int agreement = 0;
 
   /// The load that this replica has sent, and the sum of what the other replicas report.
   Load own;
@@ -106,6 +113,10 @@ struct SourceStats {
   std::uint64_t capacity_tokens() const;
   /// Whether the index shows all that it holds.
   bool in_sync() const { return vitals.state == SyncState::exact && !vitals.silent; }
+  /// Whether a prompt that it served at this time, and that the index lacks, has been evicted. If not, its events may
+  /// just have failed to show the prompt.
+  bool index_is_believed(Time served) const;
+  void note_agreement(bool agreed);
   /// How much of its cache was written recently. The cache that scores lowest has free space, or the oldest blocks.
   double churn() const;
   /// How many times as long as the pool's average it takes for a prefill.

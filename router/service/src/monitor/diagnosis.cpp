@@ -254,7 +254,15 @@ void Diagnosis::examine_events(SourceReport& source, History& history, Time now)
     add(problems, "skipped_events", "events could not be used: " + reasons,
         "docs/compatibility.md explains each reason");
   }
-  if (history.dropped_orphans.rose_lately(counts.dropped_orphan_blocks, now) || counts.orphan_blocks > 0) {
+  const bool has_orphans =
+      history.dropped_orphans.rose_lately(counts.dropped_orphan_blocks, now) || counts.orphan_blocks > 0;
+  if (status.state == SyncState::partial && status.batches > 0 && source.cache->prompt_listener()) {
+    // Orphans are how a warm cache looks until a prompt that is routed there explains them.
+    add(problems, "history_missing",
+        "its cache holds blocks whose events were never seen, so the router is learning them from the prompts that it "
+        "sends there",
+        remedy::for_warm_cache(source), true);
+  } else if (has_orphans) {
     add(problems, "unknown_parents",
         fmt::format("{} blocks wait for an unknown parent, and {} were given up; prompts through them score low",
                     counts.orphan_blocks, counts.dropped_orphan_blocks),

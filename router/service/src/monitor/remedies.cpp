@@ -48,6 +48,14 @@ std::string_view for_missing_history(const SourceReport& source) {
                "over. To prevent this, run `kvatlas relay` beside it";
 }
 
+std::string_view for_warm_cache(const SourceReport& source) {
+  if (has_relay(source)) {
+    return "Nothing is needed. To know the whole cache at once, start the relay with the engine, and give it "
+           "--replay-endpoint if it has none";
+  }
+  return "Nothing is needed. To know the whole cache at once after a restart, run `kvatlas relay` beside the engine";
+}
+
 std::string_view for_failing_recovery(const SourceReport& source) {
   return source.cache->feed() == FeedKind::zmq
              ? "Check that its replay_endpoint is the engine's replay port"

@@ -10,6 +10,7 @@ std::string_view for_no_feed(const Report& report);
 std::string_view for_silence(const SourceReport& source);
 std::string_view for_missing_events(const SourceReport& source);
 std::string_view for_missing_history(const SourceReport& source);
+std::string_view for_warm_cache(const SourceReport& source);
 std::string_view for_failing_recovery(const SourceReport& source);
 
 }  // namespace kvatlas::remedy

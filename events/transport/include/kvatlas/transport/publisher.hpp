@@ -55,6 +55,7 @@ class Publisher final : public EventSink {
   void stored_by_name(Tier tier, std::span<const BlockName> names) override;
   void removed(Tier tier, std::span<const BlockName> names) override;
   void cleared() override;
+  void cleared_tier(Tier tier) override;
 
   /// Announces the whole blocks of `tokens`, which follow `parent`, and returns the names that it gave them: their
   /// sequence hashes. Throws std::invalid_argument while the block size is not known.
@@ -76,6 +77,7 @@ class Publisher final : public EventSink {
   PublisherStats stats() const;
 
  private:
+  friend struct RelayAccess;
   class Impl;
   std::unique_ptr<Impl> impl_;
 };

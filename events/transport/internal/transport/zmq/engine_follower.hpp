@@ -29,9 +29,9 @@ class EngineFollower {
   static constexpr std::size_t max_streams = 64;
 
   /// Called for a stream after it has had input, and also several times a second. Stream 0 exists from the start, and
-  /// owns the replay socket. A listener must not call the follower or the reader.
-  using Listener = std::function<void(std::size_t index, const EngineStream& stream, const EventBatch& events,
-                                      const EngineLink& link)>;
+  /// owns the replay socket. A listener must not call the follower or the reader, nor give the stream input.
+  using Listener =
+      std::function<void(std::size_t index, EngineStream& stream, const EventBatch& events, const EngineLink& link)>;
 
   EngineFollower(SourceKey key, EngineAddress address, const EngineOptions& engine, SocketTurns& turns,
                  Listener listener);

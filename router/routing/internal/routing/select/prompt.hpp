@@ -23,6 +23,10 @@ struct Prompt {
   /// Not owned: they must stay valid for as long as the prompt is used. Empty unless it was made from tokens.
   std::span<const Token> tokens;
   HashSeed seed = HashSeed::plain;
+  /// What the seed would be without the cache salt.
+  HashSeed unsalted_seed = seed;
+  /// No source of the pool has revealed its block size yet, so `block_size` is a guess.
+  bool block_size_is_guess = false;
 };
 
 Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed seed);
@@ -39,6 +43,7 @@ struct Candidate {
   SourceId id{};
   /// Valid while the pool is held.
   const SourceKey* key = nullptr;
+  const CatalogSource* source = nullptr;
   /// Set `silent` too if the source's event feed is known to be cut. It is then routed from history.
   SourceVitals vitals;
   /// The index's match in tokens: device <= host <= disk.

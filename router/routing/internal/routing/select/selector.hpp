@@ -31,7 +31,7 @@ struct SelectorOptions {
   std::size_t max_reservations = 1'000'000;
   /// How long after its first token a prompt counts as cached at a source whose events should show it by then.
   Duration provisional_ttl = std::chrono::seconds(2);
-  /// The same at a source whose events are missing or incomplete.
+  /// The same at a source whose events are missing, or have not been showing its prompts.
   Duration history_ttl = std::chrono::minutes(10);
   /// The least recently routed prompts are forgotten beyond this.
   std::size_t max_history_bytes = std::size_t{64} << 20;
