@@ -5,21 +5,17 @@ and the adapter `sql`. Every test runs with vLLM's Python server, and again with
 """
 
 import json
-import os
-import random
-import string
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from pathlib import Path
 
 import msgpack
 import pytest
 import zmq
 from harness import Stage, eventually, request
 from service_api import choosable, warnings
+from vllm_servers import BLOCK, await_health, hits, make_model, random_text, start_vllm
 
-BLOCK, SHORT, LONG = 32, 512, 2048
+SHORT, LONG = 512, 2048
 LENGTH = 4 * BLOCK + 5
 HIT = 4 * BLOCK
 # The check has a network namespace to itself. Each rank adds its number to the two ZMQ ports.
@@ -28,24 +24,14 @@ EVENTS, REPLAY = 5600, 5700
 NODE_OF_RANK = "aabb"
 
 
-def start_node(stage, folder, front_end, name, *flags):
+def start_node(stage, front_end, name, *flags):
     events = {"enable_kv_cache_events": True, "endpoint": f"tcp://*:{EVENTS}", "replay_endpoint": f"tcp://*:{REPLAY}"}
-    return stage.start(
-        *(os.environ["KVATLAS_VLLM_PYTHON"], "-m", "vllm.entrypoints.cli.main", "serve", folder / "model"),
-        *("--host", "127.0.0.1", "--port", URLS[name].rpartition(":")[2], "--served-model-name", "m", "m-latest"),
-        *("--load-format", "dummy", "--dtype", "float32", "--enforce-eager", "--worker-cls", "cpu_worker.Worker"),
-        *("--kernel-config", '{"enable_jit_warmup": false}', "--max-num-seqs", 8, "--block-size", BLOCK),
-        *("--kv-cache-memory-bytes", 16 << 20, "--enable-prompt-tokens-details", "--api-server-count", 1),
+    start_vllm(
+        *(stage, URLS[name], "--served-model-name", "m", "m-latest", "--api-server-count", 1),
         *("--data-parallel-size", 4, "--data-parallel-size-local", 2, "--data-parallel-hybrid-lb"),
         *("--data-parallel-start-rank", NODE_OF_RANK.index(name), "--data-parallel-address", "127.0.0.1"),
         *("--data-parallel-rpc-port", 9000, "--kv-events-config", json.dumps(events), *flags),
-        *("--distributed-executor-backend", "uni"),
-        env={
-            "VLLM_USE_RUST_FRONTEND": str(int(front_end == "rust")),
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "VLLM_ENGINE_READY_TIMEOUT_S": "1200",
-            "VLLM_CPU_SIM_MULTI_NUMA": "0",  # set to anything, it lets the ranks share a NUMA node
-        },
+        env={"VLLM_USE_RUST_FRONTEND": str(int(front_end == "rust"))},
     )
 
 
@@ -57,22 +43,13 @@ def front_end(request):
 @pytest.fixture(scope="module", autouse=True)
 def nodes(tmp_path_factory, front_end):
     folder = tmp_path_factory.mktemp("vllm")
-    subprocess.run([os.environ["KVATLAS_VLLM_PYTHON"], Path(__file__).with_name("make_model.py"), folder], check=True)
+    make_model(folder)
     stage = Stage(folder)
-
-    def are_up():
-        for process in stage.processes:
-            assert process.child.poll() is None, process.log[-5000:]
-        try:
-            return all(request("GET", f"{url}/health").status == 200 for url in URLS.values())
-        except OSError:
-            return False
-
     try:
-        start_node(stage, folder, front_end, "a", "--max-model-len", SHORT)
+        start_node(stage, front_end, "a", "--max-model-len", SHORT)
         adapter = ("--enable-lora", "--max-lora-rank", 8, "--lora-modules", f"sql={folder / 'adapter'}")
-        start_node(stage, folder, front_end, "b", "--max-model-len", LONG, *adapter)
-        eventually(are_up, timeout=1000)
+        start_node(stage, front_end, "b", "--max-model-len", LONG, *adapter)
+        await_health(stage, URLS.values())
         owner = request("GET", f"{URLS['a']}/v1/models").json["data"][0]["owned_by"]
         assert owner == {"python": "vllm", "rust": "vllm-frontend-rs"}[front_end]
         yield
@@ -132,7 +109,7 @@ def listed(router):
 
 def fresh_text(length=LENGTH):
     """A prompt that no rank has seen. Each character is a token."""
-    return "".join(random.choices(string.ascii_lowercase, k=length))
+    return random_text(length)
 
 
 def complete(router, text, model="m"):
@@ -152,12 +129,6 @@ def warm(front_end, rank, text):
 
 def place(reply):
     return reply.headers["x-kvatlas-worker"], int(reply.headers["x-kvatlas-dp-rank"])
-
-
-def hits(reply):
-    """The hit that the router predicted, and the one that vLLM reports."""
-    details = reply.json["usage"]["prompt_tokens_details"] or {}
-    return int(reply.headers["x-kvatlas-cached-tokens"]), details.get("cached_tokens", 0)
 
 
 def await_indexed(router, text, **fields):
