@@ -227,6 +227,42 @@ def test_usage_is_compared_with_the_prediction_however_the_stream_is_cut(stage, 
     assert router.get("/status").json["traffic"]["exact_predictions"] == 2
 
 
+ANTHROPIC_USAGE = {"input_tokens": 8, "cache_read_input_tokens": 1000, "cache_creation_input_tokens": 2992}
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "hit"),
+    [
+        (None, ANTHROPIC_USAGE, 1000),
+        (None, {"input_tokens": 8, "cache_read_input_tokens": None, "cache_creation_input_tokens": 3992}, 0),
+        (None, {"input_tokens": 3000, "cache_read_input_tokens": 1000}, 1000),
+        (None, ANTHROPIC_USAGE | {"prompt_tokens": 4000}, 1000),
+        ({"input_tokens": 4000}, ANTHROPIC_USAGE, 1000),
+        (ANTHROPIC_USAGE, {}, 1000),
+        (ANTHROPIC_USAGE, {"input_tokens": 8}, 1000),
+    ],
+)
+def test_anthropics_usage_adds_up_to_the_whole_prompt(stage, fake, first, last, hit):
+    """The reply is a stream if it has a `first` usage."""
+
+    def answer(handler):
+        final = {"usage": last | {"output_tokens": 5}}
+        if first is None:
+            return handler.reply(200, {"type": "message"} | final)
+        handler.begin()
+        events = {"message_start": {"message": {"usage": first}}, "content_block_delta": {}, "message_delta": final}
+        for name, fields in (events | {"message_stop": {}}).items():
+            handler.chunk(f"event: {name}\ndata: {json.dumps({'type': name} | fields)}\n\n".encode())
+        handler.chunk(b"")
+
+    router = stage.serve()
+    fake(router, routes={"/v1/messages": answer})
+    worker_of(router.post("/v1/messages", chat("a")))
+    eventually(lambda: router.get("/status").json["traffic"]["requests"])
+    traffic = router.get("/status").json["traffic"]
+    assert (traffic["cached_tokens"], traffic["prompt_tokens"]) == (hit, 4000)
+
+
 def test_the_proxys_token_is_exchanged_for_the_engines_key(stage, fake):
     router = stage.serve(env={"KVATLAS_PROXY_TOKEN": "front", "KVATLAS_ENGINE_API_KEY": "back"})
     worker = fake(router)

@@ -2,6 +2,7 @@
 
 #include <simdjson.h>
 
+#include <algorithm>
 #include <cstring>
 #include <limits>
 
@@ -13,6 +14,8 @@ constexpr std::string_view key = "\"usage\":";
 /// The key, a space and the brace.
 constexpr std::size_t max_lead_bytes = key.size() + 2;
 constexpr std::size_t max_object_bytes = 1024;
+constexpr std::size_t max_head_bytes = 2048;
+constexpr std::uint64_t max_count = std::numeric_limits<std::int32_t>::max();
 
 /// The position of the last usage object's opening brace.
 std::size_t find_object(std::string_view text) {
@@ -26,10 +29,51 @@ std::size_t find_object(std::string_view text) {
   }
 }
 
+/// `text` starts with the object, and may go on after it.
+Usage read_object(std::string_view text) {
+  std::size_t size = 0;
+  for (int depth = 0; size < text.size() && (size == 0 || depth > 0); ++size) {
+    depth += (text[size] == '{') - (text[size] == '}');
+  }
+  thread_local simdjson::dom::parser parser;
+  simdjson::dom::element object;
+  if (size == 0 || parser.parse(text.data(), size).get(object) != simdjson::SUCCESS) return {};
+  const auto count = [&](std::initializer_list<std::string_view> pointers) -> std::optional<std::uint32_t> {
+    for (const std::string_view pointer : pointers) {
+      std::uint64_t value = 0;
+      if (!object.at_pointer(pointer).get(value) && value <= max_count) return value;
+    }
+    return std::nullopt;
+  };
+  Usage usage{count({"/prompt_tokens", "/input_tokens"}),
+              count({"/prompt_tokens_details/cached_tokens", "/input_tokens_details/cached_tokens"}),
+              count({"/completion_tokens", "/output_tokens"})};
+  const auto read = count({"/cache_read_input_tokens"});
+  const auto written = count({"/cache_creation_input_tokens"});
+  if (!usage.prompt_tokens || usage.cached_tokens || !(read || written)) return usage;
+  usage.cached_tokens = read.value_or(0);
+  // Anthropic's input_tokens leaves out the tokens that were read from the cache, and those that were written to it.
+  if (!count({"/prompt_tokens"})) {
+    usage.prompt_tokens =
+        std::min(max_count, std::uint64_t{*usage.prompt_tokens} + read.value_or(0) + written.value_or(0));
+  }
+  return usage;
+}
+
+/// Empty unless `head` is the start of one of Anthropic's streams.
+Usage read_message_start(std::string_view head) {
+  const std::size_t start = head.find("\"message_start\"");
+  if (start == std::string_view::npos || head.starts_with('{')) return {};
+  const std::size_t line_start = head.rfind('\n', start) + 1;
+  const std::string_view line = head.substr(line_start, head.find('\n', start) - line_start);
+  return read_object(line.substr(std::min(find_object(line), line.size())));
+}
+
 }  // namespace
 
 void UsageReader::feed(std::string_view piece) {
   if (piece.empty()) return;
+  head_ += piece.substr(0, max_head_bytes - head_.size());
   if (!object_.empty()) object_ += piece.substr(0, max_object_bytes - object_.size());
   const std::size_t before = seam_.size();
   seam_ += piece.substr(0, max_lead_bytes);
@@ -43,27 +87,12 @@ void UsageReader::feed(std::string_view piece) {
 }
 
 Usage UsageReader::usage() const {
-  std::size_t size = 0;
-  for (int depth = 0; size < object_.size() && (size == 0 || depth > 0); ++size) {
-    depth += (object_[size] == '{') - (object_[size] == '}');
-  }
-  thread_local simdjson::dom::parser parser;
-  simdjson::dom::element object;
-  if (size == 0 || parser.parse(object_.data(), size).get(object) != simdjson::SUCCESS) return {};
-  const auto count = [&](std::initializer_list<std::string_view> pointers) -> std::optional<std::uint32_t> {
-    for (const std::string_view pointer : pointers) {
-      std::uint64_t value = 0;
-      if (!object.at_pointer(pointer).get(value) && value <= std::numeric_limits<std::int32_t>::max()) return value;
-    }
-    return std::nullopt;
-  };
-  Usage usage{count({"/prompt_tokens", "/input_tokens"}),
-              count({"/prompt_tokens_details/cached_tokens", "/input_tokens_details/cached_tokens"}),
-              count({"/completion_tokens", "/output_tokens"})};
-  // Anthropic's input_tokens leaves out the cached ones.
-  if (const auto cached = count({"/cache_read_input_tokens"}); cached && usage.prompt_tokens && !usage.cached_tokens) {
-    usage.cached_tokens = cached;
-    *usage.prompt_tokens += *cached;
+  Usage usage = read_object(object_);
+  if (usage.cached_tokens) return usage;
+  const Usage first = read_message_start(head_);
+  if (first.cached_tokens || usage.prompt_tokens.value_or(0) < first.prompt_tokens.value_or(0)) {
+    usage.prompt_tokens = first.prompt_tokens;
+    usage.cached_tokens = first.cached_tokens;
   }
   return usage;
 }

@@ -13,6 +13,8 @@ class UsageReader {
   Usage usage() const;
 
  private:
+  /// The start of the reply. Anthropic's streams count the prompt in their first event, and need not repeat that.
+  std::string head_;
   /// The end of the last piece, where the key may have begun.
   std::string seam_;
   /// The start of the object, and whatever follows it.
