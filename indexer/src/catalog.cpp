@@ -1,6 +1,7 @@
 #include "indexer/catalog.hpp"
 
 #include <fmt/core.h>
+#include <kvatlas/events/hashing.hpp>
 
 #include <algorithm>
 
@@ -17,6 +18,8 @@ void return_free_memory() {
   malloc_trim(0);
 #endif
 }
+
+SourceId id_of(const Overlap& overlap) { return overlap.source->id(); }
 
 }  // namespace
 
@@ -44,8 +47,29 @@ std::vector<Overlap> Pool::match(std::span<const Token> tokens, HashSeed seed) c
     index_.match(tokens, block_size, seed, matches);
     collect(matches, block_size, overlaps);
   }
-  if (block_sizes_.size() > 1) std::ranges::sort(overlaps, {}, [](const Overlap& each) { return each.source->id(); });
+  if (block_sizes_.size() > 1) std::ranges::sort(overlaps, {}, id_of);
+  if (lookahead_block_size_ != 0) match_with_lookahead(tokens, seed, overlaps);
   return overlaps;
+}
+
+// With EAGLE a block's KV depends on the token after it, so Dynamo hashes that token with the block. Its events do not
+// say so, but they need not: a worker's hashes match the prompt in one of the two forms only.
+void Pool::match_with_lookahead(std::span<const Token> tokens, HashSeed seed, std::vector<Overlap>& overlaps) const {
+  const std::size_t size = lookahead_block_size_;
+  const std::size_t blocks = tokens.empty() ? 0 : (tokens.size() - 1) / size;
+  std::vector<LocalHash> hashes;
+  std::vector<Match> matches;
+  // Hash further only while some source holds all so far, so that a pool without EAGLE pays for one block.
+  for (bool more = blocks > 0; more;) {
+    const std::size_t end = std::min(blocks, 4 * hashes.size() + 1);
+    while (hashes.size() < end) hashes.push_back(local_hash(tokens.subspan(hashes.size() * size, size + 1), seed));
+    index_.match(hashes, matches);
+    more = end < blocks && std::ranges::count(matches, end, &Match::disk) > 0;
+  }
+  if (matches.empty()) return;
+  collect(matches, lookahead_block_size_, overlaps);
+  std::ranges::stable_sort(overlaps, {}, id_of);
+  overlaps.erase(std::ranges::unique(overlaps, {}, id_of).begin(), overlaps.end());
 }
 
 std::vector<Overlap> Pool::match(std::span<const LocalHash> hashes) const {
@@ -58,9 +82,11 @@ std::vector<Overlap> Pool::match(std::span<const LocalHash> hashes) const {
 
 void Catalog::publish_pool(const PoolKey& key, Pool pool) {
   pool.block_sizes_.clear();
+  pool.lookahead_block_size_ = 0;
   for (const auto& source : pool.sources_) {
     const std::uint32_t size = source->block_size();
     if (size != 0 && std::ranges::count(pool.block_sizes_, size) == 0) pool.block_sizes_.push_back(size);
+    if (size != 0 && source->feed() == FeedKind::dynamo) pool.lookahead_block_size_ = size;
   }
   if (pool.sources_.empty()) {
     pools_.erase(key);

@@ -151,14 +151,19 @@ class Pool {
 
   /// The distinct block sizes of the sources, without 0.
   const std::vector<std::uint32_t>& block_sizes() const { return block_sizes_; }
+  /// Whether one list of hashes can match every source. If not, only a match by tokens finds them all.
+  bool hashes_alike() const { return block_sizes_.size() <= 1 && lookahead_block_size_ == 0; }
 
  private:
   friend class Catalog;
   void collect(std::vector<Match>& matches, std::uint32_t block_size, std::vector<Overlap>& overlaps) const;
+  void match_with_lookahead(std::span<const Token> tokens, HashSeed seed, std::vector<Overlap>& overlaps) const;
 
   Index index_;
   std::vector<std::shared_ptr<CatalogSource>> sources_;
   std::vector<std::uint32_t> block_sizes_;
+  /// The block size of the sources whose hashes may cover the next token too; 0 if there are none.
+  std::uint32_t lookahead_block_size_ = 0;
 };
 
 struct CatalogLimits {

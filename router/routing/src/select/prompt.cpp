@@ -22,7 +22,7 @@ std::uint32_t saturated(std::uint64_t count) {
 
 std::vector<Overlap> find_overlaps(const Pool& pool, const Prompt& prompt) {
   if (prompt.text_only) return {};
-  if (pool.block_sizes().size() > 1 && !prompt.tokens.empty()) return pool.match(prompt.tokens, prompt.seed);
+  if (!pool.hashes_alike() && !prompt.tokens.empty()) return pool.match(prompt.tokens, prompt.seed);
   return pool.match(prompt.hashes);
 }
 
