@@ -76,7 +76,7 @@ class FakeEngine:
                 batches = [batch for batch in self.buffer[-self.buffer_steps :] if batch[0] >= start]
                 for sequence, payload in self.tamper([*batches, (END_OF_REPLAY, b"")]):
                     topic = [self.topic if payload else b""] if self.topic_in_replay else []
-                    router.send_multipart([client, b"", *topic, sequence, payload])
+                    router.send_multipart([client, b"", *topic, sequence, payload], copy=False)
 
     def await_subscriber(self):
         while True:
@@ -89,7 +89,7 @@ class FakeEngine:
         self.sequence += 1
         self.buffer.append(batch)
         if not lost:
-            self.events.send_multipart([self.topic, *batch])
+            self.events.send_multipart([self.topic, *batch], copy=False)
 
     def send(self, *events, lost=False):
         self.send_payload(msgpack.packb([time.time(), events, self.rank]), lost)

@@ -121,12 +121,15 @@ class Process:
 
     def _accepts(self):
         assert self.child.poll() is None, f"{self.command} exited:\n{self.log}"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        with socket.socket(self.family) as probe:
+            return probe.connect_ex((self.host, self.port)) == 0
 
     @property
     def log(self):
         return self.log_path.read_text(errors="replace")
+
+    def peak_memory(self):
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.child.pid}/status").read_text())[0]) << 10
 
     def signal(self, number):
         self.child.send_signal(number)

@@ -1,8 +1,9 @@
 """Gaps, restarts, ranks and shared sockets. Where the reader is a parameter, `serve` and `relay` must agree."""
 
+import msgpack
 import pytest
 from fake_engine import CLEARED, A, B, C, D, Watched, local_endpoint, removed, start_relay, stored
-from harness import eventually
+from harness import eventually, sanitizer
 
 
 @pytest.fixture(params=["serve", "relay"])
@@ -124,6 +125,31 @@ def test_a_replay_that_drops_messages_is_asked_for_again(stage, engines, fault):
     assert len(engine.requests) >= 2
     engine.await_subscriber().send(removed(3))
     worker.until(A + B + C + D, 12, "exact")
+
+
+@pytest.mark.parametrize(
+    ("count", "tokens", "replayed"), [(800, 240_000, False), (60, 3_200_000, False), (800, 240_000, True)]
+)
+def test_a_flood_of_large_batches_waits_in_the_engine(stage, follow, engines, count, tokens, replayed):
+    if sanitizer():
+        pytest.skip("a sanitizer changes the use of memory")
+    engine = engines(replay=replayed)
+    large = stored(list(range(10, 10 + tokens // 400)), [100_000] * tokens, block_size=400)
+    payload = msgpack.packb([0, [large], 0])
+
+    def flood():
+        for _ in range(count):
+            engine.send_payload(payload)
+        engine.send(CLEARED, stored([1], A * 100, block_size=400))
+
+    if replayed:
+        flood()
+    worker = follow(engine)
+    if not replayed:
+        flood()
+    worker.until(A * 100, 400, "exact")
+    assert worker.status()["gaps"] == 0
+    assert max(process.peak_memory() for process in stage.processes) < (64 << 20) + 16 * len(payload)
 
 
 def test_a_port_that_is_not_a_publisher_is_named(stage, engines):

@@ -1,7 +1,6 @@
 """How the service reads bodies: the model in each form that an engine takes, and the cost of a large body."""
 
 import json
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -80,10 +79,6 @@ def dense(shape, size, unit=b"1,"):
     return shape.replace(b"...", unit * (size // len(unit)) + unit.strip(b", \n"))
 
 
-def peak_memory(process):
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.child.pid}/status").read_text())[0]) << 10
-
-
 QUERY, COMPLETION = b'{"model_name":"m","token_ids":[...]}', b'{"model":"m","prompt":[...]}'
 DENSE = [
     ("/query", QUERY, b"1,", 200),
@@ -107,12 +102,12 @@ def test_a_dense_body_takes_under_six_times_its_size(stage, fake, path, shape, u
     router = stage.serve("--salt-header", "x-salt")
     fake(router)
     body = dense(shape, 12 * MIB, unit)
-    before = peak_memory(router)
+    before = router.peak_memory()
     assert router.post(path, body, headers={} if b"hashes" in shape else {"X-Salt": "s"}).status == status
     threads = [name.read_text().strip() for name in Path(f"/proc/{router.child.pid}/task").glob("*/comm")]
     assert "kvatlas-body" in threads or path == "/register", "the body was read on an event loop"
     if not sanitizer():  # A sanitizer multiplies all memory.
-        assert peak_memory(router) - before < 6 * len(body)
+        assert router.peak_memory() - before < 6 * len(body)
 
 
 @pytest.mark.skipif(bool(sanitizer()), reason="a sanitizer multiplies all memory")
@@ -121,9 +116,9 @@ def test_so_does_one_for_workers_whose_blocks_hold_one_token(stage, fake, path, 
     router = stage.serve()
     fake(router, block_size=1)
     body = dense(shape, 12 * MIB)
-    before = peak_memory(router)
+    before = router.peak_memory()
     assert router.post(path, body).status == 200
-    assert peak_memory(router) - before < 6 * len(body)
+    assert router.peak_memory() - before < 6 * len(body)
 
 
 def test_the_memory_for_a_large_body_counts_against_the_limit(stage, fake):

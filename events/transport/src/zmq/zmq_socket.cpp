@@ -20,8 +20,9 @@ namespace {
 /// One read() takes this much at most, so that a flooding engine leaves time for the others.
 constexpr std::size_t max_turn_bytes = std::size_t{256} << 10;
 constexpr std::size_t message_overhead_bytes = 512;
-/// Further messages wait in the engine, which keeps 100,000 by default.
-constexpr int max_queued_messages = 4096;
+/// libzmq limits a queue only by count, so the count has to allow for the largest messages. The kernel's buffers, which
+/// do count bytes, absorb a burst of small ones, and an engine keeps another 100,000 by default.
+constexpr int max_queued_messages = max_zmq_queued_bytes / max_zmq_frame_bytes;
 constexpr int max_sockets = 1 << 16;
 constexpr std::size_t max_endpoint_bytes = 512;
 
@@ -259,8 +260,6 @@ std::string ZmqSubscriber::problem() const {
 class ZmqReplayClient::Impl {
  public:
   explicit Impl(const std::string& endpoint) : socket(zmq::socket_type::dealer, endpoint) {
-    // An engine drops the part of a replay that it cannot send at once.
-    socket.raw.set(zmq::sockopt::rcvhwm, 4 * max_queued_messages);
     socket.raw.connect(endpoint);
   }
 

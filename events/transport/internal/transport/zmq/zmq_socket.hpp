@@ -11,6 +11,8 @@ namespace kvatlas {
 
 /// A larger frame breaks the connection, which is then made again.
 inline constexpr std::size_t max_zmq_frame_bytes = std::size_t{64} << 20;
+/// The most that waits to be read from one connection. Further batches wait in the kernel and in the engine.
+inline constexpr std::size_t max_zmq_queued_bytes = 4 * max_zmq_frame_bytes;
 
 /// Valid only during the handler's call.
 struct ZmqMessage {
