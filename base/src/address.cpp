@@ -2,6 +2,7 @@
 
 #include "base/text.hpp"
 
+#include <arpa/inet.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -42,6 +43,18 @@ std::string HostPort::text() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port) : fmt::format("[{}]:{}", host, port);
 }
 
+std::string bracket_ipv6(std::string_view url) {
+  const std::size_t scheme_end = url.find("://");
+  if (scheme_end == std::string_view::npos) return std::string(url);
+  const std::size_t user_end = url.rfind('@');
+  const std::size_t start = user_end == std::string_view::npos ? scheme_end + 3 : user_end + 1;
+  const std::string_view authority = url.substr(start, url.find('/', start) - start);
+  const std::string host(authority.substr(0, authority.rfind(':')));
+  in6_addr parsed{};
+  if (inet_pton(AF_INET6, host.c_str(), &parsed) != 1) return std::string(url);
+  return fmt::format("{}[{}]{}", url.substr(0, start), host, url.substr(start + host.size()));
+}
+
 Url Url::parse(std::string_view text) {
   if (text.find('@') != std::string_view::npos) {
     throw std::invalid_argument("an HTTP URL may not hold a user name or password");
@@ -53,14 +66,17 @@ Url Url::parse(std::string_view text) {
   url.address.port = url.tls ? 443 : 80;
   bool valid = scheme_end != std::string_view::npos && (url.tls || equal_ignoring_case(scheme, "http"));
   if (valid) {
-    const std::string_view rest = text.substr(scheme_end + 3);
+    const std::string rest = bracket_ipv6(text).substr(scheme_end + 3);
     const std::size_t slash = std::min(rest.find('/'), rest.size());
     url.path = rest.substr(slash);
     const auto allowed = [](char c) { return c > ' ' && c <= '~' && c != '?' && c != '#'; };
     valid = read_authority(rest.substr(0, slash), url.address, false) && url.address.port != 0 &&
             std::all_of(url.path.begin(), url.path.end(), allowed);
   }
-  if (!valid) throw std::invalid_argument(fmt::format("'{}' is not a URL like http://host:8000 or https://host", text));
+  if (!valid) {
+    throw std::invalid_argument(
+        fmt::format("'{}' is not a URL like http://host:8000, http://[fd00::7]:8000 or https://host", text));
+  }
   while (url.path.ends_with('/')) url.path.pop_back();
   url.origin = (url.tls ? "https://" : "http://") + url.address.text();
   return url;

@@ -22,7 +22,7 @@ spec:
           image: kvatlas
           args:
             - serve
-            - --listen=0.0.0.0:8090
+            - --listen=[::]:8090 # IPv4 and IPv6
             - --nats=nats://kvatlas-nats:4222
             - --stop-delay=5s
             - --drain-timeout=120s

@@ -52,12 +52,17 @@ spec:
           image: vllm/vllm-openai:v0.35.0
           args:
             - Qwen/Qwen3-0.6B
+            - --host=$(POD_IP) # by default vLLM listens on IPv4 only
             - --port=8000
             - --enable-prompt-tokens-details
             - --kv-events-config
             - >-
               {"enable_kv_cache_events": true, "publisher": "zmq",
               "endpoint": "tcp://127.0.0.1:5557", "replay_endpoint": "tcp://127.0.0.1:5657"}
+          env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
           ports:
             - {name: http, containerPort: 8000}
           readinessProbe:

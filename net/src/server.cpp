@@ -1,6 +1,7 @@
 #include "net/server.hpp"
 
 #include <fmt/core.h>
+#include <boost/asio/ip/v6_only.hpp>
 
 #include <thread>
 
@@ -25,8 +26,17 @@ void listen_on(Acceptor& acceptor, const HostPort& address) {
     // For a name with both kinds of address, such as localhost, clients most often try IPv4.
     const auto v4 =
         std::find_if(found.begin(), found.end(), [](const auto& e) { return e.endpoint().address().is_v4(); });
-    const tcp::endpoint endpoint = *(v4 == found.end() ? found.begin() : v4);
-    acceptor.open(endpoint.protocol());
+    tcp::endpoint endpoint = *(v4 == found.end() ? found.begin() : v4);
+    // [::] means every address of both families, even on a machine that lacks IPv6 or keeps the two apart by default.
+    const bool both_families = endpoint.address() == asio::ip::address_v6::any();
+    ErrorCode no_ipv6;
+    if (both_families) acceptor.open(tcp::v6(), no_ipv6);
+    if (no_ipv6) endpoint.address(asio::ip::address_v4::any());
+    if (acceptor.is_open()) {
+      acceptor.set_option(asio::ip::v6_only(false));
+    } else {
+      acceptor.open(endpoint.protocol());
+    }
     tune_socket(acceptor.native_handle());
     acceptor.set_option(Acceptor::reuse_address(true));
     acceptor.non_blocking(true);

@@ -31,16 +31,18 @@ def as_array(event, length=None):
     return [event["type"], *map(event.get, fields)][:length]
 
 
-def local_endpoint():
-    return f"tcp://127.0.0.1:{free_port()}"
+def local_endpoint(host="127.0.0.1"):
+    return f"tcp://{host}:{free_port()}"
 
 
 class FakeEngine:
     """Binds its event socket, unless it is to `dial` one. `tamper` may rewrite each replay's list of messages."""
 
-    def __init__(self, dial=None, topic="", rank=0, replay=True, buffer_steps=10000, topic_in_replay=False):
-        self.endpoint, self.dials = dial or local_endpoint(), bool(dial)
-        self.replay_endpoint = local_endpoint() if replay else None
+    def __init__(
+        self, dial=None, topic="", rank=0, replay=True, buffer_steps=10000, topic_in_replay=False, host="127.0.0.1"
+    ):
+        self.endpoint, self.dials = dial or local_endpoint(host), bool(dial)
+        self.replay_endpoint = local_endpoint(host) if replay else None
         self.topic, self.rank, self.buffer_steps = topic.encode(), rank, buffer_steps
         self.topic_in_replay = topic_in_replay
         self.tamper = lambda messages: messages
@@ -51,6 +53,7 @@ class FakeEngine:
         self.sequence, self.buffer, self.running = 0, [], True
         self.context = zmq.Context()
         self.context.linger = 0
+        self.context.ipv6 = "[" in self.endpoint
         self.events = self.context.socket(zmq.XPUB)
         self.events.setsockopt(zmq.XPUB_VERBOSE, 1)
         self.events.sndhwm = 100000

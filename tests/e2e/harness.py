@@ -107,10 +107,11 @@ def request(method, url, body=None, headers=None, timeout=60):
 class Process:
     """A child process whose output goes to a log file. With a port, it is up once that port accepts."""
 
-    def __init__(self, command, log_path, port=None, scheme="http", env=None):
+    def __init__(self, command, log_path, port=None, scheme="http", env=None, host="127.0.0.1"):
         self.command, self.log_path, self.port = [str(word) for word in command], log_path, port
         self.env = os.environ | (env or {})
-        self.url = f"{scheme}://127.0.0.1:{port}"
+        self.host, self.family = host, socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         self.start()
 
     def start(self):

@@ -14,6 +14,7 @@ from harness import KVATLAS, NATS_SERVER, ROOT, eventually, free_port
 
 DEPLOY = ROOT / "deploy"
 MODEL = "Qwen/Qwen3-0.6B"
+TOKEN = {"Authorization": "Bearer secret"}
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def ports():
 
 
 def on_loopback(text, ports):
-    text = re.sub(r"0\.0\.0\.0|kvatlas-nats", "127.0.0.1", text)
+    text = re.sub(r"0\.0\.0\.0|\[::\]|kvatlas-nats", "127.0.0.1", text)
     return re.sub(r"\b\d{4}\b", lambda number: str(ports.get(int(number[0]), number[0])), text)
 
 
@@ -46,10 +47,11 @@ def test_a_manifest_fits_the_schema(manifest):
     kubernetes_validate.validate(manifest, kubernetes_validate.utils.latest_version(), strict=True)
 
 
-def test_the_pods_commands_work_together(stage, ports, tmp_path):
+@pytest.mark.parametrize(("pod_ip", "host"), [("127.0.0.1", "127.0.0.1"), ("::1", "[::1]")])
+def test_the_pods_commands_work_together(stage, ports, tmp_path, pod_ip, host):
     pods = [found["spec"]["template"]["spec"] for found in manifests() if found["kind"] == "Deployment"]
     containers = {found["name"]: found for pod in pods for found in pod["containers"] + pod.get("initContainers", [])}
-    given = {"token": "secret", "nats-token": "other", "metadata.name": "vllm-0", "status.podIP": "127.0.0.1"}
+    given = {"token": "secret", "nats-token": "other", "metadata.name": "vllm-0", "status.podIP": pod_ip}
 
     def start(program, name, port=None):
         sources = {variable["name"]: next(iter(variable["valueFrom"].values())) for variable in containers[name]["env"]}
@@ -63,6 +65,7 @@ def test_the_pods_commands_work_together(stage, ports, tmp_path):
     start(KVATLAS, "relay")
     events = json.loads(on_loopback(containers["vllm"]["args"][-1], ports))
     check_that_events_reach(router, FakeEngine(dial=events["endpoint"], replay=False))
+    assert [worker["url"] for worker in router.get("/workers", headers=TOKEN).json] == [f"http://{host}:{ports[8000]}"]
     for probe in ("readinessProbe", "livenessProbe"):
         path = containers["router"][probe]["httpGet"]["path"]
         eventually(lambda path=path: router.get(path).status == 200)
@@ -88,8 +91,10 @@ def test_the_units_commands_work_together(stage, ports, tmp_path):
         env = dict(line.split("=", 1) for line in lines if line and not line.startswith("#"))
         return stage.start(KVATLAS, *shlex.split(service["ExecStart"])[1:], env=env, port=port)
 
-    engine = FakeEngine()
-    ports |= {5557: engine.endpoint.split(":")[-1], 5657: engine.replay_endpoint.split(":")[-1]}
+    # vLLM connects to an endpoint without a *, as the manual's is.
+    manual = (ROOT / "docs/engines/vllm.md").read_text().split("## With the relay")[1]
+    engine = FakeEngine(dial=on_loopback(re.search(r'"endpoint": "([^*"]+)"', manual)[1], ports))
+    ports[5657] = engine.replay_endpoint.split(":")[-1]
     stage.start(NATS_SERVER, "-a", "127.0.0.1", "-p", ports[4222], port=ports[4222])
     router = start("kvatlas.service", DEPLOY / "systemd" / "serve.env", ports[8090])
     relay = start("kvatlas-relay@.service", DEPLOY / "systemd" / "relay.env")

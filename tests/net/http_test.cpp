@@ -242,6 +242,11 @@ TEST_CASE("http: HEAD and HTTP/1.0 get replies that they can read") {
 TEST_CASE("http: addresses, URLs and tokens are checked") {
   CHECK(Url::parse("HTTPS://[::1]/base/").origin == "https://[::1]:443");
   CHECK(Url::parse("http://host:1/base/").path == "/base");
+  CHECK(Url::parse("http://fd00::7:8000/base").origin == "http://[fd00::7]:8000");
+  CHECK(bracket_ipv6("nats://me:a:b@::1:4222") == "nats://me:a:b@[::1]:4222");
+  for (const char* same : {"", "http://10.0.0.1:80/a::b:1", "http://[::1]:80", "http://::1", "ipc://@::", "a@b://"}) {
+    CHECK(bracket_ipv6(same) == same);
+  }
   for (const char* bad : {"host:80", "ftp://host", "http://", "http://host:65536", "http://a b", "http://u:p@host"}) {
     CHECK_THROWS_AS(Url::parse(bad), std::invalid_argument);
   }

@@ -61,6 +61,17 @@ void NatsServer::start() {
   if (!eventually([this] { return accepts(port_); })) throw std::runtime_error("nats-server did not start");
 }
 
+std::string NatsServer::greeting() const {
+  const int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const sockaddr_in address = loopback(port_);
+  std::string line;
+  if (connect(fd, reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
+    for (char letter = 0; read(fd, &letter, 1) == 1 && letter != '\n';) line += letter;
+  }
+  close(fd);
+  return line;
+}
+
 void NatsServer::kill() {
   if (pid_ <= 0) return;
   ::kill(pid_, SIGKILL);

@@ -21,6 +21,9 @@ class NatsServer {
 
   std::string url() const { return "nats://127.0.0.1:" + std::to_string(port_); }
 
+  /// The INFO line that a new client gets.
+  std::string greeting() const;
+
   void kill();
   /// Starts it again on the same port.
   void start();

@@ -13,9 +13,22 @@
 namespace kvatlas::test {
 namespace {
 
-bool carries_a_message(const NatsOptions& options) {
+/// The files of a self-signed certificate for these subject alternative names.
+struct Certificate {
+  Certificate(const std::string& path, const std::string& names) : cert(path + ".pem"), key(path + ".key") {
+    const std::string make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=" +
+                             path.substr(path.rfind('/') + 1) + " -addext subjectAltName=" + names + " -keyout " + key +
+                             " -out " + cert;
+    REQUIRE(std::system((make + " 2>/dev/null").c_str()) == 0);
+  }
+
+  std::string cert;
+  std::string key;
+};
+
+bool carries_a_message(const NatsOptions& options, const std::string& name = "test") {
   std::atomic<bool> received{false};
-  NatsConnection connection(options, "test");
+  NatsConnection connection(options, name);
   connection.subscribe("echo", [&](const NatsMessage& message) { received = message.data == "hello"; });
   connection.publish("echo", "hello");
   return eventually([&] { return received.load(); });
@@ -47,15 +60,47 @@ TEST_CASE("nats access: a password comes from a file as people save it") {
   CHECK(carries_a_message(options));
 }
 
+TEST_CASE("nats access: secrets and names may hold quotes, backslashes and control characters") {
+  const std::string odd = "a\"b\\c\td\\";
+  const NatsServer by_password({"--user", odd, "--pass", odd});
+  CHECK(carries_a_message({.url = by_password.url(), .user = odd, .password = odd}));
+  CHECK(carries_a_message({.url = "nats://" + odd + ":" + odd + "@" + by_password.url().substr(7)}));
+  const NatsServer by_token({"--auth", odd});
+  CHECK(carries_a_message({.url = by_token.url(), .token = odd}));
+  for (const std::string& name : {odd, std::string(512, '\x01'), "\n" + std::string(198, 'x') + "\xC3\xA9"}) {
+    CHECK(carries_a_message({.url = by_token.url(), .token = odd}, name));
+  }
+}
+
+TEST_CASE("nats access: a server that was announced by address may show a certificate for the cluster's name") {
+  const auto [names, is_trusted] =
+      GENERATE(std::pair("DNS:localhost", true), std::pair("IP:127.0.0.1", true), std::pair("DNS:elsewhere", false));
+  const TempDir folder;
+  const Certificate given(folder / "given", "DNS:localhost");
+  const Certificate announced(folder / "announced", names);
+  write_file(folder / "ca.pem", read_file(given.cert) + read_file(announced.cert));
+  const std::string route = "nats://127.0.0.1:" + std::to_string(free_port());
+  NatsServer first(
+      {"--tls", "--tlscert", given.cert, "--tlskey", given.key, "--cluster_name", "c", "--cluster", route});
+  const NatsServer second({"--tls", "--tlscert", announced.cert, "--tlskey", announced.key, "--cluster_name", "c",
+                           "--cluster", "nats://127.0.0.1:" + std::to_string(free_port()), "--routes", route});
+  const NatsOptions options{.url = "tls://localhost" + first.url().substr(16), .tls_ca_file = folder / "ca.pem"};
+  // A server names the rest of its cluster when a client connects.
+  REQUIRE(eventually([&] { return first.greeting().find(second.url().substr(7)) != std::string::npos; }));
+  const NatsConnection connection(options, "test");
+  REQUIRE(eventually([&] { return connection.connected(); }));
+  first.kill();
+  if (is_trusted) {
+    CHECK(eventually([&] { return connection.stats().connections == 2; }));
+  } else {
+    CHECK(eventually([&] { return connection.last_error().find("mismatch") != std::string::npos; }));
+    CHECK(connection.stats().connections == 1);
+  }
+}
+
 TEST_CASE("nats access: TLS checks the server's certificate and shows the client's") {
   const TempDir folder;
-  const std::string cert = folder / "cert.pem";
-  const std::string key = folder / "key.pem";
-  const std::string make =
-      "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=localhost "
-      "-addext subjectAltName=DNS:localhost,IP:127.0.0.1 -keyout " +
-      key + " -out " + cert + " 2>/dev/null";
-  REQUIRE(std::system(make.c_str()) == 0);
+  const auto [cert, key] = Certificate(folder / "own", "DNS:localhost,IP:127.0.0.1");
   const NatsServer server({"--tlsverify", "--tlscert", cert, "--tlskey", key, "--tlscacert", cert});
   NatsOptions options{.url = "tls://" + server.url().substr(7), .tls_cert_file = cert, .tls_key_file = key};
   CHECK_THAT(refusal_of(options), contains("certificate"));

@@ -71,7 +71,7 @@ void declare(cli::Command& command) {
   command.footer(
       "Example:\n"
       "  kvatlas relay --nats nats://broker:4222 --worker gpu-1 --model llama --url http://gpu-1:8000 \\\n"
-      "    --endpoint tcp://127.0.0.1:5557 --replay-endpoint tcp://127.0.0.1:5657");
+      "    --endpoint tcp://127.0.0.1:5557 --bind --replay-endpoint tcp://127.0.0.1:5657");
   command.run([&flags, &rank] {
     flags.relay.learn_rank = !rank.given();
     return run_relay(flags);

@@ -25,8 +25,12 @@ struct Url {
   /// Like "http://host:80". Requests with one origin share connections.
   std::string origin;
 
-  /// Reads "http[s]://host[:port][/path]". Throws std::invalid_argument.
+  /// Reads "http[s]://host[:port][/path]", after bracket_ipv6(). Throws std::invalid_argument.
   static Url parse(std::string_view text);
 };
+
+/// Turns "http://fd00::7:8000" into "http://[fd00::7]:8000", for any scheme, and returns other texts as they are.
+/// A template such as "http://$(POD_IP):8000" gives the first form wherever the address happens to be IPv6.
+std::string bracket_ipv6(std::string_view url);
 
 }  // namespace kvatlas

@@ -19,6 +19,7 @@ constexpr int save_time_share = 50;
 
 Relay::Relay(RelayOptions options) : options_(std::move(options)) {
   PublisherOptions& publisher = options_.publisher;
+  publisher.info.url = bracket_ipv6(publisher.info.url);
   if (!publisher.info.url.empty()) Url::parse(publisher.info.url);
   // Saving replaces whatever has the name, even /dev/null.
   std::error_code unknown;

@@ -90,7 +90,7 @@ class NatsConnection::Impl {
     }
   }
 
-  /// Serves the first server that accepts, until it fails. Returns the other servers that it told of.
+  /// Serves the first server that accepts, until it fails. Returns the addresses of the servers that were announced.
   std::vector<std::string> connect_and_serve(const std::vector<std::string>& servers) {
     std::string failure;
     for (const std::string& url : servers) {
@@ -103,7 +103,9 @@ class NatsConnection::Impl {
         if (stopping_) return {};
         continue;
       }
-      return serve(*link, without_secrets(url));
+      std::vector<std::string> cluster = serve(*link, without_secrets(url));
+      if (std::ranges::count(urls_, url) == 0) cluster.emplace_back(address_of(url));
+      return cluster;
     }
     const std::lock_guard guard(mutex_);
     if (!std::exchange(reported_away_, true)) log::warn("{}: {}; trying again until it is back", name_, failure);

@@ -7,6 +7,8 @@
 #include <charconv>
 #include <cstring>
 
+#include "base/address.hpp"
+#include "base/json_text.hpp"
 #include "base/log.hpp"
 #include "nats_credentials.hpp"
 
@@ -21,6 +23,8 @@ constexpr int ping_interval_ms = 1000;
 constexpr int max_pings_out = 2;
 constexpr int max_pending_bytes = 64 << 20;
 constexpr int max_pending_messages = 1 << 19;
+// The name only labels the connection in the server's monitoring, and the whole CONNECT line must fit into 4 KiB.
+constexpr std::size_t max_name_bytes = 200;
 
 using OptionsHandle = std::unique_ptr<natsOptions, decltype(&natsOptions_Destroy)>;
 
@@ -33,6 +37,12 @@ std::string explain(natsStatus status) {
 
 void require(natsStatus status, std::string_view what) {
   if (status != NATS_OK) throw std::invalid_argument(fmt::format("cannot use {}: {}", what, explain(status)));
+}
+
+// libnats pastes names and secrets into the JSON of its CONNECT line as they are.
+std::string escaped(std::string_view text) {
+  const std::string quoted = json_string(text);
+  return quoted.substr(1, quoted.size() - 2);
 }
 
 bool wants_tls(const NatsOptions& options) {
@@ -54,8 +64,9 @@ OptionsHandle make_options(const NatsOptions& options) {
   natsOptions_DisableNoResponders(raw, true);
   natsOptions_SetErrorHandler(raw, [](natsConnection*, natsSubscription*, natsStatus, void*) {}, nullptr);
 
-  if (!options.token.empty()) natsOptions_SetToken(raw, options.token.c_str());
-  if (!options.user.empty()) natsOptions_SetUserInfo(raw, options.user.c_str(), options.password.c_str());
+  if (!options.token.empty()) natsOptions_SetToken(raw, escaped(options.token).c_str());
+  if (!options.user.empty())
+    natsOptions_SetUserInfo(raw, escaped(options.user).c_str(), escaped(options.password).c_str());
   if (!options.credentials_file.empty()) {
     require(use_credentials_file(raw, options.credentials_file), options.credentials_file);
   }
@@ -70,16 +81,24 @@ OptionsHandle make_options(const NatsOptions& options) {
   return handle;
 }
 
-/// The "host" or "host:port" of a URL.
-std::string_view address_of(std::string_view url) {
-  if (const auto at = url.rfind('@'); at != std::string_view::npos) return url.substr(at + 1);
-  const auto scheme = url.find("://");
-  return scheme == std::string_view::npos ? url : url.substr(scheme + 3);
-}
-
 std::string_view host_of(std::string_view address) {
   if (address.starts_with('[')) return address.substr(0, address.find(']') + 1);
   return address.substr(0, address.find(':'));
+}
+
+/// The names of which a server's certificate must have one. A cluster announces its servers by address, while their
+/// certificates are usually for the name by which clients know the cluster.
+std::vector<std::string> certificate_names(const NatsOptions& options, const std::string& url) {
+  std::vector<std::string> urls = split_nats_urls(options.url);
+  if (std::ranges::count(urls, url) > 0) urls.clear();
+  urls.push_back(url);
+  std::vector<std::string> names;
+  for (const std::string& each : urls) {
+    std::string name(host_of(address_of(each)));
+    std::erase_if(name, [](char c) { return c == '[' || c == ']'; });
+    if (std::ranges::count(names, name) == 0) names.push_back(std::move(name));
+  }
+  return names;
 }
 
 bool well_formed(std::string_view url) {
@@ -111,6 +130,12 @@ void deliver(natsConnection*, natsSubscription*, natsMsg* message, void* closure
 
 }  // namespace
 
+std::string_view address_of(std::string_view url) {
+  if (const auto at = url.rfind('@'); at != std::string_view::npos) return url.substr(at + 1);
+  const auto scheme = url.find("://");
+  return scheme == std::string_view::npos ? url : url.substr(scheme + 3);
+}
+
 std::string without_secrets(std::string_view urls) {
   // A password may hold a comma, so all that comes before a later '@' is suspect unless it starts a URL.
   std::string shown;
@@ -135,6 +160,7 @@ std::vector<std::string> split_nats_urls(std::string_view urls) {
     std::string url(urls.substr(start, end - start));
     url.erase(url.find_last_not_of(" /") + 1);
     url.erase(0, url.find_first_not_of(' '));
+    url = bracket_ipv6(url);
     if (!well_formed(url)) {
       throw std::invalid_argument(fmt::format("'{}' is not a NATS URL; write it as nats://HOST:PORT or tls://HOST:PORT",
                                               without_secrets(urls)));
@@ -163,11 +189,15 @@ void check_nats_options(const NatsOptions& options) {
 
 NatsLink::NatsLink(const NatsOptions& options, const std::string& url, const std::string& name) {
   const OptionsHandle handle = make_options(options);
-  natsOptions_SetURL(handle.get(), url.c_str());
-  natsOptions_SetName(handle.get(), name.c_str());
-  if (const natsStatus status = natsConnection_Connect(&connection_, handle.get()); status != NATS_OK) {
-    throw std::runtime_error(status == NATS_NO_SERVER ? "nothing answers there" : explain(status));
+  natsOptions_SetURL(handle.get(), escaped(url).c_str());  // it may hold a password
+  natsOptions_SetName(handle.get(), escaped(name.substr(0, max_name_bytes)).c_str());
+  natsStatus status = NATS_OK;
+  for (const std::string& expected : certificate_names(options, url)) {
+    if (wants_tls(options)) natsOptions_SetExpectedHostname(handle.get(), expected.c_str());
+    status = natsConnection_Connect(&connection_, handle.get());
+    if (status != NATS_SSL_ERROR) break;
   }
+  if (status != NATS_OK) throw std::runtime_error(status == NATS_NO_SERVER ? "nothing answers there" : explain(status));
 }
 
 NatsLink::~NatsLink() {

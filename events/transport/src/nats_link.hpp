@@ -19,6 +19,9 @@ struct NatsSubscription {
   NatsConnection::Handler handler;
 };
 
+/// The "host" or "host:port" of a URL.
+std::string_view address_of(std::string_view url);
+
 /// The URLs of a comma-separated list. Throws std::invalid_argument if one is malformed.
 std::vector<std::string> split_nats_urls(std::string_view urls);
 
@@ -27,7 +30,8 @@ void check_nats_options(const NatsOptions& options);
 
 class NatsLink {
  public:
-  /// Throws std::runtime_error with the reason if it cannot connect.
+  /// `url` is one of the options' own, or that of a server which the cluster has announced. Throws std::runtime_error
+  /// with the reason if it cannot connect.
   NatsLink(const NatsOptions& options, const std::string& url, const std::string& name);
   ~NatsLink();
   NatsLink(const NatsLink&) = delete;

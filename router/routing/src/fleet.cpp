@@ -151,7 +151,7 @@ FleetSource Fleet::describe(const std::shared_ptr<CatalogSource>& cache) const {
   const SourceInfo info = cache->info();
   FleetSource source;
   source.cache = cache;
-  source.url = listing != nullptr && !listing->url.empty() ? listing->url : info.url;
+  source.url = bracket_ipv6(listing != nullptr && !listing->url.empty() ? listing->url : info.url);
   if (auto address = parse_if_valid(source.url)) {
     ServerEntry& entry = servers_[address->origin + address->path];
     if (!entry.server) entry.server = std::make_shared<Server>(std::move(*address));

@@ -11,6 +11,7 @@
 #include <set>
 #include <thread>
 
+#include "base/address.hpp"
 #include "events/engine/engine_stream.hpp"
 #include "events/engine/msgpack_reader.hpp"
 
@@ -49,7 +50,8 @@ class Socket {
     raw.set(zmq::sockopt::linger, 0);
     raw.set(zmq::sockopt::maxmsgsize, static_cast<std::int64_t>(max_zmq_frame_bytes));
     raw.set(zmq::sockopt::rcvhwm, max_queued_messages);
-    raw.set(zmq::sockopt::ipv6, endpoint.starts_with("tcp://["));
+    // With IPv6 on, libzmq tries only a name's IPv6 address, and engines that bind * listen on IPv4 alone.
+    raw.set(zmq::sockopt::ipv6, bracket_ipv6(endpoint).starts_with("tcp://["));
     // An idle engine sends nothing, so only probes show that its host is gone.
     raw.set(zmq::sockopt::tcp_keepalive, 1);
     raw.set(zmq::sockopt::tcp_keepalive_idle, 5);
