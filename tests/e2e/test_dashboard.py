@@ -167,8 +167,30 @@ def test_it_finds_requests_by_id_and_shows_failures_latencies_and_who_left(stage
     assert browser.texts("#requests td:last-child") == ["40 tokens never seen"]
     assert browser.texts("main img") == [] and browser.errors() == []
 
-    browser.script("getSelection().selectAllChildren(document.querySelector('h1'))")
+
+def test_it_says_that_it_pauses_for_a_selection_and_goes_on_afterwards(stage, browser):
+    service = stage.serve()
+    register(service, "first")
+    browser.open(service.url)
+    eventually(lambda: browser.texts("#link") == ["Live"])
+    browser.script("getSelection().selectAllChildren(document.querySelector('#workers td'))")
+    register(service, "second")
     eventually(lambda: browser.texts("#link") == ["Paused while text is selected"])
+    assert browser.script("getSelection().toString()") == "first" and browser.texts("#worker-count") == ["1"]
+    browser.script("getSelection().removeAllRanges()")
+    eventually(lambda: browser.texts("#link") == ["Live"] and browser.texts("#worker-count") == ["2"])
+
+
+def test_it_calls_hits_that_no_engine_has_reported_predictions(stage, browser, fake):
+    service = stage.serve()
+    fake(service)
+    for _ in range(2):
+        complete(service, [1] * 161)
+    browser.open(service.url)
+    eventually(lambda: browser.texts("#tiles dt")[:1] == ["Predicted hit rate, 5 min"])
+    assert "49.7% predicted" in browser.texts("#workers td") and browser.texts("#split td")[0] == "Predicted hit"
+    assert "Predicted hit rate" in browser.texts("#rates-legend")[0]
+    assert "hits_not_reported" in browser.texts("#problems .badge") and browser.errors() == []
 
 
 def test_nothing_overflows_at_a_phones_width(stage, browser):

@@ -60,7 +60,8 @@ def test_every_flag_that_a_remedy_or_an_alert_names_exists():
     flag = r"(?<![\w-])--[a-z][a-z-]+"
     helps = "".join(kvatlas(command, "--help").stdout for command in ("serve", "relay", "simulate", "status"))
     known = set(re.findall(f"^  ({flag})", helps, re.MULTILINE))
-    of_the_engines = {"--kv-events-config", "--served-model-name"}
+    of_the_engines = {"--kv-events-config", "--served-model-name", "--enable-prompt-tokens-details"}
+    of_the_engines |= {"--enable-cache-report"}
     texts = [(ROOT / "deploy/monitoring/alerts.yml").read_text()]
     folders = (
         "router/service/src",

@@ -116,6 +116,45 @@ def test_a_feed_that_stops_while_the_engine_works_is_noticed(stage, engines):
     eventually(lambda: not warnings(service))
 
 
+def test_hits_that_the_engine_does_not_report_are_shown_as_predictions(stage, fake):
+    service, usage = stage.serve(), {"prompt_tokens": 161, "prompt_tokens_details": None}
+    fake(service, routes={"/v1/completions": lambda handler: handler.reply(200, {"usage": usage})})
+    for _ in range(2):
+        complete(service, [1] * 161)
+    eventually(lambda: status(service)["traffic"]["requests"] == 2)
+    report = status(service)
+    for traffic in (report["recent_traffic"], report["models"]["m"], report["workers"][0]["ranks"][0]["traffic"]):
+        assert (
+            traffic["hit_rate_is_predicted"] and traffic["unreported_cached_tokens"] == traffic["cached_tokens"] == 160
+        )
+    text = kvatlas("status", "--url", service.url).stdout
+    assert text.count("49.7% predicted") == 3 and "notice [hits_not_reported]" in text
+
+    usage["prompt_tokens_details"] = {"cached_tokens": 160}
+    for _ in range(10):
+        complete(service, [1] * 161)
+    eventually(lambda: status(service)["traffic"]["requests"] == 12)
+    text = kvatlas("status", "--url", service.url).stdout
+    assert "% predicted" not in text and "hits_not_reported" not in text
+
+
+def test_a_request_for_an_unknown_model_counts_once_on_every_route(stage, fake):
+    service = stage.serve()
+    fake(service, routes={"/v1/responses": lambda handler: handler.reply(200, {"id": "resp_1"})})
+    service.post("/v1/responses", {"model": "m", "input": "a"})
+    chat = {"model": "x", "messages": [{"role": "user", "content": "a"}]}
+    requests = [
+        *((path, chat) for path in ("/v1/chat/completions", "/v1/messages", "/tokenize")),
+        ("/select", {"request": chat}),
+        *(("/v1/completions", {"model": "x", "prompt": prompt}) for prompt in ("a", [1])),
+        ("/v1/responses", {"model": "x", "input": "a", "previous_response_id": "resp_1"}),
+        *((path, {"model_name": "x", "token_ids": [1]}) for path in ("/query", "/select", "/select_and_reserve")),
+    ]
+    for count, (path, body) in enumerate(requests, 1):
+        assert service.post(path, body | {"model_name": "x"}).status == 404
+        assert warnings(service)["unknown_model"]["cause"].startswith(f"{count} request"), path
+
+
 def test_decisions_are_logged_with_their_request_id_and_the_log_can_be_rotated(stage, tmp_path):
     path = tmp_path / "decisions.jsonl"
     service = stage.serve("--decision-log", path)

@@ -68,7 +68,8 @@ Choice Dispatch::choose_first(Time now) {
     at_home.dp_rank = home->dp_rank;
     Choice choice = planner_.route(at_home, now);
     pinned_ = choice && choice.source->server;
-    if (pinned_) return choice;
+    const bool model_is_unknown = choice.pool == nullptr && !query().model.empty();
+    if (pinned_ || model_is_unknown) return choice;
     choice.reservation.cancel();
   }
   // Another replica may have seen the response being made. Its worker is the one that does not answer 404.

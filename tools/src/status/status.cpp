@@ -32,6 +32,13 @@ const json& optional_field(const json& object, const char* name) {
   return object.contains(name) ? object.at(name) : null;
 }
 
+bool is_predicted(const json& traffic) { return optional_field(traffic, "hit_rate_is_predicted") == true; }
+
+std::string hit_rate(const json& traffic) {
+  return percent(traffic.at("cached_tokens"), traffic.at("prompt_tokens")) +
+         (is_predicted(traffic) ? " predicted" : "");
+}
+
 std::string model_of(const json& entry) {
   const std::string group = text(entry.at("routing_group"));
   return text(entry.at("model_name")) + (group == "default" ? "" : " (" + group + ")");
@@ -78,8 +85,7 @@ std::string worker_table(const json& workers) {
       rows.push_back({model_of(worker), text(worker.at("worker_id")), text(rank.at("dp_rank")),
                       text(worker.at("source")), text(rank.at("state")), service_of(rank), text(blocks.at("gpu")),
                       text(blocks.at("cpu")), text(blocks.at("disk")), text(rank.at("active_requests")),
-                      text(traffic.at("requests")), percent(traffic.at("cached_tokens"), traffic.at("prompt_tokens")),
-                      std::to_string(recent_errors(rank))});
+                      text(traffic.at("requests")), hit_rate(traffic), std::to_string(recent_errors(rank))});
     }
   }
   return '\n' + format_table(rows);
@@ -151,7 +157,7 @@ std::string traffic_table(const json& status) {
              "PREDICTED EXACTLY"}};
   const auto add = [&](const std::string& name, const json& traffic) {
     const json& tokens = traffic.at("prompt_tokens");
-    rows.push_back({name, text(traffic.at("requests")), percent(traffic.at("cached_tokens"), tokens)});
+    rows.push_back({name, text(traffic.at("requests")), hit_rate(traffic)});
     for (const char* cause : miss_causes) rows.back().push_back(percent(traffic.at("missed_tokens").at(cause), tokens));
     rows.back().push_back(percent(traffic.at("exact_predictions"), traffic.at("compared_requests")));
   };

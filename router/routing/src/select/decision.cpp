@@ -34,6 +34,7 @@ Traffic& Traffic::operator+=(const Traffic& other) {
   text_requests += other.text_requests;
   prompt_tokens += other.prompt_tokens;
   cached_tokens += other.cached_tokens;
+  unreported_cached_tokens += other.unreported_cached_tokens;
   for (std::size_t cause = 0; cause < miss_cause_count; ++cause) missed_tokens[cause] += other.missed_tokens[cause];
   compared_requests += other.compared_requests;
   exact_predictions += other.exact_predictions;

@@ -60,6 +60,7 @@ HitReport MissEvidence::settle(const Usage& usage) const {
   const std::uint32_t length = usage.prompt_tokens.value_or(prompt_tokens_);
   const std::uint32_t cached = std::min(usage.cached_tokens.value_or(expected_.end), length);
   Traffic traffic{.requests = 1, .text_requests = text_only_, .prompt_tokens = length, .cached_tokens = cached};
+  if (!usage.cached_tokens) traffic.unreported_cached_tokens = cached;
 
   std::uint32_t start = cached;
   for (const Stretch& stretch : {expected_, elsewhere_, seen_, Stretch{length, rest_}}) {

@@ -63,8 +63,9 @@ function drawRates(status, pointerX) {
     shapes.push(shape("line", { class: "cursor", x1: x(shown.age), x2: x(shown.age), y1: top, y2: bottom }));
   }
   chart.replaceChildren(...shapes);
+  const titleOf = ({ color, title }) => (color === "hit" && status.traffic.hit_rate_is_predicted ? "Predicted hit rate" : title);
   byId("rates-legend").replaceChildren(
     muted(shown?.age > 0 ? `${span(shown.age)} ago` : "now"),
-    ...series.map(({ color, title }, which) => key(color, `${title} ${percent(shown?.values[which] ?? null)}`)),
+    ...series.map((line, which) => key(line.color, `${titleOf(line)} ${percent(shown?.values[which] ?? null)}`)),
   );
 }

@@ -24,6 +24,8 @@ const stateTones = { exact: "good", recovering: "notice", partial: "notice", tri
 
 const tokensOf = (traffic, outcome) => (outcome === "hit" ? traffic.cached_tokens : traffic.missed_tokens[outcome]);
 const shareOf = (traffic, outcome) => ratio(tokensOf(traffic, outcome), traffic.prompt_tokens);
+/** Says so if the engines have not reported the hits, and the figure is the router's own prediction. */
+const hitRateOf = (traffic) => percent(shareOf(traffic, "hit")) + (traffic.hit_rate_is_predicted ? " predicted" : "");
 const sourceName = (worker, rank) => (rank > 0 ? `${worker}, rank ${rank}` : `${worker}`);
 const modelOf = ({ model_name, routing_group }) => model_name + (routing_group === "default" ? "" : ` (${routing_group})`);
 const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
@@ -95,8 +97,9 @@ function drawTiles(status, sources) {
   const left = status.departed_workers.length;
   const inSync = [`${exact} in exact sync`, ...(left > 0 ? [", ", badge("notice", `${whole(left)} ${left === 1 ? "has" : "have"} left`)] : [])];
   const failures = element("span", { class: failed > 0 && "warning" }, percent(ratio(failed, finished)));
+  const hitTitle = recent.hit_rate_is_predicted ? "Predicted hit rate, 5 min" : "Hit rate, 5 min";
   const tiles = [
-    ["Hit rate, 5 min", percent(shareOf(recent, "hit")), `${percent(shareOf(status.traffic, "hit"))} since the start`],
+    [hitTitle, percent(shareOf(recent, "hit")), `${hitRateOf(status.traffic)} since the start`],
     ["Exact predictions", percent(recent.accuracy), compared ? `of ${plural(compared, "request")}` : "none compared"],
     ["Requests a second", rate?.toFixed(rate < 100 ? 1 : 0) ?? none, `${compact(status.traffic.requests)} in all`],
     ["Failed, 5 min", failures, `${compact(failed)} of ${plural(finished, "request")}`],
@@ -142,7 +145,9 @@ function drawSplit(traffic) {
     element("tr", {}, element("td", {}, key(outcome, label)),
       element("td", { class: "number" }, percent(shareOf(traffic, outcome))),
       element("td", { class: "muted" }, meaning));
-  byId("split").replaceChildren(element("tbody", {}, outcomes.map(row)));
+  const predicted = ["hit", "Predicted hit", "Expected by the router, not reported by the engines"];
+  const rows = traffic.hit_rate_is_predicted ? [predicted, ...outcomes.slice(1)] : outcomes;
+  byId("split").replaceChildren(element("tbody", {}, rows.map(row)));
 }
 
 function drawModels(status) {
@@ -152,7 +157,8 @@ function drawModels(status) {
     { title: "Model", cell: ([model]) => name(model) },
     { title: "Requests", number: true, cell: ([, traffic]) => whole(traffic.requests) },
     { title: "Exact predictions", number: true, cell: ([, traffic]) => percent(traffic.accuracy) },
-    ...outcomes.map(([outcome, title]) => ({ title, number: true, cell: ([, t]) => percent(shareOf(t, outcome)) })),
+    { title: "Cache hit", number: true, cell: ([, traffic]) => hitRateOf(traffic) },
+    ...outcomes.slice(1).map(([cause, title]) => ({ title, number: true, cell: ([, t]) => percent(shareOf(t, cause)) })),
   ];
   drawTable(byId("models"), columns, models, "");
 }
@@ -202,7 +208,7 @@ const workerColumns = [
     title: "Hits and misses",
     number: true,
     value: (s) => s.traffic.hit_rate,
-    cell: (s) => [percent(shareOf(s.traffic, "hit")), splitBar(s.traffic)],
+    cell: (s) => [hitRateOf(s.traffic), splitBar(s.traffic)],
   },
   figureColumn("Last event", (s) => s.last_event_s, span),
 ];

@@ -109,8 +109,8 @@ void examine_models(Report& report) {
       return departure.key.model == asked.model && departure.key.routing_group == asked.routing_group;
     });
     add(report.problems, "unknown_model",
-        fmt::format("{} requests asked for model \"{}\" in routing group \"{}\", which no worker serves",
-                    asked.requests, asked.model, asked.routing_group),
+        fmt::format("{} request{} asked for model \"{}\" in routing group \"{}\", which no worker serves",
+                    asked.requests, asked.requests == 1 ? "" : "s", asked.model, asked.routing_group),
         has_left
             ? "Its last worker has left. Start one again"
             : fmt::format("Use one spelling in clients and workers. Workers serve, for example, \"{}\" in group \"{}\"",
@@ -276,6 +276,19 @@ void Diagnosis::examine_events(SourceReport& source, History& history, Time now)
   }
 }
 
+void Diagnosis::examine_hits(SourceReport& source, History& history, Time now) {
+  const Traffic& traffic = source.traffic;
+  const bool goes_on = history.unreported_hits.rose_lately(traffic.unreported_cached_tokens, now);
+  const bool none_reported = traffic.unreported_cached_tokens == traffic.cached_tokens;
+  if (!traffic.hit_rate_is_predicted() || !(goes_on || none_reported)) return;
+  add(source.problems, "hits_not_reported",
+      fmt::format("the engine has {}, so its hit rate is the router's prediction",
+                  none_reported ? "not reported a cache hit" : "reported only some of its cache hits"),
+      "Start vLLM with --enable-prompt-tokens-details or SGLang with --enable-cache-report, and ask for usage in "
+      "streams. If that is done, the predicted hits did not happen",
+      true);
+}
+
 void Diagnosis::examine_brokers(Report& report) {
   for (const BrokerReport& broker : report.brokers) {
     auto& [undecodable, refused] = broker_counters_[broker.feed];
@@ -306,6 +319,7 @@ void Diagnosis::examine(Report& report) {
     examine_link(source, history, report);
     examine_engine(source);
     examine_events(source, history, report.now);
+    examine_hits(source, history, report.now);
   }
   histories_ = std::move(kept);
   examine_block_sizes(report);

@@ -28,6 +28,7 @@ class Diagnosis {
     Counter skipped;
     Counter dropped_orphans;
     Counter failed_recoveries;
+    Counter unreported_hits;
     /// The batches as of the last look, and the traffic when their number last changed.
     std::uint64_t batches = 0;
     Traffic traffic_at_batch;
@@ -37,6 +38,7 @@ class Diagnosis {
 
   static void examine_link(SourceReport& source, History& history, const Report& report);
   static void examine_events(SourceReport& source, History& history, Time now);
+  static void examine_hits(SourceReport& source, History& history, Time now);
   void examine_brokers(Report& report);
 
   std::map<SourceId, History> histories_;

@@ -6,9 +6,10 @@ namespace {
 constexpr Duration recent_window = std::chrono::minutes(5);
 
 Traffic since(Traffic now, const Traffic& before) {
-  for (const auto field : {&Traffic::requests, &Traffic::text_requests, &Traffic::prompt_tokens,
-                           &Traffic::cached_tokens, &Traffic::compared_requests, &Traffic::exact_predictions,
-                           &Traffic::overpredicted_tokens, &Traffic::underpredicted_tokens}) {
+  for (const auto field :
+       {&Traffic::requests, &Traffic::text_requests, &Traffic::prompt_tokens, &Traffic::cached_tokens,
+        &Traffic::unreported_cached_tokens, &Traffic::compared_requests, &Traffic::exact_predictions,
+        &Traffic::overpredicted_tokens, &Traffic::underpredicted_tokens}) {
     now.*field -= before.*field;
   }
   for (std::size_t i = 0; i < miss_cause_count; ++i) now.missed_tokens.at(i) -= before.missed_tokens.at(i);

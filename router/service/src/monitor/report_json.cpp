@@ -29,7 +29,9 @@ Json traffic_json(const Traffic& traffic) {
   json["text_requests"] = traffic.text_requests;
   json["prompt_tokens"] = traffic.prompt_tokens;
   json["cached_tokens"] = traffic.cached_tokens;
+  json["unreported_cached_tokens"] = traffic.unreported_cached_tokens;
   json["hit_rate"] = traffic.hit_rate();
+  json["hit_rate_is_predicted"] = traffic.hit_rate_is_predicted();
   for (std::size_t cause = 0; cause < miss_cause_count; ++cause) {
     json["missed_tokens"][std::string(to_string(static_cast<MissCause>(cause)))] = traffic.missed_tokens.at(cause);
   }

@@ -82,6 +82,8 @@ struct Traffic {
   std::uint64_t prompt_tokens = 0;
   /// As the engine reported them, or else as predicted.
   std::uint64_t cached_tokens = 0;
+  /// The part of cached_tokens that is only predicted.
+  std::uint64_t unreported_cached_tokens = 0;
   std::array<std::uint64_t, miss_cause_count> missed_tokens{};
 
   /// Requests with tokens whose engine reported its hit, and those of them where it was just as predicted.
@@ -95,6 +97,8 @@ struct Traffic {
   /// Both are 0 while there is nothing to divide by.
   double hit_rate() const;
   double accuracy() const;
+  /// Whether so many of the hits are only predicted that the hit rate must not be shown as a measurement.
+  bool hit_rate_is_predicted() const { return unreported_cached_tokens > cached_tokens / 10; }
 };
 
 struct SourceTraffic {
