@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "base/decode_error.hpp"
@@ -32,10 +33,11 @@ void Sync::receive(std::string_view bytes, Time now) {
     if (!options_.models.empty() && std::ranges::count(options_.models, message_.source.model) == 0) return;
     stream = stream_of(message_);
     if (stream == nullptr) return;
-    if (message_.kind == wire::Kind::goodbye) return drop(*stream, Fate::ended, true);
+    if (message_.kind == wire::Kind::goodbye) return on_goodbye(*stream);
     stream->last_heard = clock_;
     stream->heard_since_asked = true;
-    if (stream->removed) {
+    stream->blocks_forgotten = false;
+    if (stream->removed || stream->said_goodbye) {
       ++totals_.late;
       return;
     }
@@ -84,7 +86,7 @@ Sync::Stream* Sync::stream_of(const wire::Message& message) {
   stream.must_answer = fate != fates_.end();
   if (claim.streams.size() >= max_streams_for_a_key) {
     const auto age = [&](const Stream* other) { return std::pair(other == claim.followed, other->last_heard); };
-    drop(**std::ranges::min_element(claim.streams, {}, age), Fate::fell_silent);
+    drop(**std::ranges::min_element(claim.streams, {}, age));
   }
   claim.streams.push_back(&stream);
   return &stream;
@@ -174,6 +176,7 @@ bool Sync::adopt(Stream& stream, const SourceInfo& info) {
       return false;
     }
   }
+  close_mistaken_ranks(stream, info);
   // From here on, only an answer to a later request can show that another stream lives.
   for (Stream* other : claim.streams) {
     if (other != &stream) end_recovery(*other);
@@ -204,6 +207,7 @@ void Sync::report(const Claim& claim, const std::function<void(FeedStatus&)>& ch
   const bool trimmed = claim.source->trimmed();
   claim.source->update_status([&](FeedStatus& status) {
     status.silent = silent(stream);
+    status.said_goodbye = stream.said_goodbye;
     status.connected = broker_answers_ && !status.silent;
     status.duplicate = std::ranges::any_of(claim.streams, [&](const Stream* s) { return s->rival && !silent(*s); });
     // A trimmed source cannot match its proof, and is not waiting for a snapshot either.
@@ -226,9 +230,50 @@ void Sync::close_source(Claim& claim, bool said_goodbye) {
   if (observer_ != nullptr) observer_->closed(*source, said_goodbye);
 }
 
-void Sync::drop(Stream& stream, Fate fate, bool said_goodbye) {
+// A relay that was given no rank calls itself rank 0 until the engine's first batch. So one cache may appear under two
+// ranks in turn, and the earlier one must not stay on as if it were a second cache behind that URL.
+void Sync::close_mistaken_ranks(const Stream& newcomer, const SourceInfo& info) {
+  const auto may_be_mistaken = [](const Stream& stream) { return stream.key.dp_rank == 0 && stream.sequence == 0; };
+  SourceKey key = newcomer.key;
+  key.dp_rank = 0;
+  const auto first = claims_.lower_bound(key);
+  key.dp_rank = UINT32_MAX;
+  for (auto& [rank, claim] : std::ranges::subrange(first, claims_.upper_bound(key))) {
+    const Stream* earlier = claim.followed;
+    if (&claim == newcomer.claim || earlier == nullptr || !silent(*earlier)) continue;
+    if (claim.source->info().url == info.url && (may_be_mistaken(*earlier) || may_be_mistaken(newcomer)))
+      close_source(claim, earlier->said_goodbye);
+  }
+}
+
+void Sync::on_goodbye(Stream& stream) {
+  stream.said_goodbye = true;
+  end_recovery(stream);
+  report(*stream.claim);
+  drop_if_gone(stream);
+}
+
+// Returns whether the stream was dropped. One that stays for its engine's sake still loses its stale blocks in time.
+bool Sync::drop_if_gone(Stream& stream) {
+  const bool expired = clock_ - stream.last_heard >= options_.forget_after;
+  if (!expired && !stream.said_goodbye) return false;
+  const Claim& claim = *stream.claim;
+  if (claim.followed != &stream || claim.source->closed() || !options_.engine_lives(*claim.source)) {
+    drop(stream);
+    return true;
+  }
+  if (expired && !std::exchange(stream.blocks_forgotten, true)) {
+    stream.verified = false;
+    claim.source->clear();
+    if (observer_ != nullptr) observer_->replaced(*claim.source);
+  }
+  return false;
+}
+
+void Sync::drop(Stream& stream) {
   const wire::Epoch epoch = stream.epoch;
-  if (fates_.insert_or_assign(epoch, stream.removed ? Fate::ended : fate).second) fates_by_age_.push_back(epoch);
+  const Fate fate = stream.removed || stream.said_goodbye ? Fate::ended : Fate::fell_silent;
+  if (fates_.insert_or_assign(epoch, fate).second) fates_by_age_.push_back(epoch);
   if (fates_by_age_.size() > max_remembered_fates) {
     fates_.erase(fates_by_age_.front());
     fates_by_age_.pop_front();
@@ -236,7 +281,7 @@ void Sync::drop(Stream& stream, Fate fate, bool said_goodbye) {
   end_recovery(stream);
   Claim& claim = *stream.claim;
   std::erase(claim.streams, &stream);
-  if (claim.followed == &stream) close_source(claim, said_goodbye);
+  if (claim.followed == &stream) close_source(claim, stream.said_goodbye);
   report(claim);
   if (claim.streams.empty()) claims_.erase(stream.key);
   streams_.erase(epoch);
@@ -257,10 +302,7 @@ void Sync::tick(Time now, bool broker_answers) {
     bool trimmed = false;
     for (auto entry = streams_.begin(); entry != streams_.end();) {
       Stream& stream = (entry++)->second;
-      if (clock_ - stream.last_heard >= options_.forget_after) {
-        drop(stream, Fate::fell_silent);
-        continue;
-      }
+      if (drop_if_gone(stream)) continue;
       consider(stream, now);
       if (stream.claim->followed != &stream) continue;
       report(*stream.claim);

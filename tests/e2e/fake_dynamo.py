@@ -10,10 +10,10 @@ SUBJECT = "namespace.dynamo.component.backend.endpoint.generate.kv-events"
 
 
 class Dynamo(Watched):
-    def __init__(self, stage, block_size=4):
+    def __init__(self, stage, block_size=4, more_flags=()):
         self.broker = stage.nats()
         flags = ["--dynamo-subject", "namespace.dynamo.component.*.endpoint.*.kv-events", "--block-size", block_size]
-        super().__init__(stage.serve("--nats", self.broker.url, "--model", "m", *flags), 7)
+        super().__init__(stage.serve("--nats", self.broker.url, "--model", "m", *flags, *more_flags), 7)
         self.client = socket.create_connection(("127.0.0.1", self.broker.port))
         self.client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.client.sendall(b'CONNECT {"verbose": false}\r\n')

@@ -95,9 +95,10 @@ def test_a_drain_holds_when_a_relay_or_a_replica_restarts_but_not_for_another_en
     eventually(lambda: workers(second)["a"]["drained"])
 
     relay.stop()
-    eventually(lambda: not workers(first) and not workers(second))
+    eventually(lambda: workers(first)["a"]["ranks"][0]["silent"])
     relay.start()
-    assert eventually(lambda: workers(first))["a"]["drained"]
+    eventually(lambda: not workers(first)["a"]["ranks"][0]["silent"])
+    assert workers(first)["a"]["drained"]
     first.kill()
     first.start()
     eventually(lambda: workers(first).get("a", {}).get("drained"))
@@ -105,6 +106,20 @@ def test_a_drain_holds_when_a_relay_or_a_replica_restarts_but_not_for_another_en
     relay.stop()
     start_relay(stage, broker, events, "--url", stage.mock_engine("new").url, worker="a")
     eventually(lambda: choosable(first) == choosable(second) == {"a"})
+
+
+def test_a_drain_ends_with_an_engine_that_stops_after_its_relay(stage, engines):
+    broker, server = stage.nats(), stage.mock_engine("a")
+    service = stage.serve("--nats", broker.url)
+    relay = start_relay(stage, broker, engines(), "--url", server.url, worker="a")
+    eventually(lambda: choosable(service))
+    drain(service)
+    relay.stop()
+    server.stop()
+    eventually(lambda: not workers(service))
+    server.start()
+    relay.start()
+    eventually(lambda: choosable(service) == {"a"})
 
 
 def test_unregistering_ends_a_drain_only_where_the_worker_was_removed(stage):

@@ -7,6 +7,7 @@ import pytest
 from fake_dynamo import Dynamo
 from fake_engine import Watched
 from harness import ROOT, eventually
+from service_api import complete, register, scores, select
 
 TOKENS = list(range(1, 13))
 # Dynamo's own test vectors for blocks of 4 of those tokens.
@@ -105,6 +106,35 @@ def test_late_events_do_not_bring_back_an_unregistered_worker(dynamo):
     dynamo.publish([event(1, store(0, 2)), event(0, store(0, 1), worker=8)])
     Watched(dynamo.service, 8).until(TOKENS, 4)
     assert not dynamo.status()
+
+
+# Dynamo 1.6.1's compute_block_hash_for_seq() of tokens 1 to 9, with is_eagle=True.
+@pytest.mark.parametrize(
+    ("adapter", "hashes"),
+    [(None, [1914873892905420881, 1929047464662796003]), ("sql", [10150973096305138140, 12598748245443303125])],
+)
+def test_workers_with_eagle_score_beside_those_without(dynamo, adapter, hashes):
+    blocks = [{"block_hash": name, "tokens_hash": local} for name, local in enumerate(hashes)]
+    dynamo.publish([event(0, {"stored": {"blocks": blocks}}), event(0, store(0, 1), worker=8)])
+    dynamo.settle()
+    assert scores(dynamo.service, TOKENS, lora_name=adapter) == ({"7": 8} if adapter else {"7": 8, "8": 4})
+    # A block counts only if the token after it matches too.
+    for prompt in (TOKENS[:8], [*TOKENS[:8], 99]):
+        assert dynamo.score(prompt, lora_name=adapter) == 4
+    choice = select(dynamo.service, TOKENS, lora_name=adapter)
+    assert (choice["worker_id"], choice["cached_tokens"]) == (7, 8)
+
+
+def test_a_quiet_worker_is_forgotten_unless_its_url_answers(stage):
+    dynamo = Dynamo(stage, more_flags=("--dynamo-forget-after", 1))
+    register(dynamo.service, 7, url=stage.mock_engine("7", "--no-delay").url)
+    dynamo.publish(event(0, store(0, 1)))
+    dynamo.until(TOKENS, 4)
+    dynamo.publish(event(0, store(0, 1), worker=8))
+    eventually(lambda: [each["worker_id"] for each in dynamo.service.get("/status").json["departed_workers"]].count(8))
+    assert scores(dynamo.service, TOKENS) == {"7": 4}
+    complete(dynamo.service, TOKENS)
+    dynamo.client.close()
 
 
 def test_a_dump_published_again_gives_the_same_scores(dynamo):

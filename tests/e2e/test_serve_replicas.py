@@ -5,7 +5,7 @@ import threading
 
 from fake_engine import A, local_endpoint, start_relay, stored
 from harness import eventually, free_port
-from service_api import active, await_exact, choosable, complete, register, reserve, scores, warnings, workers
+from service_api import active, await_exact, choosable, complete, register, reserve, scores, workers
 from streams import metric
 
 PROMPT = list(range(33))
@@ -94,7 +94,8 @@ def test_ready_waits_for_the_first_sync_and_a_replica_follows_only_its_models(st
         engine.post("/v1/completions", {"model": model, "prompt": PROMPT}, headers={"x-kvatlas-flush": "1"})
     broker.signal(signal.SIGSTOP)
     service = stage.serve("--nats", broker.url, "--models", "m", "--ready-timeout", "5m", "--stop-delay", "1m")
-    impatient = stage.serve("--nats", broker.url, "--ready-timeout", "200ms")
+    listed = ("--model", "m", "--workers", f"listed={engine.url}")
+    impatient = stage.serve("--nats", broker.url, "--ready-timeout", "200ms", *listed)
     eventually(lambda: impatient.get("/ready").status == 200)
     assert (service.get("/ready").status, service.get("/health").status) == (503, 200)
 
@@ -104,6 +105,20 @@ def test_ready_waits_for_the_first_sync_and_a_replica_follows_only_its_models(st
     service.signal(signal.SIGTERM)
     eventually(lambda: service.get("/ready").status == 503)
     complete(service, PROMPT)
+
+
+def test_a_replica_that_starts_while_the_broker_is_down_is_not_ready_until_it_is_back(stage):
+    broker, (survivor,), _ = cluster(stage, "a", replicas=1)
+    eventually(lambda: survivor.get("/ready").status == 200)
+    broker.kill()
+    restarted = stage.serve("--nats", broker.url, "--ready-timeout", 2)
+    eventually(lambda: restarted.get("/status").json["uptime_s"] > 2)
+    reply = restarted.get("/ready")
+    assert reply.status == 503 and "the broker does not answer" in reply.json["error"]
+    assert survivor.get("/ready").status == 200
+    broker.start()
+    eventually(lambda: restarted.get("/ready").status == 200)
+    assert set(workers(restarted)) == {"a"}
 
 
 def test_ready_waits_for_an_engines_replay_but_not_for_an_engine_that_is_down(stage, engines):
@@ -117,22 +132,6 @@ def test_ready_waits_for_an_engines_replay_but_not_for_an_engine_that_is_down(st
     release.set()
     eventually(lambda: service.get("/ready").status == 200)
     assert scores(service, A) == {"up": 4}
-
-
-def test_a_silent_worker_gets_no_traffic_unless_all_are_silent_and_healthy(stage, engines):
-    broker = stage.nats()
-    service = stage.serve("--nats", broker.url, "--silent-after", 2)
-    url = stage.mock_engine("engine", "--no-delay").url
-    relays = [
-        start_relay(stage, broker, engines(), "--url", f"{url}{end}", worker=name)
-        for name, end in (("a", ""), ("b", "/"))
-    ]
-    eventually(lambda: choosable(service) == {"a", "b"})
-    relays[0].kill()
-    eventually(lambda: choosable(service) == {"b"} and warnings(service)["silent"]["worker_id"] == "a")
-    relays[1].kill()
-    eventually(lambda: metric(service, "kvatlas_problem", 'code="silent"') == 2)
-    complete(service, PROMPT)
 
 
 def test_a_relays_heartbeat_does_not_make_its_engine_ready(stage, engines):

@@ -63,6 +63,8 @@ void declare(cli::Command& command) {
       .choices({"true", "false"});
 
   command.heading("Restarts");
+  command.option("--forget-after", flags.relay.forget_after, "TIME", "When a disconnected engine is forgotten")
+      .range(1.5);
   command.option("--checkpoint", flags.checkpoint, "FILE",
                  "Where the mirror is kept; by default in ~/.local/state/kvatlas");
   command.flag("--no-checkpoint", flags.no_checkpoint, "Keep no file");

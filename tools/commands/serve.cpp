@@ -40,10 +40,9 @@ void declare_workers(cli::Command& command, ServeOptions& options) {
   command.option("--health-interval", service.health.interval, "TIME", "Between health checks").range(least_time_s);
   command.option("--health-timeout", service.health.timeout, "TIME", "When a health check has failed")
       .range(least_time_s);
-  command
-      .option("--silent-after", service.sync.silent_after, "TIME", "When a worker without heartbeats gets no requests")
+  command.option("--silent-after", service.sync.silent_after, "TIME", "When a quiet worker needs its URL to answer")
       .range(1.5);
-  command.option("--forget-after", service.sync.forget_after, "TIME", "When it is forgotten").range(1.5);
+  command.option("--forget-after", service.sync.forget_after, "TIME", "When its blocks are forgotten").range(1.5);
   command
       .option("--dynamo-forget-after", service.dynamo.forget_after, "TIME", "When a quiet Dynamo worker is forgotten")
       .range(1);

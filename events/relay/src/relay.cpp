@@ -95,6 +95,12 @@ void Relay::update(std::size_t index, const EngineStream& stream, const EventBat
     return;
   }
   PublisherOptions& publisher = options_.publisher;
+  // Routers cannot check an engine without a URL, so only a goodbye can tell them that it has gone.
+  if (link.given_up && publisher.info.url.empty()) {
+    if (publisher_) log::warn("the engine has been away for --forget-after, and is not announced until it is back");
+    return publisher_.reset();
+  }
+  if (!publisher_) publisher_.emplace(publisher);
   if (options_.learn_rank && stream.rank().value_or(publisher.source.dp_rank) != publisher.source.dp_rank) {
     publisher.source.dp_rank = *stream.rank();
     publisher_.emplace(publisher);

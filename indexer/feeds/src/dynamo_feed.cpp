@@ -132,10 +132,12 @@ class DynamoFeed final : public Feed {
     const std::uint64_t before = std::exchange(connections_, connection_.stats().connections);
     const bool interrupted = !connected || (before != 0 && before != connections_);
     const Time now = Clock::now();
+    if (interrupted) last_outage_ = now;
     const std::lock_guard lock(mutex_);
     for (auto at = entries_.begin(); at != entries_.end();) {
       Entry& entry = at->second;
-      if (connected && now - entry.last_event > options_.forget_after) catalog_.close(*entry.source);
+      const bool quiet = now - std::max(entry.last_event, last_outage_) > options_.forget_after;
+      if (quiet && !options_.engine_lives(*entry.source)) catalog_.close(*entry.source);
       entry.unchecked = entry.unchecked || interrupted;
       if (entry.unchecked) report(entry, connected);
       at = entry.source->closed() ? entries_.erase(at) : std::next(at);
@@ -145,7 +147,9 @@ class DynamoFeed final : public Feed {
   Catalog& catalog_;
   const DynamoOptions options_;
   std::atomic<bool> subscribed_{false};
-  std::uint64_t connections_ = 0;  // as watch() last saw them
+  // Only watch() uses these two.
+  std::uint64_t connections_ = 0;
+  Time last_outage_;
 
   mutable std::mutex mutex_;
   RouterEventDecoder decoder_;

@@ -13,7 +13,6 @@ namespace kvatlas {
 namespace {
 
 constexpr auto checkpoint_wait = std::chrono::seconds(5);
-constexpr auto forget_heard_after = std::chrono::minutes(1);
 
 }  // namespace
 
@@ -24,10 +23,10 @@ class ZmqFeed::Impl {
     EngineFollower* follower = nullptr;
     /// It was discovered by its topic.
     bool heard = false;
-    Time last_connected = Clock::now();
   };
 
-  explicit Impl(Catalog& catalog) : catalog_(catalog) {
+  Impl(Catalog& catalog, const SyncOptions& options)
+      : reader(options.forget_after), catalog_(catalog), options_(options) {
     thread_.post_or_throw([this] { run(); });
   }
 
@@ -70,7 +69,7 @@ class ZmqFeed::Impl {
       }
     }
     // The old one goes last, so that a refusal changes nothing and a bound socket stays open.
-    Entry entry{std::make_unique<ZmqSources>(catalog_, worker)};
+    Entry entry{std::make_unique<ZmqSources>(catalog_, options_, worker)};
     entry.follower = &reader.add(worker.key, worker.address, worker.engine,
                                  std::bind_front(&ZmqSources::update, entry.sources.get()));
     try {
@@ -124,11 +123,11 @@ class ZmqFeed::Impl {
     return entries.erase(entry);
   }
 
-  void forget_departed(Time now) {
+  void forget_departed() {
     for (auto at = entries.begin(); at != entries.end();) {
-      Entry& entry = at->second;
-      if (entry.follower->link.connected) entry.last_connected = now;
-      at = entry.heard && now - entry.last_connected > forget_heard_after ? erase(at) : std::next(at);
+      const Entry& entry = at->second;
+      const bool departed = entry.heard && entry.follower->link.given_up && entry.sources->first().closed();
+      at = departed ? erase(at) : std::next(at);
     }
   }
 
@@ -140,7 +139,7 @@ class ZmqFeed::Impl {
         log::error("reading engine events: {}", error.what());
       }
       if (const Time now = Clock::now(); now >= next_sweep) {
-        forget_departed(now);
+        forget_departed();
         next_sweep = now + std::chrono::seconds(1);
       }
       std::unique_lock lock(mutex_);
@@ -151,6 +150,7 @@ class ZmqFeed::Impl {
   }
 
   Catalog& catalog_;
+  const SyncOptions options_;
   std::string last_refusal_;
   bool stopping_ = false;
   std::mutex mutex_;
@@ -158,7 +158,7 @@ class ZmqFeed::Impl {
   Executor thread_{"kvatlas-zmq", 1, 1};
 };
 
-ZmqFeed::ZmqFeed(Catalog& catalog) : impl_(std::make_unique<Impl>(catalog)) {}
+ZmqFeed::ZmqFeed(Catalog& catalog, const SyncOptions& options) : impl_(std::make_unique<Impl>(catalog, options)) {}
 ZmqFeed::~ZmqFeed() = default;
 
 void ZmqFeed::add(const ZmqWorker& worker, bool await_checkpoint) {

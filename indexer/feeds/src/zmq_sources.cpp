@@ -28,8 +28,7 @@ void ZmqSources::open_as(std::size_t index, const SourceKey& key) {
   if (old) catalog_.close(*old);
 }
 
-void ZmqSources::follow_rank(std::size_t index, std::uint32_t rank) {
-  slots_[index].rank = rank;
+void ZmqSources::open_if_free(std::size_t index, std::uint32_t rank) {
   SourceKey key = worker.key;
   key.dp_rank = rank;
   if (catalog_.find(key)) return;
@@ -44,7 +43,8 @@ void ZmqSources::update(std::size_t index, const EngineStream& stream, const Eve
                         const EngineLink& link) {
   if (index >= slots_.size()) slots_.resize(index + 1);
   Slot& slot = slots_[index];
-  if (stream.rank() && stream.rank() != slot.rank) follow_rank(index, *stream.rank());
+  if (!link.given_up && std::exchange(slot.departed, false)) open_if_free(index, slot.source->key().dp_rank);
+  if (stream.rank() && std::exchange(slot.rank, stream.rank()) != stream.rank()) open_if_free(index, *slot.rank);
   if (!slot.source) return;
 
   SourceInfo info = slot.info;
@@ -63,10 +63,16 @@ void ZmqSources::update(std::size_t index, const EngineStream& stream, const Eve
     status.state = sync_state_of(stream.state());
     status.connected = link.connected;
     if (!link.connected) status.last_error = link.error;
-    status.last_heard = link.last_heard;
+    status.silent = link.away_for(Clock::now()) >= options_.silent_after;
+    status.last_heard = status.silent ? link.last_alive : link.last_heard;
     if (!events.empty()) status.last_event = Clock::now();
   };
   slot.source->update_status(std::ref(write_status));
+  // A worker that was added with a URL stays, since its health checks show whether it is up.
+  if (link.given_up && worker.url.empty() && !slot.source->closed() && !options_.engine_lives(*slot.source)) {
+    catalog_.close(*slot.source);
+    slot.departed = true;
+  }
 
   // Undecodable batches may come at any rate, so they are left to the status.
   const StreamTotals& totals = stream.totals();

@@ -8,7 +8,9 @@ namespace kvatlas {
 
 class ZmqSources {
  public:
-  ZmqSources(Catalog& catalog, ZmqWorker described) : worker(std::move(described)), catalog_(catalog) {}
+  /// The catalog and the options must outlive it.
+  ZmqSources(Catalog& catalog, const SyncOptions& options, ZmqWorker described)
+      : worker(std::move(described)), catalog_(catalog), options_(options) {}
   ~ZmqSources();
   ZmqSources(const ZmqSources&) = delete;
   ZmqSources& operator=(const ZmqSources&) = delete;
@@ -31,12 +33,15 @@ class ZmqSources {
     /// The rank that the batches name, once it has been dealt with.
     std::optional<std::uint32_t> rank;
     std::uint64_t logged_losses = 0;
+    /// The source was closed because its engine was given up, so it opens again when the engine is back.
+    bool departed = false;
   };
 
   void open_as(std::size_t index, const SourceKey& key);
-  void follow_rank(std::size_t index, std::uint32_t rank);
+  void open_if_free(std::size_t index, std::uint32_t rank);
 
   Catalog& catalog_;
+  const SyncOptions& options_;
   std::vector<Slot> slots_{1};
 };
 

@@ -36,8 +36,10 @@ struct FeedStatus {
   SyncState state = SyncState::partial;
   /// Whether the feed has a live link to the source.
   bool connected = false;
-  /// Its heartbeats have stopped, so it should get no traffic.
+  /// Its heartbeats have stopped or its connection is lost. The index is stale, and the engine may have gone.
   bool silent = false;
+  /// It is silent because its publisher was shut down in good order.
+  bool said_goodbye = false;
   /// Two live publishers use this source's key.
   bool duplicate = false;
   /// When any message last came, and when events last did.

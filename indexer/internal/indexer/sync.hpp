@@ -8,6 +8,9 @@
 // Epochs are random, so a late message from a dead publisher looks like the first one from a new publisher. So a stream
 // takes over from a live one only by answering a request. If the replaced stream later answers too, two live publishers
 // are using one key.
+//
+// A relay may die or be stopped while its engine serves on. So a source outlasts its stream for as long as the engine
+// is known to live. It is silent meanwhile, and the next stream takes it over.
 #pragma once
 
 #include <deque>
@@ -61,12 +64,14 @@ class Sync {
     bool replaced = false;     // another stream answered, and was adopted in its place
     bool rival = false;        // it answered after it was replaced
     bool removed = false;
+    bool said_goodbye = false;
 
     // These apply only to the stream that the source follows.
     bool verified = false;
     bool mid_batch = false;    // the rest of a split batch, with its proof, is still to come
     bool lost_events = false;  // so the source may hold stale blocks
     bool history_complete = true;
+    bool blocks_forgotten = false;  // since it was last heard
 
     std::optional<Recovery> recovery;
     bool queued = false;
@@ -88,9 +93,14 @@ class Sync {
   bool adopt(Stream& stream, const SourceInfo& info);
   void describe(Stream& stream, const SourceInfo& info);
   void close_source(Claim& claim, bool said_goodbye);
-  void drop(Stream& stream, Fate fate, bool said_goodbye = false);
+  void close_mistaken_ranks(const Stream& newcomer, const SourceInfo& info);
+  void on_goodbye(Stream& stream);
+  bool drop_if_gone(Stream& stream);
+  void drop(Stream& stream);
   void refuse(std::string reason);
-  bool silent(const Stream& stream) const { return clock_ - stream.last_heard >= options_.silent_after; }
+  bool silent(const Stream& stream) const {
+    return stream.said_goodbye || clock_ - stream.last_heard >= options_.silent_after;
+  }
   void report(const Claim& claim, const std::function<void(FeedStatus&)>& change = {}) const;
 
   // sync_snapshots.cpp: asking for snapshots and swapping them in.

@@ -5,13 +5,18 @@
 
 namespace kvatlas {
 
+/// Whether a source whose events have ended is known by other means to have a running engine. A feed asks before it
+/// closes such a source, and keeps asking while the answer is yes. The function must not call the feed.
+using EngineLives = std::function<bool(const CatalogSource&)>;
+
 struct SyncOptions {
   /// The models to follow; all of them if empty.
   std::vector<std::string> models;
-  /// A source that is not heard for `silent_after` gets no traffic. After `forget_after` it is closed.
-  /// Time in which the broker does not answer is not counted.
+  /// A source that is not heard for `silent_after` is silent. After `forget_after` it loses its blocks, and is closed
+  /// unless its engine lives. Time in which the broker does not answer is not counted.
   Duration silent_after = std::chrono::seconds(5);
   Duration forget_after = std::chrono::seconds(60);
+  EngineLives engine_lives = [](const CatalogSource&) { return false; };
   std::size_t max_concurrent_recoveries = 8;
   /// The limits of one recovery: the snapshot, and the live batches that wait for it.
   std::size_t max_snapshot_bytes = std::size_t{1} << 30;

@@ -166,8 +166,8 @@ std::string rule_out(const Naming& naming, const Query& query, const Prompt& pro
   const std::vector<FleetSource>& sources = naming.pool->sources;
   const Screening screening(naming, query, prompt);
   std::vector<Obstacle> obstacles(sources.size());
-  // When all fall silent together, the fault is more likely in the events' path than in every engine. So silence
-  // yields, but only for a source whose server is known to answer.
+  // Silence is no obstacle while the source's server answers. If a check is overdue, silence yields until it has
+  // failed.
   const auto may_yield = [&](std::size_t i) {
     return obstacles[i] >= Obstacle::other_model &&
            (obstacles[i] == Obstacle::none || !candidates[i].vitals.silent || sources[i].health == Health::passing);
@@ -175,7 +175,8 @@ std::string rule_out(const Naming& naming, const Query& query, const Prompt& pro
   Obstacle least = Obstacle::other_worker;
   for (std::size_t i = 0; i < sources.size(); ++i) {
     obstacles[i] = screening.obstacle_of(sources[i]);
-    if (obstacles[i] == Obstacle::none && candidates[i].vitals.silent && query.worker.empty())
+    if (obstacles[i] == Obstacle::none && candidates[i].vitals.silent && query.worker.empty() &&
+        !sources[i].answers(now))
       obstacles[i] = Obstacle::silent;
     if (may_yield(i)) least = std::max(least, obstacles[i]);
   }

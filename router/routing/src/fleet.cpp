@@ -9,6 +9,10 @@
 namespace kvatlas {
 namespace {
 
+/// A frozen engine stops its heartbeats and its answers together, long before three checks have timed out. This is
+/// short enough to show that by the time that it is silent, and longer than SGLang takes for a check when it is idle.
+constexpr Duration check_overdue_after = std::chrono::seconds(2);
+
 template <typename Integer>
 bool round_trips(std::string_view text) {
   Integer value{};
@@ -51,6 +55,20 @@ NameSet FleetSource::adapters() const {
 
 Time FleetSource::last_progress() const {
   return std::max(server ? server->last_output.load() : Time(), cache->status().last_event.value_or(Time()));
+}
+
+bool FleetSource::answers(Time now) const {
+  return server && health != Health::unchecked && !unhealthy() && server->unanswered_for(now) < check_overdue_after;
+}
+
+bool FleetSource::outlives_feed(Duration patience, Time now) const {
+  // An engine of another model has taken over the address.
+  if (!server || (engine->checks_model_name && serves_other_model())) return false;
+  if (server->unanswered_for(now) >= patience) return false;
+  if (!cache->status().said_goodbye) return true;
+  // An engine's own goodbye is final. A relay's leaves it to the health checks.
+  const bool is_up = health == Health::passing || health == Health::asleep || checks_ignored;
+  return is_up && !cache->info().in_engine;
 }
 
 bool is_canonical_integer(std::string_view id) {

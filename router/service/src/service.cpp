@@ -119,6 +119,17 @@ class Service::Impl {
     return options;
   }
 
+  /// The feeds see only events. Whether an engine is still there once they have ended is for its server to show.
+  template <typename FeedOptions>
+  FeedOptions with_health_checks(FeedOptions options) const {
+    options.engine_lives = [this](const CatalogSource& cache) {
+      const auto view = fleet_.view();
+      const FleetSource* source = view->find(cache.key());
+      return source != nullptr && source->outlives_feed(options_.sync.forget_after, Clock::now());
+    };
+    return options;
+  }
+
   std::vector<Feed*> running_feeds() {
     std::vector<Feed*> feeds{&zmq_, nats_.get(), dynamo_.get()};
     std::erase(feeds, nullptr);
@@ -129,9 +140,23 @@ class Service::Impl {
     return !peers_.starting() && std::ranges::all_of(feeds_, [](Feed* feed) { return feed->status().first_sync_done; });
   }
 
+  bool broker_is_away() const {
+    return std::ranges::any_of(feeds_, [](const Feed* feed) {
+      const Feed::Status status = feed->status();
+      return status.has_broker && !status.connected;
+    });
+  }
+
   std::string_view unready() {
     if (stopping_) return "the service is stopping";
-    if (!synced_ && (Clock::now() - started_ >= options_.ready_timeout || first_sync_done())) synced_ = true;
+    const Time now = Clock::now();
+    // Such a replica would refuse every request, while its siblings may still serve from what they knew.
+    if (fleet_.view()->sources.empty() && broker_is_away()) {
+      sync_began_ = now;
+      synced_ = false;
+      return "the broker does not answer, and no worker is known";
+    }
+    if (!synced_ && (now - sync_began_.load() >= options_.ready_timeout || first_sync_done())) synced_ = true;
     return synced_ ? "" : "the first sync with the workers is under way";
   }
 
@@ -199,6 +224,7 @@ class Service::Impl {
   const ServiceOptions options_;
   const Time started_ = Clock::now();
   const std::uint64_t identity_ = random_word();
+  std::atomic<Time> sync_began_{started_};
   std::atomic<bool> synced_{false};
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
@@ -216,11 +242,13 @@ class Service::Impl {
   RequestStats request_stats_;
   Departures departures_{options_.sync.forget_after, options_.dynamo.forget_after};
 
-  ZmqFeed zmq_{catalog_};
+  const SyncOptions sync_options_ = with_health_checks(options_.sync);
+  const DynamoOptions dynamo_options_ = with_health_checks(options_.dynamo);
+  ZmqFeed zmq_{catalog_, sync_options_};
   std::unique_ptr<Feed> nats_ =
-      options_.nats.url.empty() ? nullptr : open_nats_feed(catalog_, options_.nats, options_.sync, &departures_);
+      options_.nats.url.empty() ? nullptr : open_nats_feed(catalog_, options_.nats, sync_options_, &departures_);
   std::unique_ptr<Feed> dynamo_ =
-      options_.dynamo.subject.empty() ? nullptr : open_dynamo_feed(catalog_, options_.nats, options_.dynamo);
+      dynamo_options_.subject.empty() ? nullptr : open_dynamo_feed(catalog_, options_.nats, dynamo_options_);
   const std::vector<Feed*> feeds_ = running_feeds();
   std::unique_ptr<ReplicaLink> replicas_ =
       make_if<ReplicaLink>(nats_ != nullptr, fleet_, selector_, options_.nats, fmt::format("{:016x}", identity_));

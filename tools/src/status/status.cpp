@@ -58,7 +58,6 @@ std::string headline(const json& status) {
 std::string service_of(const json& rank) {
   if (rank.at("drained")) return "drained";
   if (rank.at("health") == "failing") return "unhealthy";
-  if (rank.at("silent")) return "silent";
   if (rank.at("in_service")) return "yes";
   // Whatever else keeps a rank out of service is among its problems.
   for (const json& problem : optional_field(rank, "problems")) {
@@ -66,7 +65,7 @@ std::string service_of(const json& rank) {
     if (code == "not_checked") return "not yet";
     if (code == "ejected" || code == "asleep" || code == "wrong_model") return code;
   }
-  return "no";
+  return rank.at("silent") ? "silent" : "no";
 }
 
 std::uint64_t recent_errors(const json& rank) {

@@ -16,6 +16,8 @@ struct RelayOptions {
   EngineOptions engine;
   /// Whether the rank that the batches name replaces the publisher's.
   bool learn_rank = true;
+  /// After this long without a connection, the engine's blocks are forgotten.
+  Duration forget_after = std::chrono::seconds(60);
   /// The checkpoint file. If it is empty, no checkpoint is kept.
   std::filesystem::path checkpoint;
 };
@@ -37,8 +39,9 @@ class Relay {
   void log_changes(const EngineStream& stream, const SourceInfo& info);
 
   RelayOptions options_;
+  /// Empty while an engine without a URL is given up.
   std::optional<Publisher> publisher_;
-  EngineReader reader_;
+  EngineReader reader_{options_.forget_after};
   EngineFollower* follower_ = nullptr;
 
   const Time started_ = Clock::now();

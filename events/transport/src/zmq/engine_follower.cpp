@@ -1,5 +1,7 @@
 #include "transport/zmq/engine_follower.hpp"
 
+#include <utility>
+
 #include "base/log.hpp"
 
 namespace kvatlas {
@@ -10,11 +12,12 @@ constexpr std::size_t max_kept_batch_bytes = std::size_t{1} << 20;
 
 }  // namespace
 
-EngineFollower::EngineFollower(SourceKey key, EngineAddress address, const EngineOptions& engine, SocketTurns& turns,
-                               Listener listener)
+EngineFollower::EngineFollower(SourceKey key, EngineAddress address, const EngineOptions& engine, Duration forget_after,
+                               SocketTurns& turns, Listener listener)
     : key_(std::move(key)),
       address_(std::move(address)),
       engine_(engine),
+      forget_after_(forget_after),
       turns_(turns),
       listener_(std::move(listener)) {
   const bool can_replay = !address_.replay_endpoint.empty();
@@ -63,17 +66,25 @@ void EngineFollower::link_lost() {
   for (Lane& lane : lanes_) lane.stream->link_lost();
 }
 
-void EngineFollower::start_over() {
+void EngineFollower::forget_streams() {
   for (Lane& lane : lanes_) {
     lane.stream = std::make_unique<EngineStream>(engine_, &lane == lanes_.data() && !address_.replay_endpoint.empty());
     lane.events.cleared();
   }
-  link = {};
-  peer.reset();
   numbering_ = {};
 }
 
+void EngineFollower::start_over() {
+  forget_streams();
+  link = {};
+  peer.reset();
+}
+
 void EngineFollower::report(Time now) {
+  if (link.connected) link.last_alive = now;
+  const bool was_given_up = std::exchange(link.given_up, link.away_for(now) >= forget_after_);
+  if (link.given_up && !was_given_up) forget_streams();
+
   for (std::size_t index = 0; index < lanes_.size(); ++index) {
     Lane& lane = lanes_[index];
     if (const auto first_sequence = lane.stream->tick(now, lane.events)) request_replay(*first_sequence);
@@ -101,6 +112,7 @@ void EngineFollower::request_replay(std::uint64_t first_sequence) {
 bool EngineFollower::read_replay() {
   const Time now = Clock::now();
   Lane& lane = lanes_.front();
+  const std::uint64_t batches_before = lane.stream->totals().batches;
   const bool more = replay_->read([&](const ZmqMessage& message) {
     if (replay_tap) replay_tap(message);
     if (message.fault.empty()) {
@@ -109,6 +121,7 @@ bool EngineFollower::read_replay() {
       lane.stream->undecodable(std::string(message.fault));
     }
   });
+  if (link.last_alive && lane.stream->totals().batches > batches_before) link.last_alive = now;
   report(now);
   return more;
 }

@@ -31,7 +31,7 @@ struct EngineReader::Port {
   std::vector<EngineFollower*> touched;
 };
 
-EngineReader::EngineReader() = default;
+EngineReader::EngineReader(Duration forget_after) : forget_after_(forget_after) {}
 EngineReader::~EngineReader() = default;
 
 EngineReader::Port& EngineReader::open(const std::string& endpoint, bool bind) {
@@ -47,7 +47,7 @@ EngineReader::Port& EngineReader::open(const std::string& endpoint, bool bind) {
 
 EngineFollower& EngineReader::add(const SourceKey& key, const EngineAddress& address, const EngineOptions& engine,
                                   EngineFollower::Listener listener) {
-  auto made = std::make_unique<EngineFollower>(key, address, engine, turns_, std::move(listener));
+  auto made = std::make_unique<EngineFollower>(key, address, engine, forget_after_, turns_, std::move(listener));
   EngineFollower& follower = *made;
   Port& port = open(address.endpoint, address.bind);
   port.routes.add(follower);

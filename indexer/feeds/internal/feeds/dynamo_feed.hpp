@@ -15,8 +15,10 @@ struct DynamoOptions {
   std::string model;
   std::string routing_group = "default";
   std::uint32_t block_size = 0;
-  /// Dynamo's workers send no heartbeat and no goodbye, so a source is closed after this long without an event.
+  /// Dynamo's workers send no heartbeat and no goodbye, so a source is closed after this long without an event, unless
+  /// its engine lives. The time starts again after an outage of the broker.
   Duration forget_after = std::chrono::hours(1);
+  EngineLives engine_lives = SyncOptions().engine_lives;
 };
 
 /// Connects in the background. Throws std::invalid_argument for bad options. The catalog must outlive the feed.

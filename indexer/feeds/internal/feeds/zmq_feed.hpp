@@ -3,6 +3,9 @@
 //
 // Trouble is reported for each source. FeedStatus::last_error says why nothing is connected, or else what last went
 // wrong. SourceInfo::problem names a wrong block size, model or topic, or a dead replay socket, with the remedy.
+//
+// A connection stands in for heartbeats. Once it has broken, a worker falls silent and loses its blocks as a publisher
+// does. If it has no URL, its sources are then closed too, until it connects again.
 #pragma once
 
 #include "events/engine/engine_options.hpp"
@@ -24,8 +27,8 @@ struct ZmqWorker {
 
 class ZmqFeed final : public Feed {
  public:
-  /// The catalog must outlive this object.
-  explicit ZmqFeed(Catalog& catalog);
+  /// The catalog must outlive this object. Of the options, only those about silence apply.
+  ZmqFeed(Catalog& catalog, const SyncOptions& options);
   ~ZmqFeed() override;
 
   FeedKind kind() const override { return FeedKind::zmq; }
@@ -42,7 +45,7 @@ class ZmqFeed final : public Feed {
   void add(const ZmqWorker& worker, bool await_checkpoint = false);
 
   /// Binds `endpoint`, and adds a worker for each topic "kv@WORKER@MODEL" that is heard there. Such a worker is removed
-  /// a minute after its connection breaks. Throws as add() does.
+  /// when its sources are closed. Throws as add() does.
   void listen(const std::string& endpoint, const EngineOptions& engine = {});
 
   /// The workers as they were added or heard, in the order of their keys.

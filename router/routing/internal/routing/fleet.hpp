@@ -55,6 +55,11 @@ struct FleetSource : ServerStatus {
   bool unhealthy() const { return health != Health::unchecked && health != Health::passing && !checks_ignored; }
   /// Whether it may get requests, silence aside.
   bool in_service() const { return !unhealthy() && !awaits_check && !drain.drained && !ejected_for; }
+  /// Whether its server shows right now that it is up. A silent source gets requests only while this holds.
+  bool answers(Time now) const;
+  /// Whether it should stay in the fleet although its events have ended. If they ended without a goodbye, its server
+  /// may be down for as long as `patience`.
+  bool outlives_feed(Duration patience, Time now) const;
 
   /// Its server lists models, and the source's own is not among them.
   bool serves_other_model() const { return models && !models->names.contains(key().model); }

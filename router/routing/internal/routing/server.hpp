@@ -1,6 +1,7 @@
 // A server is the HTTP server behind one URL. Several ranks of a worker may share it, and they then share its health.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -55,12 +56,19 @@ struct Server {
   /// When it last sent a piece of a good reply, and when it last went from no requests to one.
   std::atomic<Time> last_output{};
   std::atomic<Time> busy_since{};
+  /// When the first check began that it has not passed since. It is Time::max() between checks that pass.
+  std::atomic<Time> unanswered_since{Time::max()};
   /// Whether a request has failed there since one last succeeded.
   std::atomic<bool> has_failures = false;
   /// Until then, new prompts avoid it.
   std::atomic<Time> suspect_until{};
   /// It has reported cached_tokens at least once.
   std::atomic<bool> reports_hits = false;
+
+  /// For how long it has owed an answer to a health check, with no output to show that it lives.
+  Duration unanswered_for(Time now) const {
+    return now - std::min(now, std::max(unanswered_since.load(), last_output.load()));
+  }
 };
 
 }  // namespace kvatlas

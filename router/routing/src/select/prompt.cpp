@@ -65,7 +65,8 @@ std::vector<Candidate> find_candidates(const Pool& pool, const Prompt& prompt) {
   candidates.reserve(pool.sources().size());
   for (const auto& source : pool.sources()) {
     Candidate candidate{.id = source->id(), .key = &source->key(), .vitals = source->vitals()};
-    if (std::ranges::max(candidate.vitals.blocks) == 0) {
+    // A silent source's blocks are forgotten for being stale, which says nothing of its cache.
+    if (std::ranges::max(candidate.vitals.blocks) == 0 && !candidate.vitals.silent) {
       const SourceCounts counts = source->counts();
       if (std::ranges::max(counts.blocks) == 0) candidate.emptied_after_blocks = counts.stored_blocks;
     }

@@ -22,7 +22,8 @@ struct ServiceOptions {
   http::ServerLimits limits;
   std::size_t threads = 1;
   api::AccessOptions access;
-  /// /ready waits for the first sync no longer than this.
+  /// /ready waits for the first sync no longer than this. The time runs only while a broker answers or a worker is
+  /// known.
   Duration ready_timeout = std::chrono::seconds(15);
 
   CatalogLimits catalog;

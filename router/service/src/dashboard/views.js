@@ -52,10 +52,10 @@ function sourcesOf(status) {
 function absenceOf(rank) {
   if (rank.drained) return "drained";
   if (rank.health === "failing") return "unhealthy";
-  if (rank.silent) return "silent";
   const codes = rank.problems.map(({ code }) => code);
   if (codes.includes("not_checked")) return "starting";
-  return ["ejected", "asleep", "wrong_model"].find((code) => codes.includes(code)) ?? "out of service";
+  const named = ["ejected", "asleep", "wrong_model"].find((code) => codes.includes(code));
+  return named ?? (rank.silent ? "silent" : "out of service");
 }
 
 function drawAbout(status) {

@@ -43,6 +43,11 @@ bool is_routine_skip(std::string_view reason) {
   return reason == "other_cache_group" || reason == "other_owner" || reason == "partial_block" || reason == "duplicate";
 }
 
+std::string_view cause_of_silence(const SourceReport& source) {
+  if (source.info.in_engine) return "its heartbeats have stopped";
+  return source.status.said_goodbye ? "its relay was shut down" : "its relay's heartbeats have stopped";
+}
+
 void examine_engine(SourceReport& source) {
   if (source.health == Health::asleep) {
     add(source.problems, "asleep", fmt::format("the engine at {} is asleep", source.url),
@@ -202,8 +207,8 @@ void Diagnosis::examine_link(SourceReport& source, History& history, const Repor
         remedy::for_no_feed(report), true);
   } else if (broker_is_down(report, feed)) {
     source.feed_cut = true;
-  } else if (status.silent) {
-    add(problems, "silent", "its heartbeats have stopped", remedy::for_silence(source));
+  } else if (feed == FeedKind::nats && status.silent) {
+    add(problems, "silent", std::string(cause_of_silence(source)), remedy::for_silence(source, report.now));
   } else if (feed == FeedKind::zmq && !status.connected) {
     source.feed_cut = true;
     const std::string plain = fmt::format("no engine is connected at {}", source.events.endpoint);

@@ -103,12 +103,11 @@ void add_feed(Samples& out, const SourceReport& source, const Labels& labels) {
   }
 }
 
-void add_source(Samples& out, const SourceReport& source) {
+void add_source(Samples& out, const SourceReport& source, Time now) {
   const Labels labels = labels_of(source.key());
   add_feed(out, source, labels);
   add_problems(out, source.problems, labels);
-  out.add("worker_in_service", "0 while the worker gets no requests", labels,
-          source.in_service() && !source.status.silent);
+  out.add("worker_in_service", "0 while the worker gets no requests", labels, source.serving(now));
   out.add("worker_drained", "1 while the worker is drained", labels, source.drain.drained);
   out.add("worker_active_requests", "Requests in flight, from all replicas", labels, source.load.requests);
   out.add("worker_active_prefill_tokens", "Prompt tokens yet to be computed", labels, source.load.prefill_tokens);
@@ -240,7 +239,7 @@ std::string Metrics::render(const Report& report) const {
   add_finished_requests(samples, report);
   std::map<std::string, Traffic> models = report.selector.models;
   for (const SourceReport& source : report.sources) {
-    add_source(samples, source);
+    add_source(samples, source, report.now);
     models.try_emplace(source.key().model);
   }
   for (const auto& [model, traffic] : models) add_model(samples, model, traffic);

@@ -13,11 +13,17 @@ std::string_view for_no_feed(const Report& report) {
              : "Register it with its ZMQ endpoint, or run `kvatlas relay` beside it";
 }
 
-std::string_view for_silence(const SourceReport& source) {
-  if (!has_relay(source)) return "Check the worker and its link to the broker. It is forgotten after --forget-after";
-  return source.health == Health::passing
-             ? "Its engine passes its health check, so check its relay and the relay's link to the broker"
-             : "Check the worker, its relay and the relay's link to the broker. It is forgotten after --forget-after";
+std::string_view for_silence(const SourceReport& source, Time now) {
+  if (!source.answers(now)) {
+    return has_relay(source)
+               ? "Check the worker, its relay and the relay's link to the broker. It is forgotten after --forget-after"
+               : "Check the worker and its link to the broker. It is forgotten after --forget-after";
+  }
+  if (source.status.said_goodbye)
+    return "Its engine is up, so it is routed from history. Start the relay again, or drain and stop the engine";
+  return has_relay(source)
+             ? "Its engine is up, so it is routed from history. Check its relay and the relay's link to the broker"
+             : "Its engine is up, so it is routed from history. Check its link to the broker";
 }
 
 std::string_view for_missing_events(const SourceReport& source) {

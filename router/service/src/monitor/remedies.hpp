@@ -7,7 +7,7 @@
 namespace kvatlas::remedy {
 
 std::string_view for_no_feed(const Report& report);
-std::string_view for_silence(const SourceReport& source);
+std::string_view for_silence(const SourceReport& source, Time now);
 std::string_view for_missing_events(const SourceReport& source);
 std::string_view for_missing_history(const SourceReport& source);
 std::string_view for_failing_recovery(const SourceReport& source);

@@ -131,7 +131,7 @@ Json rank_json(const SourceReport& source, const Report& report) {
   json["url"] = text_or_null(source.url);
   json["health"] = health_names.at(static_cast<std::size_t>(source.health));
   json["drained"] = source.drain.drained;
-  json["in_service"] = source.in_service() && !source.status.silent;
+  json["in_service"] = source.serving(report.now);
   put_load(json, source.load);
   put_events(json, source);
   json["traffic"] = traffic_json(source.traffic);

@@ -22,6 +22,8 @@ void keep_root_cause(SourceReport& source, bool broker_down) {
   if (engine_down) drop(problems, {"not_connected", "silent", "no_events", "events_stopped", "ejected"});
   // A relay reports that it has lost its engine, which the health check has said already.
   if (engine_down && !source.info.in_engine) drop(problems, {"reported"});
+  // What a publisher last reported may have ended since.
+  if (has(problems, {"silent"})) drop(problems, {"reported"});
   if (has(problems, {"reported"})) drop(problems, {"no_events", "events_stopped"});
   if (engine_down || link_down) drop(problems, {"recovery_failing"});
   if (engine_down || link_down || has(problems, {"recovery_failing", "trimmed", "duplicate_id"})) {

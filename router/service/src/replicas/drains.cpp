@@ -122,16 +122,21 @@ void Drains::tidy() {
     const FleetSource* source = view->find(key);
     Sighting& last = sightings_[key];
     if (last.stamp != mark.stamp) last = {mark.stamp, now};
-    if (mark.drained && last.source && last.source->closed()) {
+    if (mark.drained && last.source) {
+      const bool closed = last.source->closed();
+      const bool announced = last.source->feed() == FeedKind::nats;
       const bool moved = source != nullptr && !source->url.empty() && !last.url.empty() && source->url != last.url;
-      if (last.ends_with_engine || moved) {
+      // A stopped relay's source is closed as soon as its engine fails a check, which may be between two sightings.
+      const bool failed_since = announced && last.server && last.server->unanswered_for(now) > Duration();
+      if (closed ? last.ends_with_engine || failed_since || moved : announced && moved) {
         log::info("no longer draining {}, because its engine has gone", describe(key));
         fleet_.mark(key, {false, mark.stamp + 1});
         continue;
       }
     }
     if (source != nullptr) {
-      if (!source->cache->closed()) last = {mark.stamp, now, source->cache, source->url, ends_with_engine(*source)};
+      if (!source->cache->closed())
+        last = {mark.stamp, now, source->cache, source->server, source->url, ends_with_engine(*source)};
     } else if (now - last.when >= keep_absent_for) {
       fleet_.unmark(key);
       sightings_.erase(key);

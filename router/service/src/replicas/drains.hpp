@@ -53,6 +53,7 @@ class Drains {
     std::uint64_t stamp = 0;
     Time when;
     std::shared_ptr<CatalogSource> source;
+    std::shared_ptr<const Server> server;
     std::string url;
     /// Whether the end of this source would mean that its engine has gone, and not only a relay.
     bool ends_with_engine = false;

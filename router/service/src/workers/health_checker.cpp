@@ -91,10 +91,13 @@ http::Task<> HealthChecker::check(FleetSource source, Schedule& schedule) {
   const EngineDescription& engine = *source.engine;
   const Time started = Clock::now();
   const Duration timeout = std::max<Duration>(options_.timeout, std::chrono::seconds(engine.least_health_timeout_s));
+  source.server->unanswered_since = std::min(source.server->unanswered_since.load(), started);
   const http::Reply health = co_await fetch(*source.server, engine.health_path, timeout);
   const std::optional<Failure> failure = judge_check(health, engine.health_path);
   schedule.failed = failure.has_value();
   if (failure) schedule.lacks_sleep_route = false;
+  // A check that the router could not even send says nothing of the server.
+  if (!failure || failure->kind == FailureKind::router) source.server->unanswered_since = Time::max();
 
   bool asleep = false;
   if (!failure && !engine.sleep_path.empty() && !schedule.lacks_sleep_route) {

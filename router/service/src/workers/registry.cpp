@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <tuple>
 
 #include "base/log.hpp"
 #include "replicas/peers.hpp"
@@ -157,21 +156,26 @@ void Registry::drop_superseded() {
   // Two heartbeats: a live publisher is never that far behind another on the same broker.
   constexpr Duration lead = std::chrono::seconds(2);
   const auto view = parts_.fleet.view();
-  using Place = std::tuple<std::string_view, std::string_view, std::uint32_t, std::string_view>;
-  std::map<Place, std::vector<CatalogSource*>> places;
+  std::map<std::pair<std::string_view, std::uint32_t>, std::vector<const FleetSource*>> places;
   for (const FleetSource* source : view->sources) {
-    if (source->cache->feed() != FeedKind::nats || source->url.empty()) continue;
-    const SourceKey& key = source->key();
-    places[{key.model, key.routing_group, key.dp_rank, source->url}].push_back(source->cache.get());
+    if (source->cache->feed() == FeedKind::nats && !source->url.empty())
+      places[{source->url, source->key().dp_rank}].push_back(source);
   }
+  const auto last_heard = [](const FleetSource* source) { return source->cache->status().last_heard; };
   for (const auto& [place, sources] : places) {
     if (sources.size() < 2) continue;
-    const CatalogSource* newest = std::ranges::max(sources, {}, &CatalogSource::id);
-    const Time newest_heard = newest->status().last_heard.value_or(Time{});
-    for (CatalogSource* source : sources) {
-      if (newest_heard - source->status().last_heard.value_or(newest_heard) < lead) continue;
+    const Time latest = last_heard(std::ranges::max(sources, {}, last_heard)).value_or(Time{});
+    for (const FleetSource* source : sources) {
+      const Time quiet_since = last_heard(source).value_or(latest);
+      if (latest - quiet_since < lead) continue;
+      // One server may have several models, so a worker of another model replaces only one that it no longer lists.
+      const auto replaces = [&](const FleetSource* other) {
+        return other->id() > source->id() && last_heard(other) >= quiet_since + lead &&
+               (other->key().model == source->key().model || source->serves_other_model());
+      };
+      if (std::ranges::none_of(sources, replaces)) continue;
       log::info("dropping {}: it has gone quiet, and a newer worker has its address", describe(source->key()));
-      Feed& feed = *feed_of(*source);
+      Feed& feed = *feed_of(*source->cache);
       feed.remove(source->key());
       // If it was only paused, its next heartbeat brings it back.
       feed.readmit(source->key());

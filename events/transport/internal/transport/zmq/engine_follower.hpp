@@ -21,6 +21,12 @@ struct EngineLink {
   /// Messages that matched no worker, and that came before this worker had received any.
   std::uint64_t unknown_topics = 0;
   std::optional<Time> last_heard;
+  /// When the engine was last connected or replayed a batch. It is unset until the first connection.
+  std::optional<Time> last_alive;
+  /// The engine has been away for so long that its blocks were forgotten. This ends when it is back.
+  bool given_up = false;
+
+  Duration away_for(Time now) const { return connected ? Duration() : now - last_alive.value_or(now); }
 };
 
 class EngineFollower {
@@ -33,8 +39,9 @@ class EngineFollower {
   using Listener = std::function<void(std::size_t index, const EngineStream& stream, const EventBatch& events,
                                       const EngineLink& link)>;
 
-  EngineFollower(SourceKey key, EngineAddress address, const EngineOptions& engine, SocketTurns& turns,
-                 Listener listener);
+  /// An engine that has been away for `forget_after` is given up.
+  EngineFollower(SourceKey key, EngineAddress address, const EngineOptions& engine, Duration forget_after,
+                 SocketTurns& turns, Listener listener);
   ~EngineFollower();
 
   const SourceKey& key() const { return key_; }
@@ -66,6 +73,7 @@ class EngineFollower {
   };
 
   Lane& lane_of(std::optional<std::uint32_t> rank);
+  void forget_streams();
   void request_replay(std::uint64_t first_sequence);
   bool read_replay();
   void close_replay();
@@ -73,6 +81,7 @@ class EngineFollower {
   const SourceKey key_;
   const EngineAddress address_;
   const EngineOptions engine_;
+  const Duration forget_after_;
   SocketTurns& turns_;
   const Listener listener_;
   std::vector<Lane> lanes_;

@@ -13,7 +13,8 @@ class EngineReader {
   /// Called for a topic "kv@WORKER@MODEL" that has no follower. If it calls add(), the new follower gets the message.
   using Discover = std::function<void(std::string_view worker, std::string_view model)>;
 
-  EngineReader();
+  /// The blocks of an engine that has been disconnected for `forget_after` are forgotten.
+  explicit EngineReader(Duration forget_after = Duration::max());
   ~EngineReader();
 
   /// The listener is first called from run(). Throws as ZmqSubscriber does.
@@ -42,6 +43,7 @@ class EngineReader {
   bool read(Port& port);
   void watch(Port& port);
 
+  const Duration forget_after_;
   SocketTurns turns_;
   std::list<Port> ports_;
   std::map<const EngineFollower*, Entry> followers_;

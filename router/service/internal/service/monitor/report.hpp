@@ -36,6 +36,9 @@ struct SourceReport : FleetSource {
   /// Empty unless it is read over ZMQ.
   EngineAddress events;
 
+  /// Whether it may get requests, with its silence taken into account.
+  bool serving(Time now) const { return in_service() && (!status.silent || answers(now)); }
+
   // The diagnosis.
   std::vector<Problem> problems;
 };
