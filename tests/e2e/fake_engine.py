@@ -31,16 +31,18 @@ def as_array(event, length=None):
     return [event["type"], *map(event.get, fields)][:length]
 
 
-def local_endpoint():
-    return f"tcp://127.0.0.1:{free_port()}"
+def local_endpoint(host="127.0.0.1"):
+    return f"tcp://{host}:{free_port()}"
 
 
 class FakeEngine:
     """Binds its event socket, unless it is to `dial` one. `tamper` may rewrite each replay's list of messages."""
 
-    def __init__(self, dial=None, topic="", rank=0, replay=True, buffer_steps=10000, topic_in_replay=False):
-        self.endpoint, self.dials = dial or local_endpoint(), bool(dial)
-        self.replay_endpoint = local_endpoint() if replay else None
+    def __init__(
+        self, dial=None, topic="", rank=0, replay=True, buffer_steps=10000, topic_in_replay=False, host="127.0.0.1"
+    ):
+        self.endpoint, self.dials = dial or local_endpoint(host), bool(dial)
+        self.replay_endpoint = local_endpoint(host) if replay else None
         self.topic, self.rank, self.buffer_steps = topic.encode(), rank, buffer_steps
         self.topic_in_replay = topic_in_replay
         self.tamper = lambda messages: messages
@@ -51,6 +53,7 @@ class FakeEngine:
         self.sequence, self.buffer, self.running = 0, [], True
         self.context = zmq.Context()
         self.context.linger = 0
+        self.context.ipv6 = "[" in self.endpoint
         self.events = self.context.socket(zmq.XPUB)
         self.events.setsockopt(zmq.XPUB_VERBOSE, 1)
         self.events.sndhwm = 100000
@@ -76,7 +79,7 @@ class FakeEngine:
                 batches = [batch for batch in self.buffer[-self.buffer_steps :] if batch[0] >= start]
                 for sequence, payload in self.tamper([*batches, (END_OF_REPLAY, b"")]):
                     topic = [self.topic if payload else b""] if self.topic_in_replay else []
-                    router.send_multipart([client, b"", *topic, sequence, payload])
+                    router.send_multipart([client, b"", *topic, sequence, payload], copy=False)
 
     def await_subscriber(self):
         while True:
@@ -89,7 +92,7 @@ class FakeEngine:
         self.sequence += 1
         self.buffer.append(batch)
         if not lost:
-            self.events.send_multipart([self.topic, *batch])
+            self.events.send_multipart([self.topic, *batch], copy=False)
 
     def send(self, *events, lost=False):
         self.send_payload(msgpack.packb([time.time(), events, self.rank]), lost)

@@ -63,6 +63,8 @@ void declare(cli::Command& command) {
       .choices({"true", "false"});
 
   command.heading("Restarts");
+  command.option("--forget-after", flags.relay.forget_after, "TIME", "When a disconnected engine is forgotten")
+      .range(1.5);
   command.option("--checkpoint", flags.checkpoint, "FILE",
                  "Where the mirror is kept; by default in ~/.local/state/kvatlas");
   command.flag("--no-checkpoint", flags.no_checkpoint, "Keep no file");
@@ -71,7 +73,7 @@ void declare(cli::Command& command) {
   command.footer(
       "Example:\n"
       "  kvatlas relay --nats nats://broker:4222 --worker gpu-1 --model llama --url http://gpu-1:8000 \\\n"
-      "    --endpoint tcp://127.0.0.1:5557 --replay-endpoint tcp://127.0.0.1:5657");
+      "    --endpoint tcp://127.0.0.1:5557 --bind --replay-endpoint tcp://127.0.0.1:5657");
   command.run([&flags, &rank] {
     flags.relay.learn_rank = !rank.given();
     return run_relay(flags);

@@ -22,6 +22,7 @@ constexpr auto prompt_report_lag = std::chrono::milliseconds(250);
 
 Relay::Relay(RelayOptions options) : options_(std::move(options)), prompts_(prompt_report_lag) {
   PublisherOptions& publisher = options_.publisher;
+  publisher.info.url = bracket_ipv6(publisher.info.url);
   if (!publisher.info.url.empty()) Url::parse(publisher.info.url);
   // Saving replaces whatever has the name, even /dev/null.
   std::error_code unknown;
@@ -103,6 +104,12 @@ void Relay::update(std::size_t index, EngineStream& stream, const EventBatch& ev
     return;
   }
   PublisherOptions& publisher = options_.publisher;
+  // Routers cannot check an engine without a URL, so only a goodbye can tell them that it has gone.
+  if (link.given_up && publisher.info.url.empty()) {
+    if (publisher_) log::warn("the engine has been away for --forget-after, and is not announced until it is back");
+    return publisher_.reset();
+  }
+  if (!publisher_) start_publisher();
   if (options_.learn_rank && stream.rank().value_or(publisher.source.dp_rank) != publisher.source.dp_rank) {
     publisher.source.dp_rank = *stream.rank();
     start_publisher();

@@ -29,7 +29,9 @@ Json traffic_json(const Traffic& traffic) {
   json["text_requests"] = traffic.text_requests;
   json["prompt_tokens"] = traffic.prompt_tokens;
   json["cached_tokens"] = traffic.cached_tokens;
+  json["unreported_cached_tokens"] = traffic.unreported_cached_tokens;
   json["hit_rate"] = traffic.hit_rate();
+  json["hit_rate_is_predicted"] = traffic.hit_rate_is_predicted();
   for (std::size_t cause = 0; cause < miss_cause_count; ++cause) {
     json["missed_tokens"][std::string(to_string(static_cast<MissCause>(cause)))] = traffic.missed_tokens.at(cause);
   }
@@ -129,7 +131,7 @@ Json rank_json(const SourceReport& source, const Report& report) {
   json["url"] = text_or_null(source.url);
   json["health"] = health_names.at(static_cast<std::size_t>(source.health));
   json["drained"] = source.drain.drained;
-  json["in_service"] = source.in_service() && !source.status.silent;
+  json["in_service"] = source.serving(report.now);
   put_load(json, source.load);
   put_events(json, source);
   json["traffic"] = traffic_json(source.traffic);
