@@ -24,6 +24,7 @@ struct SimulateOptions {
   std::vector<std::string> worker_speeds;
   std::vector<std::string> sweep_workers;
   std::vector<std::string> sweep_host_cache_tokens;
+  std::chrono::milliseconds duration{};
   std::chrono::milliseconds ttft_target{};
   bool json = false;
   std::string html;
@@ -70,6 +71,7 @@ sim::Plan plan_of(const SimulateOptions& options) {
   if (!options.worker_speeds.empty()) {
     plan.settings.worker_speeds = numbers("--worker-speeds", options.worker_speeds, 0.01, 100.0);
   }
+  if (options.duration.count() > 0) plan.settings.duration = options.duration;
   add_sweep(options, plan);
   sim::validate(plan.settings);
   return plan;
@@ -105,6 +107,8 @@ void declare(cli::Command& command) {
   command.option("--workload", options.workload, "NAME", "A generated workload instead").choices(workload_names());
   command.option("--speed", settings.speed, "X", "Let the requests arrive this many times as fast").range(0.05, 1e6);
   command.option("--in-flight", settings.in_flight, "N", "Ignore the timestamps and keep this many requests in flight");
+  command.option("--sessions", settings.sessions, "N", "Ignore the timestamps and keep this many sessions running");
+  command.option("--duration", options.duration, "TIME", "Stop the run after this much simulated time");
   command.flag("--no-stream", settings.no_stream, "Replies are not streamed, so the router sees no first token");
   command.option("--seed", settings.seed, "N", "For the generated workload and for breaking ties");
 

@@ -36,16 +36,15 @@ BlockManagerOptions bookkeeping_options(std::uint32_t block_size, std::uint64_t 
           .publisher = PublisherOptions{}};
 }
 
-Engine::Engine(const Settings& settings, const Trace& trace, std::size_t worker, Listener& listener)
+Engine::Engine(const Settings& settings, std::size_t worker, Listener& listener)
     : settings_(settings),
-      trace_(trace),
       worker_(worker),
       listener_(listener),
       blocks_(worker_options(settings, events_)),
       capacity_tokens_(settings.cache_tokens - settings.cache_tokens % settings.block_size) {}
 
-void Engine::submit(std::size_t request, Time now) {
-  waiting_.push_back({request});
+void Engine::submit(Work work, Time now) {
+  waiting_.push_back({std::move(work)});
   if (run_steps_ == 0) {
     start_step(now);
   } else {
@@ -62,14 +61,14 @@ void Engine::advance() {
   steps_done_ += std::exchange(run_steps_, 0);
   if (!events_.empty()) listener_.announced(worker_, std::exchange(events_, {}));
   for (Job& job : prefilled_) {
-    listener_.first_token(job.request);
-    const std::uint64_t last_step = steps_done_ + std::max(trace_[job.request].output_length, 1U) - 1;
+    listener_.first_token(job.id);
+    const std::uint64_t last_step = steps_done_ + std::max(job.output_tokens, 1U) - 1;
     decoding_.emplace(last_step, std::move(job));
   }
   prefilled_.clear();
   while (!decoding_.empty() && decoding_.begin()->first <= steps_done_) {
     const Job& job = decoding_.begin()->second;
-    listener_.finished(job.request, job.cached_tokens);
+    listener_.finished(job.id, job.cached_tokens);
     decoding_.erase(decoding_.begin());
   }
   if (!waiting_.empty() || !decoding_.empty()) start_step(now);
@@ -85,7 +84,7 @@ void Engine::start_step(Time now) {
       if (!loaded) break;
       loaded_tokens += *loaded;
     }
-    const std::uint32_t length = trace_[job.request].input_length;
+    const std::uint32_t length = job.input_tokens;
     const std::uint32_t chunk = std::min(length - job.computed_tokens, settings_.step_prefill_tokens - prefill_tokens);
     prefill_tokens += chunk;
     job.computed_tokens += chunk;
@@ -106,12 +105,11 @@ void Engine::start_step(Time now) {
 }
 
 std::optional<std::size_t> Engine::admit(Job& job) {
-  const TraceRequest& request = trace_[job.request];
-  Slot slot = blocks_.open(block_hashes(request, settings_.block_size), request.input_length);
+  Slot slot = blocks_.open(job.hashes, job.input_tokens);
   slot.match();
   const auto hit = slot.wait();
   // A request that is larger than the cache runs alone, and only its start is cached.
-  const std::size_t room = std::size_t{request.input_length} + request.output_length;
+  const std::size_t room = std::size_t{job.input_tokens} + job.output_tokens;
   if (!slot.allocate(std::min(room, capacity_tokens_))) return std::nullopt;
   job.slot = std::move(slot);
   job.cached_tokens = job.computed_tokens = static_cast<std::uint32_t>(hit.tokens);

@@ -21,6 +21,14 @@ std::vector<LocalHash> block_hashes(const TraceRequest& request, std::uint32_t b
 /// Options for a block manager that tracks blocks without storing their bytes, and announces its changes to `events`.
 BlockManagerOptions bookkeeping_options(std::uint32_t block_size, std::uint64_t cache_tokens, EventSink* events);
 
+/// A request as an engine gets it.
+struct Work {
+  std::size_t id = 0;
+  std::vector<LocalHash> hashes;
+  std::uint32_t input_tokens = 0;
+  std::uint32_t output_tokens = 0;
+};
+
 class Engine {
  public:
   class Listener {
@@ -33,16 +41,15 @@ class Engine {
     ~Listener() = default;
   };
 
-  Engine(const Settings& settings, const Trace& trace, std::size_t worker, Listener& listener);
+  Engine(const Settings& settings, std::size_t worker, Listener& listener);
 
-  void submit(std::size_t request, Time now);
+  void submit(Work work, Time now);
   /// When advance() is next due; nothing while the engine is idle.
   std::optional<Time> due() const;
   void advance();
 
  private:
-  struct Job {
-    std::size_t request = 0;
+  struct Job : Work {
     std::optional<Slot> slot;
     std::uint32_t cached_tokens = 0;
     std::uint32_t computed_tokens = 0;
@@ -53,7 +60,6 @@ class Engine {
   std::optional<std::size_t> admit(Job& job);
 
   const Settings& settings_;
-  const Trace& trace_;
   const std::size_t worker_;
   Listener& listener_;
   EventBatch events_;

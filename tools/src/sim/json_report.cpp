@@ -11,7 +11,7 @@ json json_of(const Figures& figures) {
   return {{"hit_rate", figures.hit_rate},         {"ttft_mean_s", figures.ttft_mean_s},
           {"ttft_p50_s", figures.ttft_p50_s},     {"ttft_p99_s", figures.ttft_p99_s},
           {"tpot_mean_ms", figures.tpot_mean_ms}, {"latency_mean_s", figures.latency_mean_s},
-          {"imbalance", figures.imbalance}};
+          {"imbalance", figures.imbalance},       {"requests_per_s", figures.requests_per_s}};
 }
 
 json json_of(const Traffic& traffic) {

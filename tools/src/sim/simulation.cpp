@@ -4,19 +4,17 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_map>
 
+#include "arrivals.hpp"
 #include "engine.hpp"
-#include "routing/select/selector.hpp"
+#include "routers.hpp"
 
 namespace kvatlas::sim {
 namespace {
 
 /// About 10 GB of bookkeeping.
 constexpr std::uint64_t max_blocks = std::uint64_t{1} << 26;
-
-Duration from_ms(double milliseconds) {
-  return std::chrono::round<Duration>(std::chrono::duration<double, std::milli>(milliseconds));
-}
 
 double seconds(Time time) { return to_seconds(time.time_since_epoch()); }
 
@@ -29,63 +27,55 @@ std::uint64_t tokens_to_hold(const Trace& trace, std::uint32_t block_size) {
 class Simulation final : Engine::Listener {
  public:
   Simulation(const Trace& trace, const Settings& settings, PolicyKind policy)
-      : trace_(trace), settings_(settings), selector_({.policy = policy, .seed = settings.seed}) {
+      : settings_(settings), arrivals_(trace, settings), routers_(settings, policy) {
     outcome_.policy = policy;
-    outcome_.requests.resize(trace.size());
-    reservations_.resize(trace.size());
-    const SourceInfo info{.block_size = settings.block_size,
-                          .capacity_blocks = {settings.cache_tokens / settings.block_size,
-                                              settings.host_cache_tokens / settings.block_size}};
     for (std::size_t worker = 0; worker < settings.workers; ++worker) {
-      const auto source = catalog_.open({.model = "m", .worker = fmt::format("{:06}", worker)}, FeedKind::log);
-      source->set_info(info);
-      source->update_status([](FeedStatus& status) { status.state = SyncState::exact; });
-      engines_.emplace_back(settings, trace, worker, static_cast<Listener&>(*this));
+      engines_.emplace_back(settings, worker, static_cast<Listener&>(*this));
     }
-    pool_ = catalog_.pool("m", "default");
   }
 
   Outcome run() {
-    while (arrived_ < trace_.size() || !agenda_.empty()) {
-      const std::optional<Time> arrival = next_arrival();
-      if (arrival && (agenda_.empty() || *arrival < agenda_.begin()->first)) {
-        now_ = *arrival;
-        arrive(arrived_++);
-      } else {
-        now_ = agenda_.begin()->first;
+    const Time end = settings_.duration ? Time(*settings_.duration) : Time::max();
+    for (;;) {
+      const Time engine_due = agenda_.empty() ? Time::max() : agenda_.begin()->first;
+      const Time arrival_due = arrivals_.due().value_or(Time::max());
+      const Time next = std::min({engine_due, arrival_due, routers_.due().value_or(Time::max())});
+      if (next >= end) {
+        outcome_.duration_s = seconds(next == Time::max() ? now_ : end);
+        break;
+      }
+      now_ = next;
+      if (next == engine_due) {
         drive(agenda_.begin()->second, [](Engine& engine) { engine.advance(); });
+      } else if (next == arrival_due) {
+        arrive(arrivals_.take());
+      } else {
+        routers_.advance(now_);
       }
     }
-    const SelectorStatistics statistics = selector_.statistics();
-    outcome_.total = statistics.total;
-    for (const SourceTraffic& source : statistics.sources) outcome_.workers.push_back(source.traffic);
+    routers_.add_figures(outcome_);
+    std::ranges::stable_sort(outcome_.requests, {}, &Served::arrival_s);
     return std::move(outcome_);
   }
 
  private:
-  struct Delivery {
-    Time time;
-    std::size_t worker;
-    EventBatch events;
+  struct Open {
+    Arrival arrival;
+    Served served;
+    Reservation reservation;
   };
 
-  std::optional<Time> next_arrival() const {
-    if (arrived_ == trace_.size()) return std::nullopt;
-    if (settings_.in_flight == 0) return Time(from_ms(trace_[arrived_].timestamp_ms / settings_.speed));
-    return arrived_ - finished_ < settings_.in_flight ? std::optional(now_) : std::nullopt;
-  }
-
-  /// The router gets the prompt and the events that have reached it, and nothing else.
-  void arrive(std::size_t index) {
-    for (; !deliveries_.empty() && deliveries_.front().time <= now_; deliveries_.pop_front()) {
-      pool_->sources()[deliveries_.front().worker]->apply(deliveries_.front().events);
-    }
-    const TraceRequest& request = trace_[index];
-    const Prompt prompt = hash_prompt(*pool_, block_hashes(request, settings_.block_size), request.input_length);
-    Routed routed = selector_.route(prompt, find_candidates(*pool_, prompt), now_).value();
-    reservations_[index] = std::move(routed.reservation);
-    outcome_.requests[index] = {.arrival_s = seconds(now_), .output_tokens = request.output_length};
-    drive(routed.decision.candidate, [&](Engine& engine) { engine.submit(index, now_); });
+  void arrive(const Arrival& arrival) {
+    const TraceRequest request = arrivals_.request_of(arrival);
+    const std::size_t id = arrived_++;
+    open_.emplace(id, Open{arrival, {.arrival_s = seconds(now_), .output_tokens = request.output_length}});
+    Work work{id, block_hashes(request, settings_.block_size), request.input_length, request.output_length};
+    routers_.route(work.hashes, work.input_tokens, now_, [this, work](Routed routed) mutable {
+      Open& open = open_.at(work.id);
+      open.reservation = std::move(routed.reservation);
+      open.served.wait_s = seconds(now_) - open.served.arrival_s;
+      drive(routed.decision.candidate, [&](Engine& engine) { engine.submit(std::move(work), now_); });
+    });
   }
 
   void drive(std::size_t worker, const auto& change) {
@@ -95,40 +85,40 @@ class Simulation final : Engine::Listener {
     if (engine.due()) agenda_.emplace(*engine.due(), worker);
   }
 
-  void first_token(std::size_t index) override {
-    if (!settings_.no_stream) reservations_[index].prefill_complete(now_);
-    outcome_.requests[index].ttft_s = seconds(now_) - outcome_.requests[index].arrival_s;
+  void first_token(std::size_t id) override {
+    Open& open = open_.at(id);
+    if (!settings_.no_stream) open.reservation.prefill_complete(now_);
+    open.served.ttft_s = seconds(now_) - open.served.arrival_s;
   }
 
-  void finished(std::size_t index, std::uint32_t cached_tokens) override {
-    reservations_[index].finish(now_, {.cached_tokens = cached_tokens});
-    outcome_.requests[index].latency_s = seconds(now_) - outcome_.requests[index].arrival_s;
-    ++finished_;
+  void finished(std::size_t id, std::uint32_t cached_tokens) override {
+    Open open = std::move(open_.extract(id).mapped());
+    open.reservation.finish(now_, {.cached_tokens = cached_tokens});
+    open.served.latency_s = seconds(now_) - open.served.arrival_s;
+    outcome_.requests.push_back(open.served);
+    arrivals_.finished(open.arrival, now_);
   }
 
-  void announced(std::size_t worker, EventBatch events) override {
-    if (arrived_ == trace_.size()) return;
-    deliveries_.push_back({now_ + from_ms(settings_.event_delay_ms), worker, std::move(events)});
-  }
+  void announced(std::size_t worker, EventBatch events) override { routers_.announce(worker, std::move(events), now_); }
 
-  const Trace& trace_;
   const Settings& settings_;
-  Catalog catalog_;
-  std::shared_ptr<const Pool> pool_;
-  Selector selector_;
-  std::vector<Reservation> reservations_;
+  Arrivals arrivals_;
+  Routers routers_;
   std::deque<Engine> engines_;
 
   Time now_;
   /// When each busy engine is due.
   std::set<std::pair<Time, std::size_t>> agenda_;
-  std::deque<Delivery> deliveries_;
   std::size_t arrived_ = 0;
-  std::size_t finished_ = 0;
+  std::unordered_map<std::size_t, Open> open_;
   Outcome outcome_;
 };
 
 }  // namespace
+
+Duration from_ms(double milliseconds) {
+  return std::chrono::round<Duration>(std::chrono::duration<double, std::milli>(milliseconds));
+}
 
 void validate(const Settings& settings) {
   const auto check_size = [&](const char* flag, std::uint64_t tokens) {
@@ -146,7 +136,8 @@ void validate(const Settings& settings) {
 Outcome simulate(const Trace& trace, const Settings& settings, PolicyKind policy) {
   validate(settings);
   // A cache that can take the whole trace behaves as any larger one does.
-  const std::uint64_t enough = tokens_to_hold(trace, settings.block_size);
+  const bool repeats = settings.sessions > 0 && settings.duration;
+  const std::uint64_t enough = repeats ? ~std::uint64_t{0} : tokens_to_hold(trace, settings.block_size);
   Settings bounded = settings;
   bounded.cache_tokens = std::min(settings.cache_tokens, enough);
   bounded.host_cache_tokens = std::min(settings.host_cache_tokens, enough);

@@ -94,7 +94,8 @@ Figures figures_of(const Outcome& outcome) {
   const std::vector<double> ttfts = sorted_ttfts_s(outcome);
   const auto count = static_cast<double>(ttfts.size());
   const auto busiest = static_cast<double>(std::ranges::max(outcome.workers, {}, &Traffic::requests).requests);
-  Figures figures{.hit_rate = outcome.total.hit_rate(),
+  Figures figures{.requests_per_s = count / outcome.duration_s,
+                  .hit_rate = outcome.total.hit_rate(),
                   .ttft_p50_s = quantile(ttfts, 0.5),
                   .ttft_p99_s = quantile(ttfts, 0.99),
                   .imbalance = busiest * static_cast<double>(outcome.workers.size()) / count};

@@ -54,7 +54,10 @@ TraceRequest read_request(simdjson::dom::element value, std::uint64_t line_numbe
   simdjson::dom::object line;
   if (value.get(line)) throw DecodeError("it is not a JSON object");
   TraceRequest request;
-  if (line["timestamp"].get(request.timestamp_ms) || std::abs(request.timestamp_ms) > max_timestamp_ms) {
+  if (std::string_view session; !line["session_id"].get(session)) request.session = hash_bytes(session);
+  if (double delay_ms = 0; !line["delay"].get(delay_ms)) {
+    request.delay_ms = delay_ms;
+  } else if (line["timestamp"].get(request.timestamp_ms) || std::abs(request.timestamp_ms) > max_timestamp_ms) {
     throw DecodeError("\"timestamp\" must be a number of milliseconds");
   }
   request.input_length = read_length(line, "input_length", 1);

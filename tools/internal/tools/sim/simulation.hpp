@@ -27,16 +27,24 @@ struct Settings {
   double speed = 1;
   /// If it is not 0, the timestamps are ignored and this many requests are kept in flight.
   std::uint32_t in_flight = 0;
+  /// If it is not 0, the timestamps are ignored and this many sessions are kept running.
+  std::uint32_t sessions = 0;
+  /// The run stops after this long. Requests that have not finished by then are not counted.
+  std::optional<Duration> duration;
   /// The replies are not streamed, so the router does not see their first tokens.
   bool no_stream = false;
   std::uint64_t seed = 1;
 };
+
+Duration from_ms(double milliseconds);
 
 /// Throws std::invalid_argument, naming the flag.
 void validate(const Settings& settings);
 
 struct Served {
   double arrival_s = 0;
+  /// The wait in the router's queue, which is part of the other two.
+  double wait_s = 0;
   double ttft_s = 0;
   double latency_s = 0;
   std::uint32_t output_tokens = 0;
@@ -46,8 +54,9 @@ struct Outcome {
   PolicyKind policy{};
   Traffic total;
   std::vector<Traffic> workers;
-  /// In the trace's order.
+  /// Those that finished, in the order of their arrival.
   std::vector<Served> requests;
+  double duration_s = 0;
 };
 
 Outcome simulate(const Trace& trace, const Settings& settings, PolicyKind policy);

@@ -6,6 +6,7 @@
 namespace kvatlas::sim {
 
 struct Figures {
+  double requests_per_s = 0;
   double hit_rate = 0;
   double ttft_mean_s = 0;
   double ttft_p50_s = 0;

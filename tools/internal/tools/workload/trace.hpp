@@ -3,6 +3,7 @@
 
 #include <kvatlas/events/types.hpp>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,10 @@ struct TraceRequest {
   std::uint32_t output_length = 0;
   /// Just enough to cover the input.
   std::vector<std::uint64_t> hash_ids;
+  /// With a delay, it is sent that long after the reply to the request before it in the same session. It then has that
+  /// request's timestamp.
+  std::uint64_t session = 0;
+  std::optional<double> delay_ms;
 
   friend bool operator==(const TraceRequest&, const TraceRequest&) = default;
 };
