@@ -1,24 +1,17 @@
 #include "extra_keys.hpp"
 
-#include <charconv>
-
 #include "events/block_hashing.hpp"
+#include "events/engine/image_hash.hpp"
 
 namespace kvatlas {
 namespace {
 
-// Dynamo's clients know an image by the first 16 digits of its hexadecimal identifier.
+/// An image is a pair of its identifier and its offset, or in early releases the identifier alone.
 std::uint64_t hash_of_key(std::string_view packed) {
-  constexpr std::size_t digits = 16;
   MsgpackReader reader(packed);
   if (reader.array() == 0) return hash_bytes(packed);
-  const std::string_view identifier = reader.string().value_or("");
-  std::uint64_t number = 0;
-  if (identifier.size() >= digits) {
-    const char* const end = identifier.data() + digits;
-    if (std::from_chars(identifier.data(), end, number, 16).ptr == end) return number;
-  }
-  return hash_bytes(packed);
+  const auto identifier = reader.string();
+  return identifier ? image_hash(*identifier) : hash_bytes(packed);
 }
 
 }  // namespace
