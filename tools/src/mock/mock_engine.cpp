@@ -19,6 +19,20 @@ using namespace std::chrono_literals;
 constexpr Duration drain_timeout = 5s;
 constexpr std::uint64_t max_tier_blocks = std::uint64_t{1} << 28;
 
+/// The APIs that take a chat. Each also has a route that only renders it.
+constexpr std::pair<std::string_view, Api> chat_apis[] = {
+    {"/v1/chat/completions", Api::chat}, {"/v1/messages", Api::messages}, {"/v1/responses", Api::responses}};
+
+std::string json_array(std::span<const Token> tokens) {
+  std::string json = "[";
+  for (const Token& token : tokens) {
+    const fmt::format_int digits(token);
+    if (&token != tokens.data()) json += ',';
+    json.append(digits.data(), digits.size());
+  }
+  return json + "]";
+}
+
 void check_sizes(const Options& options) {
   const auto check = [&](const char* flag, std::uint64_t tokens, bool optional) {
     const std::uint64_t blocks = tokens / options.block_size;
@@ -62,7 +76,13 @@ class Engine {
       return request.path == path;
     };
     if (is("POST", "/v1/completions")) return Api::completion;
-    if (is("POST", "/v1/chat/completions")) return Api::chat;
+    if (is("POST", "/inference/v1/generate")) return Api::generate;
+    for (const auto& [path, kind] : chat_apis) {
+      if (is("POST", path)) return kind;
+      if (!is("POST", std::string(path) + "/render")) continue;
+      exchange.reply(200, http::json_type, render(request.body, kind));
+      return std::nullopt;
+    }
     if (is("POST", "/tokenize")) {
       exchange.reply(200, http::json_type, tokenize(request.body));
     } else if (is("GET", "/health")) {
@@ -117,13 +137,14 @@ class Engine {
 
   std::string tokenize(std::string_view body) const {
     const std::vector<Token> tokens = read(body, Api::tokenize).prompt;
-    std::string reply = fmt::format(R"({{"count":{},"max_model_len":{},"tokens":[)", tokens.size(), max_model_len());
-    for (const Token& token : tokens) {
-      const fmt::format_int digits(token);
-      if (&token != tokens.data()) reply += ',';
-      reply.append(digits.data(), digits.size());
-    }
-    return reply + R"(],"token_strs":null})";
+    return fmt::format(R"({{"count":{},"max_model_len":{},"tokens":{},"token_strs":null}})", tokens.size(),
+                       max_model_len(), json_array(tokens));
+  }
+
+  std::string render(std::string_view body, Api kind) const {
+    const Request request = read(body, kind);
+    return fmt::format(R"({{"token_ids":{},"features":null,"sampling_params":{{"max_tokens":{}}},"model":{}}})",
+                       json_array(request.prompt), request.max_tokens, json_string(request.model));
   }
 
   std::string models() const {

@@ -1,4 +1,4 @@
-// Writes one completion as vLLM does, whole or as server-sent events.
+// Writes one reply as vLLM does in each of its APIs, whole or as server-sent events.
 #pragma once
 
 #include "net/server.hpp"
@@ -19,15 +19,23 @@ class Reply {
 
  private:
   void add_event(std::string_view choice);
+  void add_named_event(std::string_view type, std::string_view members);
+  void add_choice(const Word& word);
+  void add_message_delta(const Word& word);
+  void finish_completion(std::size_t cached_tokens);
+  void finish_message(std::size_t cached_tokens);
+  void finish_response(std::size_t cached_tokens);
 
   http::Exchange& exchange_;
   const Request& request_;
-  bool is_chat_;
+  Api kind_;
   /// The members that open every object.
   std::string opening_;
   std::size_t words_ = 0;
-  /// Events that wait to be sent, or the text of a whole reply.
+  /// Events that wait to be sent.
   std::string pending_;
+  /// The words so far, if the reply's end has to hold them all.
+  std::string text_;
   std::vector<Token> token_ids_;
 };
 

@@ -1,4 +1,4 @@
-// A request to the mock engine, for a completion, a chat completion or tokens.
+// A request to the mock engine, in any of its APIs.
 #pragma once
 
 #include <kvatlas/events/types.hpp>
@@ -8,7 +8,7 @@
 
 namespace kvatlas::mock {
 
-enum class Api { completion, chat, tokenize };
+enum class Api { completion, chat, messages, responses, generate, tokenize };
 
 struct Request {
   /// Empty if it names none.
