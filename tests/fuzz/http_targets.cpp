@@ -7,9 +7,11 @@
 #include "indexer/query/json_body.hpp"
 #include "indexer/query/query.hpp"
 #include "net/src/parser.hpp"
+#include "router/routing/src/tokens/short_chat.hpp"
 #include "router/service/src/replicas/replica_report.hpp"
 #include "routing/openai/inference_request.hpp"
 #include "routing/openai/model_cards.hpp"
+#include "routing/openai/prompt_text.hpp"
 #include "routing/openai/usage_reader.hpp"
 #include "routing/response_homes.hpp"
 #include "tests/fuzz/fuzz.hpp"
@@ -105,6 +107,19 @@ const Registration api_bodies(
                        "bind": true, "adapters": ["\u00e9"], "ranks": {"0": "tcp://h:1"}, "request": {"a": [1.5]}})"};
     });
 
+void check_tokenize_bodies(const InferenceRequest& request) {
+  if (!request.has_conversation() && request.text_prompt.empty()) return;
+  for (const BodyForm form : {BodyForm{.is_for_render = true}, BodyForm{.repeats_reasoning = true}}) {
+    require(json::accept(tokenize_body(request, form)), "the body that asks for tokens is JSON");
+    if (request.conversation.messages.empty()) continue;
+    const ShortChat chat(request, form, request.conversation.messages.size() - 1);
+    for (const std::string& body :
+         {opening_body(request, form), chat.alone(), chat.reworded(), chat.with_new_messages()}) {
+      require(json::accept(body), "a short chat is JSON");
+    }
+  }
+}
+
 const Registration inference_requests(
     "inference-requests",
     [](std::string_view input) {
@@ -118,10 +133,12 @@ const Registration inference_requests(
       require(salt == input || tenant_salt(salt) != salt, "a digest is no other tenant's salt");
       InferenceRequest request;
       if (!accepts<RequestError>([&] { request = read_inference_request(body); })) return is_form;
-      check_tokens(input, "prompt", request.tokens);
+      check_tokens(input, "prompt", request.given.tokens);
       require(accepts<RequestError>([&] { read_prompt_text(body); }), "a body that is taken has a text");
       if (!json::accept(input) || input.find('\0') != std::string_view::npos) return true;
-      require(!request.tokenizable() || json::accept(request.tokenize_body()), "the body for /tokenize is JSON");
+      for (const Route route : {Route::chat, Route::messages, Route::responses, Route::generate}) {
+        accepts<RequestError>([&] { check_tokenize_bodies(read_inference_request(body, route)); });
+      }
       json salted = json::parse(input);
       const json model = salted.value("model", json());
       require(starts_like_json(input) && json(request.model) == (model.is_null() ? json("") : model),
@@ -146,9 +163,8 @@ const Registration inference_requests(
 const Registration engine_replies(
     "engine-replies",
     [](std::string_view input) {
-      TokenList tokens;
-      accepts<std::runtime_error>([&] { tokens = read_tokenize_reply(Padded(input)); });
-      check_tokens(input, "tokens", tokens);
+      const TokenList tokens = read_engine_tokens(Padded(input)).value_or(EngineTokens()).tokens;
+      if (input.find("_ids") == std::string_view::npos) check_tokens(input, "tokens", tokens);
       ResponseHomes().remember(input, {});
       UsageReader reader;
       for (const std::string& piece : split(input)) reader.feed(piece);
@@ -160,6 +176,8 @@ const Registration engine_replies(
       return Seeds{R"({"count":3,"max_model_len":9,"tokens":)" + long_array() + "}",
                    join({R"(data: {"id":"resp_1","choices":[],"us)",
                          R"(age":{"prompt_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}})"}),
+                   R"({"token_ids":[1,2,3],"features":{"mm_hashes":{"image":["content:0123456789abcdef"]},
+                       "mm_placeholders":{"image":[{"offset":1,"length":2,"is_embed":null}]}}})",
                    R"({"data":[{"id":"m","root":"/w"},{"id":"a","root":"/a","parent":"m"}]})"};
     });
 
@@ -180,7 +198,8 @@ const Registration mock_requests(
     [](std::string_view input) {
       const Padded body(input);
       bool accepted = false;
-      for (const auto kind : {mock::Api::completion, mock::Api::chat, mock::Api::tokenize}) {
+      for (const auto kind : {mock::Api::completion, mock::Api::chat, mock::Api::messages, mock::Api::responses,
+                              mock::Api::generate, mock::Api::tokenize}) {
         accepted |= accepts<RequestError>([&] {
           const mock::Request request = mock::read_request(body, kind);
           require(kind == mock::Api::tokenize || (!request.prompt.empty() && request.max_tokens > 0),

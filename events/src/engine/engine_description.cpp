@@ -16,13 +16,17 @@ constexpr EngineDescription vllm{.name = "vllm",
                                  .owner = "vllm",
                                  .sleep_path = "/is_sleeping",
                                  .counts_ranks_locally = true,
-                                 .checks_model_name = true};
+                                 .checks_model_name = true,
+                                 .tokenize_reads_less = true,
+                                 .truncates_prompts = true,
+                                 .drops_billing_header = true};
 
 /// The same engine behind its Rust front end. It is recognised by its model cards, and has no name of its own.
 constexpr EngineDescription vllm_rust = [] {
   EngineDescription rust = vllm;
   rust.owner = "vllm-frontend-rs";
   rust.counts_ranks_locally = false;
+  rust.tokenize_reads_less = false;
   return rust;
 }();
 

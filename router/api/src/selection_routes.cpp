@@ -155,7 +155,9 @@ class Selections {
     if (!plan) co_return answer;
 
     // The request's own Authorization header is meant for this service, so it stays here.
-    co_await front_.tokenize(*plan, call.exchange, "");
+    const FrontEnd::ClientKey no_key = "";
+    FrontEnd::Check check = co_await front_.tokenize(*plan, call.exchange, no_key);
+    front_.start(check, call.exchange.loop());
     if (call.exchange.hang_up().stop_requested()) throw RequestError(499, "the client has left");
     const auto choose_for_plan = [&] { answer.body = choose(call, plan->query(), order); };
     co_await front_.large_bodies.run(call.exchange, call.request().body, choose_for_plan);

@@ -36,6 +36,10 @@ void refuse_bootstrap_headers(const http::Request& request) {
   }
 }
 
+TokenizeReply tokenize_reply(const http::Reply& reply) {
+  return {reply.status, reply.body, reply.failure, reply.mishap == http::Mishap::timed_out};
+}
+
 }  // namespace
 
 FrontEnd::FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAccess& engines, TenantHeaders headers)
@@ -50,11 +54,15 @@ FrontEnd::FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAcc
     }
   }
   for (std::size_t i = 0; i < loops.size(); ++i)
-    clients_.push_back(std::make_unique<http::Client>(loops[i], engines.client));
+    per_loop_.push_back(std::make_unique<PerLoop>(loops[i], engines.client));
 }
 
 FrontEnd::~FrontEnd() {
-  for (std::size_t i = 0; i < loops_.size(); ++i) loops_[i].call([&] { clients_[i].reset(); });
+  for (std::size_t i = 0; i < loops_.size(); ++i) {
+    loops_[i].call([&] { per_loop_[i]->stop.request_stop(); });
+    loops_[i].call(per_loop_[i]->checks.join());
+    loops_[i].call([&] { per_loop_[i].reset(); });
+  }
 }
 
 api::Tenant FrontEnd::read_tenant(const http::Request& request) const {
@@ -80,26 +88,50 @@ http::Task<Plan> FrontEnd::make_plan(http::Exchange& exchange, Route route, std:
   co_return std::move(*plan);
 }
 
-http::Task<> FrontEnd::tokenize(Plan& plan, http::Exchange& exchange, std::string_view client_authorization) {
-  const std::string_view authorization = engine_key.empty() ? client_authorization : engine_key.bearer();
+/// The engines' key is not lent to a client that nobody has authenticated for having an engine fetch its URLs.
+std::string_view FrontEnd::authorization_for(const TokenizeCall& call, ClientKey client_key) const {
+  return client_key && (engine_key.empty() || call.has_media) ? *client_key : engine_key.bearer();
+}
+
+http::Task<http::Reply> FrontEnd::send(http::EventLoop& loop, const TokenizeCall& call, std::string_view authorization,
+                                       std::stop_token stop) {
+  http::ClientRequest request{"POST", call.server.path, {}, call.body};
+  if (!authorization.empty()) request.headers.push_back({"authorization", authorization});
+  co_return co_await per_loop_[loop.index()]->client.fetch(*call.server.url, request, call.timeout, stop);
+}
+
+http::Task<FrontEnd::Check> FrontEnd::tokenize(Plan& plan, http::Exchange& exchange, ClientKey client_key) {
   std::optional<TokenizeCall> call;
   const auto prepare = [&] { call = plan.next_tokenize_call(Clock::now()); };
   while (plan.may_tokenize()) {
     co_await large_bodies.run(exchange, plan.request().body, prepare);
     if (!call) break;
-    http::ClientRequest request{"POST", call->server.path, {}, call->body};
-    if (!authorization.empty()) request.headers.push_back({"authorization", authorization});
     const http::Reply reply =
-        co_await client_for(exchange).fetch(*call->server.url, request, call->timeout, exchange.hang_up());
+        co_await send(exchange.loop(), *call, authorization_for(*call, client_key), exchange.hang_up());
     if (exchange.hang_up().stop_requested()) break;
     call.reset();
     LargeBodies::count_memory(exchange, reply.body);
-    const auto take = [&] {
-      plan.take_tokenize_reply({reply.status, reply.body, reply.failure, reply.mishap == http::Mishap::timed_out},
-                               Clock::now());
-    };
-    co_await large_bodies.run(exchange, reply.body, take);
+    const auto take = [&] { plan.take_tokenize_reply(tokenize_reply(reply), Clock::now()); };
+    // Taking a reply may involve reading the request's messages again.
+    const std::string_view larger =
+        std::ranges::max(std::string_view(reply.body), plan.request().body, {}, std::ranges::size);
+    co_await large_bodies.run(exchange, larger, take);
   }
+  Check check{plan.take_check()};
+  if (check.tokens) check.authorization = authorization_for(check.tokens->call(), client_key);
+  co_return check;
+}
+
+void FrontEnd::start(Check& check, http::EventLoop& loop) {
+  if (!check.tokens) return;
+  per_loop_[loop.index()]->checks.spawn(run_check(std::move(check.tokens), std::move(check.authorization), loop));
+}
+
+http::Task<> FrontEnd::run_check(std::unique_ptr<TokenCheck> check, std::string authorization, http::EventLoop& loop) {
+  const std::stop_token stop = per_loop_[loop.index()]->stop.get_token();
+  const http::Reply reply = co_await send(loop, check->call(), authorization, stop);
+  const auto take = [&] { check->take_reply(tokenize_reply(reply), Clock::now()); };
+  co_await large_bodies.run(loop, reply.body, take);
 }
 
 }  // namespace kvatlas

@@ -22,6 +22,7 @@ class Proxy::Forward {
   }
 
   ~Forward() {
+    proxy_.front_.start(check_, exchange_.loop());
     record_.request_id = request_id_;
     record_.path = request_.path;
     record_.status = exchange_.status() == 0 ? 499 : exchange_.status();
@@ -35,9 +36,9 @@ class Proxy::Forward {
     try {
       Plan plan = co_await proxy_.front_.make_plan(exchange_, route, request_id_);
       // With a token of the proxy's own, the client's Authorization header is not meant for the engines.
-      const std::string_view authorization = options_.token.empty() ? request_.header("authorization") : "";
+      const auto client_key = options_.token.empty() ? std::optional(request_.header("authorization")) : std::nullopt;
       const Time planned = Clock::now();
-      co_await proxy_.front_.tokenize(plan, exchange_, authorization);
+      check_ = co_await proxy_.front_.tokenize(plan, exchange_, client_key);
       record_.tokenizing = Clock::now() - planned;
       if (client_has_left()) co_return;
 
@@ -115,6 +116,7 @@ class Proxy::Forward {
     if (exchange_.status() == 0) {
       begin_reply(call.head().status, headers_for_client(call.head().headers), call.head().content_length);
       exchange_.release_body();
+      proxy_.front_.start(check_, exchange_.loop());
       start.swap(held_);
       if (!start.empty()) piece = start.append(piece);
     }
@@ -198,6 +200,8 @@ class Proxy::Forward {
   /// The start of the present reply, while it is too early to tell whether that is a failure.
   std::string held_;
   bool moved_on_ = false;
+  /// It waits for the first output, so that the request does not queue behind it at the engine's tokenizer.
+  FrontEnd::Check check_;
 };
 
 http::Task<> Proxy::forward(http::Exchange& exchange, Route route) {

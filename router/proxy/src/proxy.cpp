@@ -31,6 +31,8 @@ void Proxy::screen(http::Exchange& exchange) {
                              request.header("content-type").find("json") == std::string_view::npos;
   const std::string compressed = passed_unread ? std::string() : http::compression_refusal(request.headers);
   const std::string_view method = route == Route::models ? "GET" : "POST";
+  // SGLang's /generate also takes PUT.
+  const bool takes_any_method = route == Route::other || route == Route::stored_response || route == Route::generate;
   if (!authorized) {
     exchange.reply_error(401, "the proxy's token is missing or wrong; send it as `Authorization: Bearer TOKEN`",
                          {{"www-authenticate", "Bearer"}});
@@ -38,7 +40,7 @@ void Proxy::screen(http::Exchange& exchange) {
     exchange.reply_error(403, fmt::format("the proxy passes on inference routes only; send {} to the engine itself, or "
                                           "allow it with --pass-route",
                                           request.path));
-  } else if (route != Route::other && route != Route::stored_response && request.method != method) {
+  } else if (!takes_any_method && request.method != method) {
     exchange.reply_error(405, fmt::format("{} takes {}", request.path, method), {{"allow", method}});
   } else if (request.method == "POST" && !compressed.empty()) {
     exchange.reply_error(415, compressed, {{"accept-encoding", "identity"}});

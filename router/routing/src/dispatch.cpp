@@ -134,6 +134,7 @@ Dispatch::Step Dispatch::on_piece(std::string_view piece, bool last, Time now) {
   }
   if (last) {
     record_.usage = plan_.usage_applies() ? usage_.usage() : Usage();
+    if (record_.usage.prompt_tokens) plan_.compare_length(*record_.usage.prompt_tokens);
     // vLLM leaves cached_tokens out when it is 0, and always unless it is told to report it.
     if (record_.usage.cached_tokens) target_.server->reports_hits = true;
     if (record_.usage.prompt_tokens && !record_.usage.cached_tokens && target_.server->reports_hits)

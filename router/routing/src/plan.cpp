@@ -1,12 +1,33 @@
 #include "routing/plan.hpp"
 
 #include <fmt/core.h>
+#include <charconv>
 #include <utility>
 
 #include "base/request_error.hpp"
+#include "eligibility.hpp"
 #include "routing/openai/form.hpp"
+#include "routing/openai/prompt_text.hpp"
+#include "tokens/tokenizing.hpp"
 
 namespace kvatlas {
+namespace {
+
+/// Asks about some worker of the query's model, since they all run one engine. False if there is none.
+bool engine_has(const Planner& planner, const Query& query, bool EngineDescription::* trait) {
+  const auto view = planner.fleet().view();
+  const FleetPool* pool = resolve_name(*view, query).pool;
+  return pool != nullptr && pool->sources.front().engine->*trait;
+}
+
+/// The longest prompt that a worker of the query's model takes; 0 if that is unknown.
+std::uint64_t max_model_tokens(const Planner& planner, const Query& query) {
+  const auto view = planner.fleet().view();
+  const FleetPool* pool = resolve_name(*view, query).pool;
+  return pool != nullptr && pool->sources.front().models ? pool->sources.front().models->max_tokens : 0;
+}
+
+}  // namespace
 
 Plan::Plan(Planner& planner, const IncomingRequest& request) : planner_(planner), request_(request) {
   request_.routing_group = request.tenant.group_or(request.routing_group);
@@ -20,16 +41,46 @@ Plan::Plan(Planner& planner, const IncomingRequest& request) : planner_(planner)
   if (prompt_.model.empty()) prompt_.model = request.model;
   if (prompt_.cache_salt.empty()) prompt_.cache_salt = request.cache_salt;
   if (!request.tenant.salt.empty()) prompt_.cache_salt = request.tenant.salt;
-  // /tokenize knows only the chat API's form of messages.
-  if (request.route == Route::conversation) prompt_.has_messages = false;
-  if (!routes_on_prompt() || !prompt_.tokens.empty() || !planner.tokenizer().options().enabled) end_tokenizing();
+  if (!routes_on_prompt() || !prompt_.given.tokens.empty() || !planner.tokenizer().options().enabled) end_tokenizing();
 }
 
+Plan::Plan(Plan&&) noexcept = default;
+Plan::~Plan() = default;
+
 void Plan::end_tokenizing() {
-  calls_left_ = 0;
-  if (routes_on_prompt() && prompt_.tokens.empty()) text_ = read_prompt_text(request_.body);
+  wants_tokens_ = false;
+  if (tokenizing_) {
+    Tokenizing::Outcome& outcome = tokenizing_->outcome();
+    prompt_.given = std::move(outcome.whole);
+    hashed_ = std::move(outcome.hashed);
+    check_ = std::move(outcome.check);
+    length_check_ = std::move(outcome.length_check);
+    tokenizing_.reset();
+  }
+  prompt_.conversation.messages = std::vector<Message>();
+  if (!routes_on_prompt() || hashed_) return;
+  TokenList& tokens = prompt_.given.tokens;
+  if (tokens.empty()) {
+    const bool drops_billing_header =
+        request_.route == Route::messages && engine_has(planner_, query(), &EngineDescription::drops_billing_header);
+    text_ = read_prompt_text(request_.body, request_.route, drops_billing_header);
+  }
+  truncate();
   // The reader made room for one-digit ids, and the tokens are kept all through the prefill.
-  if (prompt_.tokens.size() < prompt_.tokens.capacity() / 2) prompt_.tokens.shrink_to_fit();
+  if (tokens.size() < tokens.capacity() / 2) tokens.shrink_to_fit();
+}
+
+/// Does what vLLM does for `truncate_prompt_tokens`. A limit of -1 stands for all the room that the reply leaves.
+void Plan::truncate() {
+  const std::string_view number = prompt_.value_of("truncate_prompt_tokens");
+  if (number.empty() || !engine_has(planner_, query(), &EngineDescription::truncates_prompts)) return;
+  std::int64_t limit = 0;
+  std::from_chars(number.data(), number.data() + number.size(), limit);
+  if (limit == -1) limit = static_cast<std::int64_t>(max_model_tokens(planner_, query())) - prompt_.max_output_tokens;
+  TokenList& tokens = prompt_.given.tokens;
+  if (limit <= 0 || limit >= std::ssize(tokens)) return;
+  if (prompt_.value_of("truncation_side") != R"("right")") tokens.erase(tokens.begin(), tokens.end() - limit);
+  tokens.resize(static_cast<std::size_t>(limit));
 }
 
 /// Whether an engine reads a body as JSON depends on its route and its version. So a body that could be JSON is read as
@@ -49,7 +100,7 @@ void Plan::read_body() {
     if (salt.empty() && type.find("json") == std::string_view::npos) return;
   }
 
-  prompt_ = read_inference_request(body);
+  prompt_ = read_inference_request(body, request_.route);
   // curl labels JSON as a URL-encoded form by default, and a string in it may happen to hold that form's fields.
   if (form == FormKind::url_encoded) {
     const InferenceRequest other = read_inference_form(type, body);
@@ -60,71 +111,17 @@ void Plan::read_body() {
   if (!salt.empty()) salted_body_ = with_cache_salt(body, prompt_, salt);
 }
 
-bool Plan::find_tokenizers(Time now) {
-  if (!prompt_.tokenizable()) {
-    planner_.tokenizer().record_untokenizable();
-    return false;
-  }
-  Choice survey = planner_.survey({.model = prompt_.model,
-                                   .routing_group = request_.routing_group,
-                                   .lora_name = request_.lora_name,
-                                   .needs_url = planner_.tokenizer().options().url.empty()},
-                                  now);
-  for (std::size_t i = 0; i < survey.candidates.size(); ++i) {
-    if (survey.candidates[i].eligible) tokenizers_.push_back(&survey.pool->sources[i]);
-  }
-  view_ = std::move(survey.view);
-  return !tokenizers_.empty();
-}
-
 std::optional<TokenizeCall> Plan::next_tokenize_call(Time now) {
-  Tokenizer& tokenizer = planner_.tokenizer();
-  if (calls_left_ == 0) return std::nullopt;
-  std::optional<Tokenizer::Place> server;
-  if (asked_.url != nullptr || find_tokenizers(now)) {
-    const std::string& model = tokenizers_.front()->key().model;
-    server = tokenizer.pick(model, tokenizers_, asked_.url, now);
-    if (!server && asked_.url != nullptr) tokenizer.record_fallback(model, now);
-  }
-  if (!server) {
-    end_tokenizing();
-    return std::nullopt;
-  }
-  --calls_left_;
-  asked_ = *server;
-  TokenizeCall call{asked_, prompt_.tokenize_body()};
-  call.timeout = tokenizer.options().timeout * static_cast<int>(1 + (call.body.size() >> 20));
+  if (!wants_tokens_) return std::nullopt;
+  if (!tokenizing_) tokenizing_ = std::make_unique<Tokenizing>(planner_, prompt_, query(), now);
+  std::optional<TokenizeCall> call = tokenizing_->next_call(now);
+  if (!call) end_tokenizing();
   return call;
 }
 
-void Plan::take_tokenize_reply(const TokenizeReply& reply, Time now) {
-  Tokenizer& tokenizer = planner_.tokenizer();
-  const int status = reply.status;
-  // A client's own mistake must not open a breaker, or one client could turn tokenizing off for all.
-  const bool wrong_key = tokenizer.options().uses_client_key && (status == 401 || status == 403);
-  if (status == 400 || status == 413 || status == 422 || wrong_key) {
-    end_tokenizing();
-    return tokenizer.record_untokenizable();
-  }
+void Plan::take_tokenize_reply(const TokenizeReply& reply, Time now) { tokenizing_->take_reply(reply, now); }
 
-  const std::string& model = tokenizers_.front()->key().model;
-  std::string error(reply.failure);
-  if (status == 200) {
-    try {
-      prompt_.tokens = read_tokenize_reply(reply.body);
-      end_tokenizing();
-      return tokenizer.record_success(model, asked_);
-    } catch (const std::runtime_error& malformed) {
-      error = malformed.what();
-    }
-  } else if (status != 0) {
-    error = fmt::format("status {}{}", status, status == 401 ? "; check --engine-api-key-file" : "");
-  }
-  tokenizer.record_failure(asked_, error, now);
-  if (calls_left_ > 0 && !reply.timed_out) return;
-  end_tokenizing();
-  tokenizer.record_fallback(model, now);
-}
+void Plan::compare_length(std::uint64_t prompt_tokens) const { length_check_.compare(prompt_tokens); }
 
 Query Plan::query() const {
   Query query{.model = prompt_.model,
@@ -133,9 +130,14 @@ Query Plan::query() const {
               .cache_salt = prompt_.cache_salt,
               .own_group_only = request_.tenant.own_group_only};
   if (routes_on_prompt()) {
-    query.tokens = prompt_.tokens;
+    query.tokens = prompt_.given.tokens;
+    query.images = prompt_.given.images;
     query.text = text_;
     query.max_output_tokens = prompt_.max_output_tokens;
+  }
+  if (hashed_) {
+    query.prompt = &hashed_->prompt;
+    query.length = hashed_->prompt.length;
   }
   query.lora_path = prompt_.lora_path;
   query.options.request_id = request_.id;
@@ -150,8 +152,7 @@ void Plan::release_prompt() {
   const InferenceRequest freed = std::exchange(prompt_, {});
   std::string().swap(text_);
   std::string().swap(salted_body_);
-  std::vector<const FleetSource*>().swap(tokenizers_);
-  view_.reset();
+  hashed_.reset();
 }
 
 }  // namespace kvatlas

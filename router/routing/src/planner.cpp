@@ -12,7 +12,7 @@ namespace {
 Prompt make_prompt(const Pool& pool, const Query& query, std::string_view adapter) {
   if (query.prompt != nullptr) return *query.prompt;
   const HashSeed seed = hash_seed(adapter, query.cache_salt);
-  if (!query.tokens.empty()) return token_prompt(pool, query.tokens, seed);
+  if (!query.tokens.empty()) return token_prompt(pool, query.tokens, seed, query.images);
   if (!query.hashes.empty() || query.length > 0) {
     return hash_prompt(pool, {query.hashes.begin(), query.hashes.end()}, query.length);
   }

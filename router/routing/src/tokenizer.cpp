@@ -1,5 +1,7 @@
 #include "routing/tokenizer.hpp"
 
+#include <algorithm>
+
 #include "base/log.hpp"
 
 namespace kvatlas {
@@ -7,6 +9,11 @@ namespace {
 
 /// A breaker that nothing has tried for this long belongs to a worker or model that has gone.
 constexpr Duration breaker_lifetime = std::chrono::minutes(10);
+
+/// The engine may have been restarted with other flags by then.
+constexpr Duration missing_route_lifetime = std::chrono::minutes(1);
+constexpr std::size_t max_checks = 8;
+constexpr std::size_t max_check_bytes = std::size_t{64} << 20;
 
 /// Servers behind a gateway may differ only in their paths.
 std::string name_of(const Url& url) { return url.origin + url.path; }
@@ -26,29 +33,50 @@ void fail(auto& breakers, const std::string& key, Time now) {
 Tokenizer::Tokenizer(TokenizerOptions options) : options_(std::move(options)) {
   if (options_.url.empty()) return;
   if (!options_.enabled) throw std::invalid_argument("--tokenizer-url and --no-tokenize exclude each other");
-  server_ = Url::parse(options_.url);
-  if (server_->path.ends_with("/tokenize")) server_->path.resize(server_->path.rfind('/'));
+  Url url = Url::parse(options_.url);
+  if (url.path.ends_with("/tokenize")) url.path.resize(url.path.rfind('/'));
+  server_.emplace(std::move(url));
 }
 
-std::optional<Tokenizer::Place> Tokenizer::pick(const std::string& model, std::span<const FleetSource* const> workers,
+bool Tokenizer::lacks(const Server& server, std::string_view render_path, Time now) const {
+  const auto servers = missing_routes_.find(render_path);
+  if (servers == missing_routes_.end()) return false;
+  const auto missing = servers->second.find(server.name);
+  return missing != servers->second.end() && now < missing->second + missing_route_lifetime;
+}
+
+bool Tokenizer::may_render(Workers workers, std::string_view render_path, Time now) const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(workers,
+                             [&](const FleetSource* worker) { return !lacks(server_for(*worker), render_path, now); });
+}
+
+std::optional<Tokenizer::Place> Tokenizer::pick(const std::string& model, Workers workers, std::string_view render_path,
                                                 const Url* failed, Time now) {
   const std::lock_guard lock(mutex_);
   const bool admitted = failed != nullptr || admit(models_, model, now);
-  for (std::size_t step = 0; admitted && step < (server_ ? 1 : workers.size()); ++step) {
+  const std::size_t count = server_ ? 1 : workers.size();
+  // The servers that are busy with a check get their turn in a second round.
+  for (std::size_t step = 0; admitted && step < 2 * count; ++step) {
     const FleetSource& worker = *workers[turn_++ % workers.size()];
-    const Place server =
-        server_ ? Place{&*server_, "/tokenize"} : Place{&worker.server->address, worker.engine->tokenize_path};
-    if ((failed != nullptr && name_of(*server.url) == name_of(*failed)) || !admit(servers_, name_of(*server.url), now))
-      continue;
-    ++stats_.calls;
-    return server;
+    const Server& server = server_for(worker);
+    if (checking_.contains(server.name) != (step >= count) || lacks(server, render_path, now)) continue;
+    if ((failed != nullptr && server.name == name_of(*failed)) || !admit(servers_, server.name, now)) continue;
+    const std::string_view tokenize_path = server_ ? "/tokenize" : worker.engine->tokenize_path;
+    return Place{&server.address, render_path.empty() ? tokenize_path : render_path, worker.engine};
   }
   if (failed == nullptr) ++stats_.fallbacks;
   return std::nullopt;
 }
 
-void Tokenizer::record_success(const std::string& model, const Place& server) {
+void Tokenizer::record_call() {
   const std::lock_guard lock(mutex_);
+  ++stats_.calls;
+}
+
+void Tokenizer::record_success(const std::string& model, const Place& server, std::size_t tokens) {
+  const std::lock_guard lock(mutex_);
+  stats_.engine_tokens += tokens;
   servers_.erase(name_of(*server.url));
   if (models_.erase(model) > 0) log::info("tokenizing for model {} works again", model);
 }
@@ -58,6 +86,17 @@ void Tokenizer::record_failure(const Place& server, const std::string& error, Ti
   ++stats_.failures;
   stats_.last_error = fmt::format("POST {}{}{}: {}", server.url->origin, server.url->path, server.path, error);
   fail(servers_, name_of(*server.url), now);
+}
+
+void Tokenizer::record_missing_route(const Place& server, Time now) {
+  const std::lock_guard lock(mutex_);
+  auto& servers = missing_routes_[std::string(server.path)];
+  if (servers.empty()) {
+    log::info("{} does not serve {}, so some prompts lack exact tokens; vLLM needs --enable-scale-out for it",
+              name_of(*server.url), server.path);
+  }
+  std::erase_if(servers, [&](const auto& entry) { return entry.second + missing_route_lifetime < now; });
+  servers[name_of(*server.url)] = now;
 }
 
 void Tokenizer::record_fallback(const std::string& model, Time now) {
@@ -70,6 +109,33 @@ void Tokenizer::record_fallback(const std::string& model, Time now) {
 void Tokenizer::record_untokenizable() {
   const std::lock_guard lock(mutex_);
   ++stats_.untokenizable;
+}
+
+void Tokenizer::record_remembered(std::size_t tokens) {
+  const std::lock_guard lock(mutex_);
+  stats_.remembered_tokens += tokens;
+}
+
+bool Tokenizer::begin_check(const Place& server, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (checking_.size() == max_checks || check_bytes_ >= max_check_bytes) return false;
+  checking_.insert(name_of(*server.url));
+  check_bytes_ += bytes;
+  return true;
+}
+
+void Tokenizer::end_check(const Place& server, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  checking_.erase(checking_.find(name_of(*server.url)));
+  check_bytes_ -= bytes;
+}
+
+void Tokenizer::record_check(std::size_t tokens, bool passed) {
+  const std::lock_guard lock(mutex_);
+  ++stats_.calls;
+  ++stats_.checks;
+  stats_.failed_checks += !passed;
+  stats_.engine_tokens += tokens;
 }
 
 TokenizerStats Tokenizer::stats(Time now) const {

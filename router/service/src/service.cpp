@@ -102,6 +102,7 @@ class Service::Impl {
   PlannerOptions planner_options() {
     PlannerOptions options = options_.planner;
     options.unknown_models = &unknown_models_;
+    options.tokenizer.is_traced = options_.selector.trace != nullptr;
     if (decision_log_) {
       options.on_choice = [this](const Query& query, const Choice& choice) {
         decision_log_->write(api::decision_log_line(query, choice));
@@ -207,6 +208,7 @@ class Service::Impl {
     report.own_failure = planner_.health().own_failure(report.now);
     report.proxy = proxy_.stats();
     report.tokenizer = planner_.tokenizer().stats(report.now);
+    report.memo = planner_.memo().stats(report.now);
     report.dropped_log_lines = (decision_log_ ? decision_log_->dropped() : 0) +
                                (options_.selector.trace ? options_.selector.trace->file().dropped() : 0);
     report.dropped_log_lines += standard_error::dropped_lines();

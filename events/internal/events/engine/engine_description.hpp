@@ -43,6 +43,12 @@ struct EngineDescription {
   bool adapter_is_suffix = false;
   /// It refuses a request for a model that it does not list.
   bool checks_model_name = false;
+  /// Its /tokenize reads less of a chat than its chat route does: no `tool_choice` and no `reasoning_content`.
+  bool tokenize_reads_less = false;
+  /// It honours `truncate_prompt_tokens`, though not in /tokenize.
+  bool truncates_prompts = false;
+  /// In /v1/messages it drops system text that starts with "x-anthropic-billing-header".
+  bool drops_billing_header = false;
 };
 
 const EngineDescription& description_of(EngineKind kind);

@@ -18,7 +18,7 @@ class FrontEnd {
   ~FrontEnd();
 
   /// The client that lives on the exchange's loop.
-  http::Client& client_for(const http::Exchange& exchange) { return *clients_[exchange.loop().index()]; }
+  http::Client& client_for(const http::Exchange& exchange) { return per_loop_[exchange.loop().index()]->client; }
 
   /// Reads the trusted headers. Throws RequestError if one of them is repeated with another value.
   api::Tenant read_tenant(const http::Request& request) const;
@@ -26,9 +26,20 @@ class FrontEnd {
   /// Reads a request that is to be sent on to a worker, on behalf of its tenant. Throws RequestError.
   http::Task<Plan> make_plan(http::Exchange& exchange, Route route, std::string_view id);
 
-  /// Makes the plan's calls to /tokenize. They carry the engines' key, or `client_authorization` if there is none.
+  /// The Authorization header that a client meant for the engines, or nothing if the router has let the client in.
+  using ClientKey = std::optional<std::string_view>;
+
+  /// A check of a request's tokens that has yet to start. Most requests have an empty one.
+  struct Check {
+    std::unique_ptr<TokenCheck> tokens;
+    std::string authorization;
+  };
+
+  /// Makes the plan's calls for tokens. They carry the engines' key, or the client's if there is none.
   /// It ends early if the client hangs up.
-  http::Task<> tokenize(Plan& plan, http::Exchange& exchange, std::string_view client_authorization);
+  http::Task<Check> tokenize(Plan& plan, http::Exchange& exchange, ClientKey client_key);
+  /// Runs a check in the background, and leaves `check` empty. Call it once the request no longer needs a tokenizer.
+  void start(Check& check, http::EventLoop& loop);
 
   Planner& planner;
   const TenantHeaders tenant_headers;
@@ -36,8 +47,21 @@ class FrontEnd {
   LargeBodies large_bodies;
 
  private:
+  struct PerLoop {
+    PerLoop(http::EventLoop& loop, const http::ClientOptions& options) : client(loop, options), checks(loop) {}
+
+    http::Client client;
+    http::TaskGroup checks;
+    std::stop_source stop;
+  };
+
+  std::string_view authorization_for(const TokenizeCall& call, ClientKey client_key) const;
+  http::Task<http::Reply> send(http::EventLoop& loop, const TokenizeCall& call, std::string_view authorization,
+                               std::stop_token stop);
+  http::Task<> run_check(std::unique_ptr<TokenCheck> check, std::string authorization, http::EventLoop& loop);
+
   http::LoopGroup& loops_;
-  std::vector<std::unique_ptr<http::Client>> clients_;
+  std::vector<std::unique_ptr<PerLoop>> per_loop_;
 };
 
 }  // namespace kvatlas

@@ -25,8 +25,12 @@ class LargeBodies {
   /// the request. Throws RequestError with status 503 if too many bodies are waiting.
   template <typename Work>
   http::Task<> run(http::Exchange& exchange, std::string_view body, Work& work) {
+    return run(exchange.loop(), body, work);
+  }
+  template <typename Work>
+  http::Task<> run(http::EventLoop& loop, std::string_view body, Work& work) {
     if (!is_large(body)) co_return work();
-    co_await http::offload(exchange.loop(), executor_, std::ref(work));
+    co_await http::offload(loop, executor_, std::ref(work));
   }
 
  private:

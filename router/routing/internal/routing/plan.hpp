@@ -3,6 +3,7 @@
 //   Plan plan(planner, request);
 //   while (const auto call = plan.next_tokenize_call(now())) plan.take_tokenize_reply(send(*call), now());
 //   Choice choice = planner.select(plan.query(), now());  // or a Dispatch, to send the request on
+//   if (const auto check = plan.take_check()) check->take_reply(send(check->call()), now());  // at leisure
 //
 // It does no I/O and reads no clock. One thread uses it at a time.
 #pragma once
@@ -11,6 +12,7 @@
 #include "routing/openai/inference_request.hpp"
 #include "routing/openai/routes.hpp"
 #include "routing/planner.hpp"
+#include "routing/tokens/token_check.hpp"
 
 namespace kvatlas {
 
@@ -34,32 +36,25 @@ struct IncomingRequest {
   std::string_view lora_name;
 };
 
-/// A POST that the front end is to make.
-struct TokenizeCall {
-  Tokenizer::Place server;
-  std::string body;
-  Duration timeout{};
-};
-
-struct TokenizeReply {
-  /// 0 if there was no reply, and then `failure` says why.
-  int status = 0;
-  /// Followed by `json_padding` readable bytes.
-  std::string_view body;
-  std::string_view failure;
-  bool timed_out = false;
-};
+class Tokenizing;
 
 class Plan {
  public:
   /// Reads the body. Throws RequestError if it is malformed.
   Plan(Planner& planner, const IncomingRequest& request);
+  /// It must not be moved while it is tokenizing.
+  Plan(Plan&&) noexcept;
+  ~Plan();
 
-  /// Nothing once the plan has its tokens or must do without them. A second server is asked if the first fails quickly.
+  /// Nothing once the plan has its tokens or must do without them.
   std::optional<TokenizeCall> next_tokenize_call(Time now);
   /// False once next_tokenize_call() is certain to return nothing.
-  bool may_tokenize() const { return calls_left_ > 0; }
+  bool may_tokenize() const { return wants_tokens_; }
   void take_tokenize_reply(const TokenizeReply& reply, Time now);
+  /// Not null if the tokens were worked out from an earlier turn's, and are among those to be checked.
+  std::unique_ptr<TokenCheck> take_check() { return std::move(check_); }
+  /// Call it with the length that the engine's reply reports for the prompt.
+  void compare_length(std::uint64_t prompt_tokens) const;
 
   /// It refers to the plan.
   Query query() const;
@@ -76,24 +71,25 @@ class Plan {
   void release_prompt();
 
  private:
-  bool routes_on_prompt() const { return request_.route != Route::other && request_.route != Route::stored_response; }
+  bool routes_on_prompt() const { return is_routed_by_prompt(request_.route); }
   void read_body();
-  bool find_tokenizers(Time now);
   void end_tokenizing();
+  void truncate();
 
   Planner& planner_;
   IncomingRequest request_;
   InferenceRequest prompt_;
-  /// Stands in for the tokens if there are none.
-  std::string text_;
   bool is_batch_ = false;
   std::string salted_body_;
 
-  // Tokenizing.
-  int calls_left_ = 2;
-  std::shared_ptr<const FleetView> view_;
-  std::vector<const FleetSource*> tokenizers_;
-  Tokenizer::Place asked_;
+  bool wants_tokens_ = true;
+  std::unique_ptr<Tokenizing> tokenizing_;
+  std::unique_ptr<TokenCheck> check_;
+  LengthCheck length_check_;
+
+  // The prompt ends up in one of these, or as tokens in `prompt_`.
+  std::unique_ptr<HashedPrompt> hashed_;
+  std::string text_;
 };
 
 }  // namespace kvatlas

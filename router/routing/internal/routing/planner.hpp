@@ -14,6 +14,7 @@
 #include "routing/retry_guards.hpp"
 #include "routing/select/selector.hpp"
 #include "routing/tokenizer.hpp"
+#include "routing/tokens/memo.hpp"
 
 namespace kvatlas {
 
@@ -32,6 +33,7 @@ struct Query {
   bool own_group_only = false;
 
   std::span<const Token> tokens;
+  std::span<const Image> images;
   /// In place of tokens: local hashes, with the prompt's length if that is known.
   std::span<const LocalHash> hashes;
   std::uint32_t length = 0;
@@ -48,7 +50,7 @@ struct Query {
   std::span<const std::shared_ptr<Server>> tried;
   SelectOptions options;
 
-  /// The prompt of an earlier choice, in place of all the above forms.
+  /// A prompt that has been hashed already, in place of all the above forms.
   const Prompt* prompt = nullptr;
   /// If set, only this worker will do, and only this rank.
   std::string_view worker;
@@ -108,6 +110,7 @@ class Planner {
   RetryBudget& retry_budget() { return retry_budget_; }
   CrashGuard& crash_guard() { return crash_guard_; }
   Tokenizer& tokenizer() { return tokenizer_; }
+  TokenMemo& memo() { return memo_; }
   ResponseHomes& response_homes() { return response_homes_; }
   RecentModels& recent_models() { return recent_models_; }
 
@@ -120,6 +123,7 @@ class Planner {
   Selector& selector_;
   const PlannerOptions options_;
   Tokenizer tokenizer_{options_.tokenizer};
+  TokenMemo memo_{options_.tokenizer.max_memo_bytes};
   ResponseHomes response_homes_;
   RecentModels recent_models_;
   HealthRules health_{fleet_};

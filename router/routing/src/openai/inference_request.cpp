@@ -4,36 +4,57 @@
 
 #include <algorithm>
 #include <charconv>
+#include <set>
 #include <span>
 #include <utility>
 
 #include "base/json_text.hpp"
 #include "base/request_error.hpp"
-#include "events/block_hashing.hpp"
 #include "routing/openai/form.hpp"
 
 namespace kvatlas {
 namespace {
 
-/// What vLLM's and SGLang's /tokenize read, beside the model and the prompt.
-constexpr std::string_view template_keys[] = {"messages",
-                                              "tools",
-                                              "tool_choice",
-                                              "documents",
-                                              "add_generation_prompt",
-                                              "continue_final_message",
-                                              "add_special_tokens",
-                                              "chat_template",
-                                              "chat_template_kwargs",
-                                              "reasoning_effort",
-                                              "response_format"};
-/// Members that come before the conversation in the engine's prompt, wherever they are in the body.
-constexpr std::string_view preamble_keys[] = {"system", "instructions", "tools", "documents"};
-constexpr std::string_view media_keys[] = {"image_url", "image",     "image_embeds", "input_audio", "audio_url",
-                                           "video_url", "file_data", "audio_embeds", "file",        "source"};
-/// Clients write these differently from turn to turn for the same prompt.
-constexpr std::string_view unrendered_keys[] = {"type", "role", "cache_control", "id", "status"};
-constexpr std::string_view output_limit_keys[] = {"max_tokens", "max_completion_tokens", "max_output_tokens"};
+/// What the tokens depend on in vLLM or SGLang, beside the model and a text prompt. An engine ignores the other's.
+constexpr std::string_view chat_keys[] = {"messages",
+                                          "tools",
+                                          "tool_choice",
+                                          "parallel_tool_calls",
+                                          "documents",
+                                          "add_generation_prompt",
+                                          "continue_final_message",
+                                          "add_special_tokens",
+                                          "chat_template",
+                                          "chat_template_kwargs",
+                                          "reasoning_effort",
+                                          "reasoning",
+                                          "thinking",
+                                          "task",
+                                          "response_format",
+                                          "input_ids",
+                                          "truncate_prompt_tokens",
+                                          "truncation_side",
+                                          "media_io_kwargs",
+                                          "mm_processor_kwargs"};
+constexpr std::string_view messages_keys[] = {
+    "messages", "system", "tools", "tool_choice", "thinking", "output_config", "chat_template_kwargs"};
+constexpr std::string_view responses_keys[] = {"input",
+                                               "instructions",
+                                               "tools",
+                                               "tool_choice",
+                                               "parallel_tool_calls",
+                                               "reasoning",
+                                               "text",
+                                               "truncation",
+                                               "previous_input_messages",
+                                               "chat_template_kwargs",
+                                               "media_io_kwargs",
+                                               "mm_processor_kwargs"};
+
+constexpr std::string_view prompt_keys[] = {"prompt", "input"};
+constexpr std::string_view generate_prompt_keys[] = {"prompt", "text", "input_ids", "token_ids"};
+constexpr std::string_view output_limit_keys[] = {"max_tokens", "max_completion_tokens", "max_output_tokens",
+                                                  "max_new_tokens"};
 /// vLLM copies these objects into a request's extra arguments, which is where its connectors look for their parameters.
 constexpr std::string_view extra_argument_keys[] = {"vllm_xargs", "sampling_params", "extra_args"};
 
@@ -45,52 +66,55 @@ bool is_transfer_field(std::string_view key) {
 
 bool starts_number(char first) { return first == '-' || (first >= '0' && first <= '9'); }
 
+std::span<const std::string_view> template_keys_of(Route route) {
+  if (route == Route::messages) return messages_keys;
+  if (route == Route::responses) return responses_keys;
+  if (route == Route::generate) return {};
+  return chat_keys;
+}
+
 class Reader {
  public:
-  Reader(std::string_view body, bool keeps_text)
-      : json_(JsonReader::of_body(body, JsonReader::Dialect::python)), keeps_text_(keeps_text) {}
+  Reader(std::string_view body, Route route)
+      : json_(JsonReader::of_body(body, JsonReader::Dialect::python)), request_{.route = route} {}
 
   InferenceRequest read() {
-    json_.each_member([this](std::string_view key, const char* start) {
+    const auto template_keys = template_keys_of(request_.route);
+    json_.each_member([&](std::string_view key, const char* start) {
       if (salt_member_.data() != nullptr && salt_member_.empty()) salt_member_ = {salt_member_.data(), start};
+      json_.peek();
+      const char* value = json_.position();
       read_member(key, start);
-      const auto* known = std::ranges::find(template_keys, key);
-      if (known != std::end(template_keys)) template_members_[known - template_keys] = {start, json_.position()};
+      const auto known = std::ranges::find(template_keys, key);
+      if (known == template_keys.end()) return;
+      std::erase_if(request_.template_members, [&](const TemplateMember& earlier) { return earlier.name == key; });
+      request_.template_members.push_back({*known, {start, json_.position()}, {value, json_.position()}});
     });
     json_.finish();
-    for (const std::string_view member : template_members_) {
-      if (!member.empty()) request_.template_members.push_back(member);
-    }
-    std::ranges::sort(request_.template_members, {}, [](std::string_view member) { return member.data(); });
     return std::move(request_);
   }
 
-  std::string take_text() { return std::move(text_.insert(0, preamble_)); }
-
  private:
   void read_member(std::string_view key, const char* start) {
+    const bool is_generate = request_.route == Route::generate;
     if (key == "model") {
       request_.model = read_text(key);
     } else if (key == "cache_salt") {
       read_salt(start);
     } else if (key == "lora_path") {
       request_.lora_path = read_first_text();
-    } else if (among(output_limit_keys, key)) {
-      const std::string_view number = json_.skip();
-      std::from_chars(number.data(), number.data() + number.size(), request_.max_output_tokens);
     } else if (key == "previous_response_id") {
       request_.previous_response_id = read_text(key);
-    } else if (key == "prompt" || key == "input") {
+    } else if (!is_generate && key == (request_.route == Route::responses ? "input" : "messages")) {
+      request_.conversation = read_conversation(json_, request_.route);
+    } else if (is_generate ? among(generate_prompt_keys, key) : among(prompt_keys, key)) {
       read_prompts(key);
+    } else if (is_generate && key == "features") {
+      request_.given.images = read_images(json_);
     } else if (key.ends_with("token_ids") && starts_number(json_.peek_inside())) {
       check_tokens(key);
-    } else if (key == "messages") {
-      if (std::exchange(request_.has_messages, true)) text_.clear();
-      walk_conversation(&text_);
-    } else if (among(preamble_keys, key)) {
-      walk(&preamble_);
     } else {
-      look_for_transfer(key);
+      read_argument(key);
     }
   }
 
@@ -119,9 +143,12 @@ class Reader {
   }
 
   /// Consumes the value of a member that does not affect the prompt.
-  void look_for_transfer(std::string_view key) {
+  void read_argument(std::string_view key) {
     if (json_.peek() == '{' && among(extra_argument_keys, key)) {
-      json_.each_member([this](std::string_view inner, const char*) { look_for_transfer(inner); });
+      json_.each_member([this](std::string_view inner, const char*) { read_argument(inner); });
+    } else if (among(output_limit_keys, key)) {
+      const std::string_view number = json_.skip();
+      std::from_chars(number.data(), number.data() + number.size(), request_.max_output_tokens);
     } else if (json_.skip() != "null" && is_transfer_field(key)) {
       request_.transfer_field = key;
     }
@@ -133,9 +160,8 @@ class Reader {
   }
 
   void read_prompts(std::string_view key) {
-    if (std::exchange(key == "prompt" ? has_prompt_ : has_input_, true)) {
-      request_.tokens = TokenList();
-      text_.clear();
+    if (!seen_prompt_keys_.emplace(key).second) {
+      request_.given.tokens = TokenList();
       request_.text_prompt = {};
       request_.is_batch = false;
     }
@@ -152,79 +178,28 @@ class Reader {
   }
 
   void read_prompt(std::string_view key, bool is_first) {
-    if (starts_number(json_.peek_inside())) return is_first ? json_.tokens(key, request_.tokens) : check_tokens(key);
-    const char* start = json_.position();
-    walk_conversation(is_first ? &text_ : nullptr);
-    if (is_first && key == "prompt" && *start == '"') request_.text_prompt = {start, json_.position()};
-  }
-
-  void walk_conversation(std::string* text) {
-    in_conversation_ = true;
-    walk(text);
-    in_conversation_ = false;
-  }
-
-  /// Consumes a value, and appends its strings to `text` if that is given.
-  void walk(std::string* text) {
-    const char first = text == nullptr ? '\0' : json_.peek();
-    if (first == '[') {
-      json_.each_element([&] { walk(text); });
-    } else if (first == '{') {
-      json_.each_member([&](std::string_view key, const char*) { walk_member(key, *text); });
-    } else if (first == '"' && keeps_text_) {
-      text->append(json_.raw_string());
-    } else {
-      json_.skip();
+    if (starts_number(json_.peek_inside())) {
+      return is_first ? json_.tokens(key, request_.given.tokens) : check_tokens(key);
     }
-  }
-
-  void walk_member(std::string_view key, std::string& text) {
-    const bool is_null = json_.peek() == 'n';
-    if (in_conversation_ && !is_null && among(media_keys, key)) {
-      request_.has_media = true;
-      std::string media;
-      walk(&media);
-      text += fmt::format("{:016x}", hash_bytes(media));
-    } else {
-      walk(among(unrendered_keys, key) ? nullptr : &text);
-    }
+    const std::string_view prompt = json_.skip();
+    if (is_first && (key == "prompt" || key == "text") && prompt.starts_with('"')) request_.text_prompt = prompt;
   }
 
   JsonReader json_;
-  const bool keeps_text_;
   InferenceRequest request_;
-  std::string text_;
-  std::string preamble_;
-  /// The last member with each of the `template_keys`.
-  std::string_view template_members_[std::size(template_keys)];
   /// The last member named cache_salt. It only marks the start until the next member shows where it ends.
   std::string_view salt_member_;
-  bool has_prompt_ = false;
-  bool has_input_ = false;
-  bool in_conversation_ = false;
+  std::set<std::string> seen_prompt_keys_;
 };
 
 }  // namespace
 
-std::string InferenceRequest::tokenize_body() const {
-  std::string body = "{";
-  std::size_t size = model.size() + text_prompt.size() + 64;
-  for (const std::string_view member : template_members) size += member.size() + 1;
-  body.reserve(size);
-  if (!model.empty()) body.append("\"model\":").append(json_string(model)).append(",");
-  if (!has_messages) body.append("\"prompt\":").append(text_prompt).append(",");
-  for (const std::string_view member : template_members) body.append(member).append(",");
-  body.back() = '}';
-  return body;
+std::string_view InferenceRequest::value_of(std::string_view name) const {
+  const auto member = std::ranges::find(template_members, name, &TemplateMember::name);
+  return member == template_members.end() || member->value == "null" ? std::string_view() : member->value;
 }
 
-InferenceRequest read_inference_request(std::string_view body) { return Reader(body, false).read(); }
-
-std::string read_prompt_text(std::string_view body) {
-  Reader reader(body, true);
-  reader.read();
-  return reader.take_text();
-}
+InferenceRequest read_inference_request(std::string_view body, Route route) { return Reader(body, route).read(); }
 
 bool starts_like_json(std::string_view body) {
   // White space, the bytes of each byte order mark, and the zeros that pad a character in the wider encodings.
@@ -269,21 +244,6 @@ std::string with_cache_salt(std::string_view body, const InferenceRequest& reque
   copy_up_to(replaced);
   changed.append(inserted).append(body);
   return changed;
-}
-
-TokenList read_tokenize_reply(std::string_view body) {
-  std::optional<TokenList> tokens;
-  try {
-    JsonReader json = JsonReader::of_body(body, JsonReader::Dialect::python);
-    json.each_member([&](std::string_view key, const char*) {
-      if (key == "tokens") return json.tokens(key, tokens.emplace());
-      json.skip();
-    });
-  } catch (const RequestError&) {
-    tokens.reset();
-  }
-  if (!tokens) throw std::runtime_error("its reply has no array `tokens`");
-  return std::move(*tokens);
 }
 
 }  // namespace kvatlas

@@ -38,11 +38,24 @@ constexpr std::string_view other_routes[] = {
 Route classify(std::string_view path, std::span<const std::string> pass_routes) {
   if (path == "/v1/chat/completions") return Route::chat;
   if (path == "/v1/completions") return Route::completion;
-  if (path == "/v1/responses" || path == "/v1/messages") return Route::conversation;
+  if (path == "/v1/messages") return Route::messages;
+  if (path == "/v1/responses") return Route::responses;
+  if (path == "/generate" || path == "/inference/v1/generate") return Route::generate;
   if (path == "/v1/models" || path.starts_with("/v1/models/")) return Route::models;
   if (std::ranges::count(other_routes, path) > 0 || std::ranges::count(pass_routes, path) > 0) return Route::other;
   if (!response_id(path).empty()) return Route::stored_response;
   return path.starts_with("/v1/") ? Route::refused : Route::none;
+}
+
+bool is_routed_by_prompt(Route route) {
+  return route == Route::completion || route == Route::generate || !render_path(route).empty();
+}
+
+std::string_view render_path(Route route) {
+  if (route == Route::chat) return "/v1/chat/completions/render";
+  if (route == Route::messages) return "/v1/messages/render";
+  if (route == Route::responses) return "/v1/responses/render";
+  return {};
 }
 
 std::string_view response_id(std::string_view path) {

@@ -20,23 +20,71 @@ std::uint32_t saturated(std::uint64_t count) {
   return static_cast<std::uint32_t>(std::min<std::uint64_t>(count, std::numeric_limits<std::uint32_t>::max()));
 }
 
+std::vector<Overlap> match_each_size(const Pool& pool, const Prompt& prompt) {
+  std::vector<Overlap> overlaps;
+  const auto match = [&](std::uint32_t block_size, std::span<const LocalHash> hashes) {
+    std::ranges::copy_if(pool.match(hashes), std::back_inserter(overlaps),
+                         [&](const Overlap& overlap) { return overlap.block_size == block_size; });
+  };
+  match(prompt.block_size, prompt.hashes);
+  for (const BlockHashes& other : prompt.other_sizes) match(other.block_size, other.hashes);
+  std::ranges::sort(overlaps, {}, [](const Overlap& overlap) { return overlap.source->id(); });
+  return overlaps;
+}
+
 std::vector<Overlap> find_overlaps(const Pool& pool, const Prompt& prompt) {
   if (prompt.text_only) return {};
-  if (!pool.hashes_alike() && !prompt.tokens.empty()) return pool.match(prompt.tokens, prompt.seed);
+  if (!prompt.other_sizes.empty()) return match_each_size(pool, prompt);
+  const bool tokens_suffice = !prompt.tokens.empty() && prompt.first_token == 0 && prompt.images.empty();
+  if (!pool.hashes_alike() && tokens_suffice) return pool.match(prompt.tokens, prompt.seed);
   return pool.match(prompt.hashes);
 }
 
 }  // namespace
 
-Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed seed) {
-  const std::uint32_t block_size = smallest_block_size(pool);
-  const auto hashed = tokens.first(std::min(tokens.size(), max_prompt_blocks * block_size));
-  return {.hashes = local_hashes(hashed, block_size, seed),
-          .block_size = block_size,
-          .length = saturated(tokens.size()),
-          .tokens = tokens,
-          .seed = seed,
-          .block_size_is_guess = pool.block_sizes().empty()};
+std::vector<std::uint32_t> hashed_block_sizes(const Pool& pool) {
+  std::vector<std::uint32_t> sizes = pool.block_sizes();
+  if (sizes.empty()) sizes.push_back(usual_block_size);
+  std::ranges::sort(sizes);
+  return sizes;
+}
+
+std::vector<LocalHash> hash_blocks_from(const Prompt& prompt, std::size_t first_block, std::uint32_t block_size,
+                                        HashSeed seed) {
+  const std::size_t end_block = std::min<std::size_t>(prompt.length / block_size, max_prompt_blocks);
+  if (first_block >= end_block) return {};
+  const auto tokens_of = [&](std::size_t block) {
+    return prompt.tokens.subspan(block * block_size - prompt.first_token, block_size);
+  };
+  std::vector<LocalHash> hashes(end_block - first_block);
+  hash_blocks(tokens_of(first_block).data(), block_size, seed, hashes);
+
+  std::vector<std::uint64_t> keys;
+  auto image = prompt.images.begin();
+  for (std::size_t block = first_block; block < end_block && image != prompt.images.end(); ++block) {
+    while (image != prompt.images.end() && image->end() <= block * block_size) ++image;
+    keys.clear();
+    for (auto each = image; each != prompt.images.end() && each->offset < (block + 1) * block_size; ++each) {
+      keys.push_back(each->hash);
+    }
+    if (!keys.empty()) hashes[block - first_block] = local_hash(tokens_of(block), seed, keys);
+  }
+  return hashes;
+}
+
+Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed seed, std::span<const Image> images) {
+  Prompt prompt{.block_size = smallest_block_size(pool),
+                .length = saturated(tokens.size()),
+                .tokens = tokens,
+                .seed = seed,
+                .block_size_is_guess = pool.block_sizes().empty(),
+                .images = {images.begin(), images.end()}};
+  prompt.hashes = hash_blocks_from(prompt, 0, prompt.block_size, seed);
+  for (const std::uint32_t size : pool.block_sizes()) {
+    if (images.empty() || size == prompt.block_size) continue;
+    prompt.other_sizes.push_back({size, hash_blocks_from(prompt, 0, size, seed)});
+  }
+  return prompt;
 }
 
 Prompt hash_prompt(const Pool& pool, std::vector<LocalHash> hashes, std::uint32_t length) {

@@ -143,6 +143,11 @@ void examine_traffic(Report& report) {
         report.has_tokenizer_url ? "Check the server at --tokenizer-url, and the engines' API key"
                                  : "Check /tokenize on the workers and the engines' API key, or give --tokenizer-url");
   }
+  for (const auto& [model, difference] : report.memo.differences) {
+    add(report.problems, "tokenizing_whole",
+        fmt::format("prompts of model \"{}\" are tokenized whole for now, which is slower: {}", model, difference),
+        "Nothing, unless it recurs. Then check that the model's workers all have the same chat template", true);
+  }
   const Traffic& recent = report.recent;
   if (recent.requests < notable_requests || recent.prompt_tokens == 0) return;
   const auto share = [&](std::uint64_t tokens) {

@@ -175,10 +175,15 @@ void add_proxy(Samples& out, const Report& report) {
   out.add("proxy_hang_ups_total", "Clients that left before the end", {}, proxy.hang_ups);
   out.add("proxy_broken_replies_total", "Replies that a worker broke off", {}, proxy.broken_replies);
   const TokenizerStats& tokenizer = report.tokenizer;
-  out.add("tokenizer_calls_total", "Calls to /tokenize", {}, tokenizer.calls);
-  out.add("tokenizer_failures_total", "Calls to /tokenize that failed", {}, tokenizer.failures);
+  out.add("tokenizer_calls_total", "Calls for tokens", {}, tokenizer.calls);
+  out.add("tokenizer_failures_total", "Calls for tokens that failed", {}, tokenizer.failures);
   out.add("tokenizer_fallbacks_total", "Requests left without tokens by a failure", {}, tokenizer.fallbacks);
   out.add("tokenizer_breaker_open", "1 while a tokenizer is only probed", {}, tokenizer.breaker_open);
+  out.add("tokenizer_engine_tokens_total", "Tokens that engines tokenized for the router", {}, tokenizer.engine_tokens);
+  out.add("tokenizer_remembered_tokens_total", "Prompt tokens known from the memo", {}, tokenizer.remembered_tokens);
+  out.add("tokenizer_checks_total", "Prompts checked against whole tokenization", {}, tokenizer.checks);
+  out.add("tokenizer_failed_checks_total", "Checks that found a difference", {}, tokenizer.failed_checks);
+  out.add("tokenizer_memo_bytes", "Memory of the remembered prompts", {}, report.memo.bytes);
 }
 
 void add_finished_requests(Samples& out, const Report& report) {

@@ -11,12 +11,22 @@
 #include <string_view>
 #include <vector>
 
-#include "indexer/query/json_reader.hpp"
+#include "routing/openai/conversation.hpp"
+#include "routing/openai/engine_tokens.hpp"
 
 namespace kvatlas {
 
+/// A member of the body that the prompt's tokens depend on.
+struct TemplateMember {
+  std::string_view name;
+  /// The whole member, from the quote before its name, and its value alone.
+  std::string_view json;
+  std::string_view value;
+};
+
 /// The views point into the body.
 struct InferenceRequest {
+  Route route = Route::chat;
   std::string model;
   /// SGLang also takes a list of salts or adapters, with one for each prompt of a batch. These hold the first.
   std::string cache_salt;
@@ -29,33 +39,27 @@ struct InferenceRequest {
   /// It is empty if the body has none.
   std::string transfer_field;
 
-  /// Of a prompt given as token ids. Here and below, a batch of prompts is represented by its first.
-  TokenList tokens;
+  /// A prompt given as token ids. Here and below, a batch of prompts is represented by its first.
+  EngineTokens given;
   bool is_batch = false;
-  bool has_messages = false;
-  bool has_media = false;
-
   /// The prompt as JSON, if it is a string.
   std::string_view text_prompt;
-  /// The other members that the tokens depend on, each as "name":value.
-  std::vector<std::string_view> template_members;
+  Conversation conversation;
+  /// In the order of the body. The conversation is among them.
+  std::vector<TemplateMember> template_members;
+
   /// The value of cache_salt as JSON, if there is one.
   std::string_view salt_json;
   /// Earlier members named cache_salt, each up to the start of the member that follows it.
   std::vector<std::string_view> overridden_salts;
 
-  /// Whether /tokenize can tell the engine's tokens.
-  bool tokenizable() const { return !has_media && (has_messages || !text_prompt.empty()); }
-  /// The body for /tokenize. The values keep their bytes, since a chat template shows the order of a schema's keys.
-  std::string tokenize_body() const;
+  bool has_conversation() const { return !conversation.json.empty(); }
+  /// The JSON of a template member's value. It is empty if the member is absent or null.
+  std::string_view value_of(std::string_view name) const;
 };
 
 /// `body` must be followed by 64 readable bytes. Throws RequestError.
-InferenceRequest read_inference_request(std::string_view body);
-
-/// The prompt's texts in order, with a hash in place of each image. It is as large as the body, so it is read only for
-/// a request whose tokens cannot be had. The body must be one that read_inference_request() takes.
-std::string read_prompt_text(std::string_view body);
+InferenceRequest read_inference_request(std::string_view body, Route route = Route::chat);
 
 /// Whether Python could read the body as a JSON object, in UTF-8, UTF-16 or UTF-32, judging by its start.
 bool starts_like_json(std::string_view body);
@@ -65,8 +69,5 @@ InferenceRequest read_inference_form(std::string_view content_type, std::string_
 
 /// The body that `request` was read from, with this as its only cache_salt, and no other change.
 std::string with_cache_salt(std::string_view body, const InferenceRequest& request, std::string_view salt);
-
-/// The tokens in a reply of /tokenize, which must be followed by 64 readable bytes. Throws std::runtime_error.
-TokenList read_tokenize_reply(std::string_view body);
 
 }  // namespace kvatlas

@@ -9,11 +9,13 @@
 namespace kvatlas {
 
 enum class Route {
-  /// Routed on the engine's tokens.
+  /// These five are routed by their prompts.
   completion,
   chat,
-  /// Routed on text: /v1/responses and /v1/messages.
-  conversation,
+  messages,
+  responses,
+  /// The engines' own routes for token ids: SGLang's /generate and vLLM's /inference/v1/generate.
+  generate,
   /// /v1/responses/ID and /v1/responses/ID/cancel, which go to the worker that made the response.
   stored_response,
   models,
@@ -26,6 +28,11 @@ enum class Route {
 };
 
 Route classify(std::string_view path, std::span<const std::string> pass_routes);
+
+bool is_routed_by_prompt(Route route);
+
+/// Where vLLM turns a request for this route into tokens and image hashes. It is empty unless the route takes a chat.
+std::string_view render_path(Route route);
 
 /// The ID in /v1/responses/ID or /v1/responses/ID/cancel; empty for any other path.
 std::string_view response_id(std::string_view path);

@@ -10,6 +10,20 @@ namespace kvatlas {
 /// take twice the memory of the tokens.
 inline constexpr std::size_t max_prompt_blocks = std::size_t{1} << 20;
 
+/// The placeholder tokens of one image, sound or video. Its hash is part of each block that they reach into.
+struct Image {
+  std::uint64_t hash = 0;
+  std::uint32_t offset = 0;
+  std::uint32_t length = 0;
+
+  std::size_t end() const { return std::size_t{offset} + length; }
+};
+
+struct BlockHashes {
+  std::uint32_t block_size = 0;
+  std::vector<LocalHash> hashes;
+};
+
 /// A prompt as a chain of block hashes.
 struct Prompt {
   std::vector<LocalHash> hashes;
@@ -20,16 +34,34 @@ struct Prompt {
   /// The tokens could not be had, so the hashes are of text and only the history can match them.
   bool text_only = false;
 
-  /// Not owned: they must stay valid for as long as the prompt is used. Empty unless it was made from tokens.
+  /// The tokens from `first_token` to the end. Empty unless it was made from tokens.
+  /// Not owned: they must stay valid for as long as the prompt is used.
   std::span<const Token> tokens;
   HashSeed seed = HashSeed::plain;
   /// What the seed would be without the cache salt.
   HashSeed unsalted_seed = seed;
   /// No source of the pool has revealed its block size yet, so `block_size` is a guess.
   bool block_size_is_guess = false;
+  /// A multiple of `block_size`. It is 0 unless the prompt continues a remembered one, of which only hashes are left.
+  std::uint32_t first_token = 0;
+  /// Those that reach into `tokens`, in their order. Offsets count from the start of the whole prompt.
+  std::vector<Image> images;
+
+  // What the tokens would be needed for, if they cannot serve because some are missing or stand for images.
+  /// The hashes for the pool's other block sizes.
+  std::vector<BlockHashes> other_sizes;
+  /// The first of the prompt's trace_links() (traffic_trace.hpp), at least up to `first_token`.
+  std::vector<std::uint64_t> trace_links;
 };
 
-Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed seed);
+/// The sizes in which a prompt is hashed for this pool, the smallest first. There is at least one.
+std::vector<std::uint32_t> hashed_block_sizes(const Pool& pool);
+
+Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed seed, std::span<const Image> images = {});
+
+/// Hashes the prompt's whole blocks from `first_block` on, with their images. That block must lie within its `tokens`.
+std::vector<LocalHash> hash_blocks_from(const Prompt& prompt, std::size_t first_block, std::uint32_t block_size,
+                                        HashSeed seed);
 
 /// From a client's local hashes. A `length` of 0 means just the whole blocks.
 Prompt hash_prompt(const Pool& pool, std::vector<LocalHash> hashes, std::uint32_t length = 0);

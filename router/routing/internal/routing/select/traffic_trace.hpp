@@ -7,6 +7,11 @@
 
 namespace kvatlas {
 
+inline constexpr std::uint32_t tokens_per_trace_id = 512;
+
+/// The hashes that a prompt's `hash_ids` are made from, before the trace's key is applied.
+std::vector<std::uint64_t> trace_links(const Prompt& prompt, std::string_view model);
+
 /// Thread-safe. No caller waits for the disk.
 class TrafficTrace {
  public:

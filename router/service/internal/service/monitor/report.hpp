@@ -8,6 +8,7 @@
 #include "routing/fleet.hpp"
 #include "routing/select/decision.hpp"
 #include "routing/tokenizer.hpp"
+#include "routing/tokens/memo.hpp"
 #include "service/monitor/request_figures.hpp"
 #include "transport/zmq/engine_address.hpp"
 
@@ -95,6 +96,7 @@ struct Report {
   http::ServerStats server;
   ProxyStats proxy;
   TokenizerStats tokenizer;
+  MemoStats memo;
   bool has_tokenizer_url = false;
   /// The proxied requests of about the last five minutes, with those that reached no model.
   RequestFigures recent_requests;

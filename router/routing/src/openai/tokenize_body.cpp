@@ -1,0 +1,67 @@
+#include "routing/openai/tokenize_body.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/json_text.hpp"
+
+namespace kvatlas {
+
+void MessageList::add(std::string_view json) { elements_.append(elements_.empty() ? "" : ",").append(json); }
+
+void MessageList::add(std::span<const Message> messages) {
+  for (const Message& message : messages) {
+    if (message.json.starts_with('"')) {
+      add(R"({"role":"user","content":)");
+      elements_.append(message.json).append("}");
+      continue;
+    }
+    add(message.json);
+    if (!form_.repeats_reasoning || message.reasoning_content.empty()) continue;
+    elements_.pop_back();
+    elements_.append(R"(,"reasoning":)").append(message.reasoning_content).append("}");
+  }
+}
+
+std::string tokenize_body(const InferenceRequest& request, BodyForm form) {
+  const Conversation& conversation = request.conversation;
+  const auto has_reasoning_content = [](const Message& message) { return !message.reasoning_content.empty(); };
+  if (!form.repeats_reasoning || conversation.has_more_messages ||
+      std::ranges::none_of(conversation.messages, has_reasoning_content)) {
+    return tokenize_body(request, form, {});
+  }
+  MessageList messages(form);
+  messages.add(conversation.messages);
+  const std::string json = messages.json();
+  return tokenize_body(request, form, {{{conversation_key(request), json}}});
+}
+
+std::string tokenize_body(const InferenceRequest& request, BodyForm form, std::span<const Replacement> replacements) {
+  const std::string model = json_string(request.model);
+  std::vector<std::string_view> pieces{"{"};
+  if (!request.model.empty()) pieces.insert(pieces.end(), {R"("model":)", model, ","});
+  if (!request.has_conversation()) pieces.insert(pieces.end(), {R"("prompt":)", request.text_prompt, ","});
+  for (const TemplateMember& member : request.template_members) {
+    const auto other = std::ranges::find(replacements, member.name, &Replacement::name);
+    const std::string_view head = member.json.substr(0, member.json.size() - member.value.size());
+    pieces.insert(pieces.end(), {head, other == replacements.end() ? member.value : other->value, ","});
+  }
+  // A render route judges the request as its own route would, and by default returns each image's tensors.
+  std::string for_render;
+  if (form.is_for_render) {
+    const char* limit = request.route == Route::responses ? "max_output_tokens" : "max_tokens";
+    if (request.max_output_tokens > 0) for_render = fmt::format(R"("{}":{},)", limit, request.max_output_tokens);
+    pieces.insert(pieces.end(), {for_render, R"("mm_payload":"none")", ","});
+  }
+  pieces.back() = "}";
+
+  std::size_t size = 0;
+  for (const std::string_view piece : pieces) size += piece.size();
+  std::string body;
+  body.reserve(size);
+  for (const std::string_view piece : pieces) body.append(piece);
+  return body;
+}
+
+}  // namespace kvatlas
