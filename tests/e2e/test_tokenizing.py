@@ -59,6 +59,13 @@ def marks_the_first_call(messages, functions):
     return plain(messages, functions).replace("<|call|>", "<|calls|><|call|>", 1)
 
 
+def trims_earlier_turns(messages, functions):
+    """Like Nemotron's: what the assistant said before the user's last message loses its white space."""
+    earlier = [each | {"content": each["content"].strip()} for each in messages[: last_user(messages)]]
+    mixed = [new if new["role"] == "assistant" else old for new, old in zip(earlier, messages, strict=False)]
+    return plain(mixed + messages[len(mixed) :], functions)
+
+
 def moves_the_system_prompt(messages, functions):
     """Like Mistral's: it stands before the user's last message."""
     at = last_user(messages)
@@ -144,7 +151,7 @@ def start(stage, fake):
     return start
 
 
-@pytest.mark.parametrize("template", [plain, forgets_reasoning, marks_the_first_call])
+@pytest.mark.parametrize("template", [plain, forgets_reasoning, marks_the_first_call, trims_earlier_turns])
 @pytest.mark.parametrize(("reasoning", "calls"), [(False, 0), (True, 0), (False, 3), (True, 3)])
 def test_a_long_chat_gets_the_right_tokens_for_a_quarter_of_the_work(start, rng, template, reasoning, calls):
     engine = Engine(template)

@@ -8,19 +8,23 @@
 
 namespace kvatlas {
 
-void MessageList::add(std::string_view json) { elements_.append(elements_.empty() ? "" : ",").append(json); }
+void MessageList::add_joined(std::initializer_list<std::string_view> pieces) {
+  json_.pop_back();
+  if (json_ != "[") json_ += ',';
+  for (const std::string_view piece : pieces) json_ += piece;
+  json_ += ']';
+}
 
 void MessageList::add(std::span<const Message> messages) {
   for (const Message& message : messages) {
-    if (message.json.starts_with('"')) {
-      add(R"({"role":"user","content":)");
-      elements_.append(message.json).append("}");
-      continue;
+    const std::string_view json = message.json;
+    if (json.starts_with('"')) {
+      add_joined({R"({"role":"user","content":)", json, "}"});
+    } else if (form_.repeats_reasoning && !message.reasoning_content.empty()) {
+      add_joined({json.substr(0, json.size() - 1), R"(,"reasoning":)", message.reasoning_content, "}"});
+    } else {
+      add(json);
     }
-    add(message.json);
-    if (!form_.repeats_reasoning || message.reasoning_content.empty()) continue;
-    elements_.pop_back();
-    elements_.append(R"(,"reasoning":)").append(message.reasoning_content).append("}");
   }
 }
 
@@ -33,8 +37,7 @@ std::string tokenize_body(const InferenceRequest& request, BodyForm form) {
   }
   MessageList messages(form);
   messages.add(conversation.messages);
-  const std::string json = messages.json();
-  return tokenize_body(request, form, {{{conversation_key(request), json}}});
+  return tokenize_body(request, form, {{{conversation_key(request), messages.json()}}});
 }
 
 std::string tokenize_body(const InferenceRequest& request, BodyForm form, std::span<const Replacement> replacements) {

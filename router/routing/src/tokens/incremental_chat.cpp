@@ -88,31 +88,30 @@ void IncrementalChat::enter(MemoEpoch epoch) {
   for (const Message& message : messages_) keys_.push_back(chain(keys_.back(), message.hash));
 }
 
-/// Many templates show the assistant's reasoning only until the user speaks again. A user's message after a tool loop
-/// then rewrites the whole loop, and the base has to be the request with which that loop began.
+/// After the latest base comes the request with which its tool loop began. Many templates show the assistant's
+/// reasoning only until the user speaks again, so a user's message after a loop with reasoning skips the latest base at
+/// once.
 void IncrementalChat::find_bases() {
   using enum EditKind::Base;
   const std::size_t system_messages = count_system_messages(messages_);
   bool adds_user = false;
-  bool is_latest = true;
+  std::optional<std::size_t> loop_start;
   for (std::size_t known = messages_.size(); known > system_messages; --known) {
     if (known < messages_.size()) {
       // The short chat has none of the real tools, and none of the real calls.
       if (messages_[known].changes_tools) return;
       adds_user = adds_user || is_user(messages_[known]);
-      if (messages_[known].has_tool_result) continue;
+      if (messages_[known].has_tool_result || (loop_start && known > *loop_start)) continue;
     }
     const auto prompt = memo_.find(keys_[known]).value_or(MemoEntry()).prompt;
     if (!prompt) continue;
     const std::span<const Message> loop = open_loop(messages_.first(known));
-    if (!adds_user || loop.empty()) {
-      bases_.push_back({known, known == messages_.size() ? repeat : is_latest ? latest : last_user, prompt});
-      // This keeps the request with which the loop began in the memo, however long the loop goes on.
-      memo_.find(keys_[known - loop.size()]);
-      break;
+    const bool is_rewritten = adds_user && std::ranges::any_of(loop, &Message::has_reasoning);
+    if (loop_start ? loop.empty() : !is_rewritten) {
+      bases_.push_back({known, known == messages_.size() ? repeat : loop_start ? last_user : latest, prompt});
     }
-    if (is_latest && std::ranges::none_of(loop, &Message::has_reasoning)) bases_.push_back({known, latest, prompt});
-    is_latest = false;
+    if (loop.empty()) break;
+    loop_start = known - loop.size();
   }
   add_opening();
 }
@@ -146,7 +145,7 @@ void IncrementalChat::try_next_base() {
     kind_.adds_reasoning = std::ranges::any_of(added, &Message::has_reasoning);
     kind_.adds_tool_result = std::ranges::any_of(added, &Message::has_tool_result);
     kind_.adds_media = std::ranges::any_of(added, &Message::has_media);
-    if (!trust_.should_try(kind_)) continue;
+    if (!short_chat_->is_short() || !trust_.should_try(kind_)) continue;
     if (base_.prompt) return find_short_chat();
     step_ = Step::opening;
     return;

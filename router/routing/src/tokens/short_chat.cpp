@@ -16,6 +16,8 @@ constexpr std::string_view stub = "Qq";
 constexpr std::string_view other_stub = "Zz";
 constexpr std::string_view stub_message = R"({"role":"user","content":"Qq"})";
 
+constexpr std::size_t max_short_chat_bytes = std::size_t{64} << 10;
+
 /// The values that give a message its structure.
 constexpr std::string_view kept_keys[] = {"role", "type", "status", "phase"};
 constexpr std::string_view id_keys[] = {"id", "tool_call_id", "tool_use_id", "call_id"};
@@ -35,6 +37,7 @@ class Stubber {
     if (!message.json.starts_with('{')) return std::string(stub_message);
     JsonReader json(message.json, JsonReader::Dialect::python);
     out_.clear();
+    is_assistant_ = message.speaker == Speaker::assistant;
     copy_object(json);
     if (form_.repeats_reasoning && !message.reasoning_content.empty()) {
       out_.insert(out_.size() - 1, fmt::format(R"(,"reasoning":"{}")", message.has_reasoning ? stub : ""));
@@ -43,11 +46,14 @@ class Stubber {
   }
 
  private:
+  bool is_full() const { return out_.size() > max_short_chat_bytes; }
+
   /// Returns the object's `type`.
   std::string_view copy_object(JsonReader& json) {
     std::string_view type;
     out_ += '{';
     json.each_member([&](std::string_view key, const char* start) {
+      if (is_full()) return void(json.skip());
       if (key == "cache_control" || key == "annotations" || key == "citations") {
         // The responses API insists on a list of annotations.
         if (key == "annotations") out_ += R"("annotations":[],)";
@@ -74,6 +80,7 @@ class Stubber {
     } else if (first == '[') {
       out_ += '[';
       json.each_element([&] {
+        if (is_full()) return void(json.skip());
         json.peek() == '{' && (key == "content" || key == "output") ? copy_part(json) : copy_value(json, key);
         out_ += ',';
       });
@@ -85,7 +92,7 @@ class Stubber {
 
   void copy_part(JsonReader& json) {
     const std::size_t start = out_.size();
-    if (among(plain_parts, copy_object(json))) return;
+    if (among(plain_parts, copy_object(json)) || is_full()) return;
     out_.resize(start);
     out_ += fmt::format(R"({{"type":"{}","text":"{}"}})", route_ == Route::responses ? "input_text" : "text", stub);
   }
@@ -94,8 +101,9 @@ class Stubber {
     if (text.empty() || among(kept_keys, key)) return std::string(text);
     // Results must still find their calls, and Mistral's templates want ids of nine letters or digits.
     if (among(id_keys, key)) return fmt::format("{:07}{}", ids_.emplace(text, ids_.size()).first->second, stub);
-    const bool has_tag = (key == "content" || key == "text") && has_reasoning_tag(text);
-    return has_tag ? fmt::format("<think>{0}</think>{0}", stub) : std::string(stub);
+    if (!is_assistant_ || (key != "content" && key != "text")) return std::string(stub);
+    // Templates cut the reasoning from the assistant's earlier words, or trim them. The stub must show it if they do.
+    return has_reasoning_tag(text) ? fmt::format(R"(<think>{0}</think> {0}\n)", stub) : fmt::format(R"( {}\n)", stub);
   }
 
   void close(char bracket) {
@@ -106,6 +114,7 @@ class Stubber {
   const Route route_;
   const BodyForm form_;
   std::map<std::string_view, std::size_t> ids_;
+  bool is_assistant_ = false;
   std::string out_;
 };
 
@@ -165,8 +174,7 @@ std::string opening_body(const InferenceRequest& request, BodyForm form) {
   MessageList opening(form);
   opening.add(messages.first(count_system_messages(messages)));
   opening.add(stub_message);
-  const std::string json = opening.json();
-  return tokenize_body(request, form, {{{conversation_key(request), json}}});
+  return tokenize_body(request, form, {{{conversation_key(request), opening.json()}}});
 }
 
 ShortChat::ShortChat(const InferenceRequest& request, BodyForm form, std::size_t known)
@@ -179,7 +187,7 @@ ShortChat::ShortChat(const InferenceRequest& request, BodyForm form, std::size_t
   const std::set<std::size_t> exchanges = telling_exchanges(old);
   Stubber stubber(request.route, form);
   std::size_t exchange = 0;
-  for (std::size_t at = 0; at < known; ++at) {
+  for (std::size_t at = 0; at < known && is_short(); ++at) {
     if (starts_exchange(old, at)) exchange = at;
     if (exchanges.contains(exchange) && !is_inside_run(old, at)) {
       stubs_.add(stubber.stub_of(old[at]));
@@ -188,6 +196,8 @@ ShortChat::ShortChat(const InferenceRequest& request, BodyForm form, std::size_t
     }
   }
 }
+
+bool ShortChat::is_short() const { return stubs_.json().size() <= max_short_chat_bytes; }
 
 std::uint64_t ShortChat::hash() const {
   return hash_bytes(stubs_.json(), std::uint64_t{form_.is_for_render} << 1 | std::uint64_t{is_opening_});

@@ -21,6 +21,8 @@ class ShortChat {
   /// outlive it.
   ShortChat(const InferenceRequest& request, BodyForm form, std::size_t known);
 
+  /// False if the messages have so much structure that their stubs are not short. It must not be used then.
+  bool is_short() const;
   /// Two short chats with the same hash and the same template arguments have the same tokens.
   std::uint64_t hash() const;
   bool leaves_messages_out() const { return leaves_messages_out_; }

@@ -23,12 +23,15 @@ class MessageList {
 
   void add(std::span<const Message> messages);
   /// `json` is an object.
-  void add(std::string_view json);
-  std::string json() const { return "[" + elements_ + "]"; }
+  void add(std::string_view json) { add_joined({json}); }
+  const std::string& json() const { return json_; }
 
  private:
+  /// Adds the element that the pieces make up.
+  void add_joined(std::initializer_list<std::string_view> pieces);
+
   BodyForm form_;
-  std::string elements_;
+  std::string json_ = "[]";
 };
 
 /// Another value for one of the request's template members. It is ignored if the request lacks that member.
