@@ -4,15 +4,18 @@ import hashlib
 import json
 import random
 import re
+import struct
 import threading
 import zlib
 
 import pytest
 from chats import APIS, as_anthropic, has_tokens, hit_of, text, tools, turns
+from fake_dynamo import Dynamo
 from fake_engine import stored
 from harness import eventually
 from service_api import attach, await_exact, nats_fleet, register, scores
 from streams import Stream, metric
+from xxhash import xxh3_64_intdigest
 
 CHAT, RENDER = "/v1/chat/completions", "/v1/chat/completions/render"
 IMAGE_TOKENS = 11
@@ -446,6 +449,48 @@ def test_a_remembered_chat_matches_on_workers_of_each_block_size(stage, rng):
         send_and_compare(router, CHAT, APIS[CHAT](messages))
         await_events(router, engines)
     assert count(router, "remembered_tokens") > count(router, "engine_tokens")
+
+
+def test_a_remembered_chat_matches_on_a_dynamo_worker_with_eagle(stage, fake, rng):
+    engine = Engine()
+    dynamo = Dynamo(stage, more_flags=("--tokenizer-url", fake(None, routes=engine.routes).url))
+    requests = [{"messages": messages} for messages in turns(rng, text(rng, 6000), count=6)]
+    tokens = engine.tokens(requests[-1])
+    packed = (struct.pack("<5I", *tokens[at : at + 5]) for at in range(0, len(tokens) - 4, 4))
+    blocks = [{"block_hash": n, "tokens_hash": xxh3_64_intdigest(each, 1337)} for n, each in enumerate(packed)]
+    dynamo.publish({"worker_id": 7, "event": {"event_id": 0, "data": {"stored": {"blocks": blocks}}}})
+    dynamo.settle()
+    for body in requests:
+        choice = dynamo.service.post("/select", {"model_name": "m", "request": body}).json
+        assert choice["cached_tokens"] == (len(engine.tokens(body)) - 1) // 4 * 4
+    assert count(dynamo.service, "remembered_tokens") > 0
+    dynamo.client.close()
+
+
+def test_a_remembered_salted_chat_explains_a_warm_workers_orphans(stage, fake, engines, rng):
+    engine, router, events = Engine(), stage.serve(), engines(replay=False)
+    first, second = ({"messages": each, "cache_salt": "s"} for each in turns(rng, text(rng, 6000), count=2))
+    events.send(stored([1], [1, 2, 3, 4]), lost=True)
+    attach(router, "w", events, url=fake(None, routes=engine.routes).url).send(stored([2], [5, 6, 7, 8]))
+    eventually(lambda: scores(router, [5, 6, 7, 8]))
+    for path, body in (("/select", first), ("/select_and_reserve", second)):
+        assert router.post(path, {"model_name": "m", "request": body}).status == 200
+    assert count(router, "remembered_tokens") > 0
+
+    tokens = engine.tokens(second)
+    old, end = len(engine.tokens(first)) // 4, len(tokens) // 4
+    events.send(stored(list(range(old + 1, end + 1)), tokens[4 * old : 4 * end], parent=old))
+    eventually(lambda: scores(router, tokens, cache_salt="s") == {"w": 4 * end})
+
+
+def test_a_message_with_too_much_structure_for_a_short_chat_is_tokenized_whole(start):
+    engine = Engine()
+    router = start(engine)
+    chat = [{"role": "user", "content": [{"type": "text", "text": "a "}] * 5000}]
+    for _ in range(2):
+        assert engine.cost_of(router, {"messages": chat}) == 1
+        chat += [{"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
+    assert len(engine.tokenized) == 2
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-tokenize"]])

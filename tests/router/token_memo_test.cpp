@@ -8,7 +8,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-const Hashing hashing{.model = "m", .block_sizes = {16, 40}};
+const Hashing hashing{.model = "m", .forms = {{16}, {40}, {16, true}}};
 
 EngineTokens count_from(Token first, std::size_t count) {
   EngineTokens counted;
@@ -41,7 +41,8 @@ TEST_CASE("memo: an edited prompt has the hashes of the whole one, and its newes
     const Prompt& prompt = edited.prompt;
     REQUIRE(prompt.length == whole.prompt.length);
     REQUIRE(prompt.hashes == whole.prompt.hashes);
-    REQUIRE(prompt.other_sizes.at(0).hashes == whole.prompt.other_sizes.at(0).hashes);
+    REQUIRE(prompt.other_forms.at(0).hashes == whole.prompt.other_forms.at(0).hashes);
+    REQUIRE(prompt.other_forms.at(1).hashes == whole.prompt.other_forms.at(1).hashes);
     REQUIRE(prompt.first_token % prompt.block_size == 0);
     REQUIRE(prompt.first_token < length - 5);
     REQUIRE(std::ranges::equal(prompt.tokens, whole.prompt.tokens.subspan(prompt.first_token)));

@@ -167,6 +167,7 @@ class Pool {
   const std::vector<std::uint32_t>& block_sizes() const { return block_sizes_; }
   /// Whether one list of hashes can match every source. If not, only a match by tokens finds them all.
   bool hashes_alike() const { return block_sizes_.size() <= 1 && lookahead_block_size_ == 0; }
+  std::uint32_t lookahead_block_size() const { return lookahead_block_size_; }
 
  private:
   friend class Catalog;

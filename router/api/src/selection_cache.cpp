@@ -20,7 +20,7 @@ SelectionCache::Entry SelectionCache::remove(std::list<Entry>::iterator entry) {
 void SelectionCache::put(const std::string& id, Selection selection, Time now) {
   selection.prompt.tokens = {};
   selection.prompt.images = std::vector<Image>();
-  selection.prompt.other_sizes = std::vector<BlockHashes>();
+  selection.prompt.other_forms = std::vector<BlockHashes>();
   const std::lock_guard lock(mutex_);
   if (const auto earlier = by_id_.find(id); earlier != by_id_.end()) remove(earlier->second);
   hashes_ += selection.prompt.hashes.size();

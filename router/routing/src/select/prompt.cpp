@@ -20,21 +20,23 @@ std::uint32_t saturated(std::uint64_t count) {
   return static_cast<std::uint32_t>(std::min<std::uint64_t>(count, std::numeric_limits<std::uint32_t>::max()));
 }
 
-std::vector<Overlap> match_each_size(const Pool& pool, const Prompt& prompt) {
+std::vector<Overlap> match_each_form(const Pool& pool, const Prompt& prompt) {
   std::vector<Overlap> overlaps;
   const auto match = [&](std::uint32_t block_size, std::span<const LocalHash> hashes) {
     std::ranges::copy_if(pool.match(hashes), std::back_inserter(overlaps),
                          [&](const Overlap& overlap) { return overlap.block_size == block_size; });
   };
   match(prompt.block_size, prompt.hashes);
-  for (const BlockHashes& other : prompt.other_sizes) match(other.block_size, other.hashes);
-  std::ranges::sort(overlaps, {}, [](const Overlap& overlap) { return overlap.source->id(); });
+  for (const BlockHashes& other : prompt.other_forms) match(other.form.size, other.hashes);
+  const auto id_of = [](const Overlap& overlap) { return overlap.source->id(); };
+  std::ranges::stable_sort(overlaps, {}, id_of);
+  overlaps.erase(std::ranges::unique(overlaps, {}, id_of).begin(), overlaps.end());
   return overlaps;
 }
 
 std::vector<Overlap> find_overlaps(const Pool& pool, const Prompt& prompt) {
   if (prompt.text_only) return {};
-  if (!prompt.other_sizes.empty()) return match_each_size(pool, prompt);
+  if (!prompt.other_forms.empty()) return match_each_form(pool, prompt);
   const bool tokens_suffice = !prompt.tokens.empty() && prompt.first_token == 0 && prompt.images.empty();
   if (!pool.hashes_alike() && tokens_suffice) return pool.match(prompt.tokens, prompt.seed);
   return pool.match(prompt.hashes);
@@ -42,22 +44,29 @@ std::vector<Overlap> find_overlaps(const Pool& pool, const Prompt& prompt) {
 
 }  // namespace
 
-std::vector<std::uint32_t> hashed_block_sizes(const Pool& pool) {
-  std::vector<std::uint32_t> sizes = pool.block_sizes();
-  if (sizes.empty()) sizes.push_back(usual_block_size);
-  std::ranges::sort(sizes);
-  return sizes;
+std::vector<BlockForm> block_forms(const Pool& pool) {
+  std::vector<BlockForm> forms;
+  for (const std::uint32_t size : pool.block_sizes()) forms.push_back({size});
+  if (forms.empty()) forms.push_back({usual_block_size});
+  std::ranges::sort(forms, {}, &BlockForm::size);
+  if (pool.lookahead_block_size() != 0) forms.push_back({pool.lookahead_block_size(), true});
+  return forms;
 }
 
-std::vector<LocalHash> hash_blocks_from(const Prompt& prompt, std::size_t first_block, std::uint32_t block_size,
-                                        HashSeed seed) {
-  const std::size_t end_block = std::min<std::size_t>(prompt.length / block_size, max_prompt_blocks);
+std::vector<LocalHash> hash_blocks_from(const Prompt& prompt, std::size_t first_block, BlockForm form, HashSeed seed) {
+  const std::uint32_t block_size = form.size;
+  const std::size_t end_block = std::min(form.blocks_in(prompt.length), max_prompt_blocks);
   if (first_block >= end_block) return {};
   const auto tokens_of = [&](std::size_t block) {
-    return prompt.tokens.subspan(block * block_size - prompt.first_token, block_size);
+    return prompt.tokens.subspan(block * block_size - prompt.first_token,
+                                 form.looks_ahead ? block_size + 1 : block_size);
   };
   std::vector<LocalHash> hashes(end_block - first_block);
-  hash_blocks(tokens_of(first_block).data(), block_size, seed, hashes);
+  if (form.looks_ahead) {
+    for (std::size_t i = 0; i < hashes.size(); ++i) hashes[i] = local_hash(tokens_of(first_block + i), seed);
+  } else {
+    hash_blocks(tokens_of(first_block).data(), block_size, seed, hashes);
+  }
 
   std::vector<std::uint64_t> keys;
   auto image = prompt.images.begin();
@@ -72,6 +81,14 @@ std::vector<LocalHash> hash_blocks_from(const Prompt& prompt, std::size_t first_
   return hashes;
 }
 
+std::vector<LocalHash> hashes_for(const Prompt& prompt, std::uint32_t block_size) {
+  if (block_size == prompt.block_size) return prompt.hashes;
+  const auto other = std::ranges::find(prompt.other_forms, BlockForm{block_size}, &BlockHashes::form);
+  if (other != prompt.other_forms.end()) return other->hashes;
+  if (prompt.tokens.size() != prompt.length) return {};
+  return hash_blocks_from(prompt, 0, {block_size}, prompt.seed);
+}
+
 Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed seed, std::span<const Image> images) {
   Prompt prompt{.block_size = smallest_block_size(pool),
                 .length = saturated(tokens.size()),
@@ -79,10 +96,11 @@ Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed se
                 .seed = seed,
                 .block_size_is_guess = pool.block_sizes().empty(),
                 .images = {images.begin(), images.end()}};
-  prompt.hashes = hash_blocks_from(prompt, 0, prompt.block_size, seed);
-  for (const std::uint32_t size : pool.block_sizes()) {
-    if (images.empty() || size == prompt.block_size) continue;
-    prompt.other_sizes.push_back({size, hash_blocks_from(prompt, 0, size, seed)});
+  prompt.hashes = hash_blocks_from(prompt, 0, {prompt.block_size}, seed);
+  if (images.empty()) return prompt;
+  for (const BlockForm form : block_forms(pool)) {
+    if (form != BlockForm{prompt.block_size})
+      prompt.other_forms.push_back({form, hash_blocks_from(prompt, 0, form, seed)});
   }
   return prompt;
 }

@@ -28,12 +28,12 @@ void PromptReporter::send(const Candidate& winner, const Prompt& prompt, std::ui
   const std::size_t blocks = prompt.length / block_size;
   if (blocks == 0 || blocks > PromptSent::max_blocks) return;
   PromptSent report{id_, block_size, prompt.length, winner.device_tokens / block_size, prompt.seed};
-  report.hashes =
-      block_size == prompt.block_size ? prompt.hashes : local_hashes(prompt.tokens, block_size, prompt.seed);
+  report.hashes = hashes_for(prompt, block_size);
   if (report.hashes.size() != blocks) return;  // it came as hashes, of another size or of only a part
   if (prompt.seed != prompt.unsalted_seed && !prompt.tokens.empty()) {
-    const std::size_t first = blocks - std::min(blocks, PromptSent::max_blocks - blocks);
-    report.unsalted_tail = local_hashes(prompt.tokens.subspan(first * block_size), block_size, prompt.unsalted_seed);
+    const std::size_t first_with_tokens = (std::size_t{prompt.first_token} + block_size - 1) / block_size;
+    const std::size_t first = std::max(first_with_tokens, blocks - std::min(blocks, PromptSent::max_blocks - blocks));
+    report.unsalted_tail = hash_blocks_from(prompt, first, {block_size}, prompt.unsalted_seed);
   }
   (*listener_)(std::move(report));
 }

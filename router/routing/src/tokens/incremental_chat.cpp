@@ -46,7 +46,7 @@ std::size_t prompt_bytes(const InferenceRequest& request) {
 std::uint64_t hash_arguments(const InferenceRequest& request, const Hashing& hashing, std::uint64_t scope) {
   std::uint64_t key = chain(hash_bytes(request.model, scope), static_cast<std::uint64_t>(request.route));
   key = chain(key, static_cast<std::uint64_t>(hashing.seed));
-  for (const std::uint32_t size : hashing.block_sizes) key = chain(key, size);
+  for (const BlockForm form : hashing.forms) key = chain(chain(key, form.size), form.looks_ahead);
   // A sum does not depend on the order of the members.
   std::uint64_t members = 0;
   for (const TemplateMember& member : request.template_members) {

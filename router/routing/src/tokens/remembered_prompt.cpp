@@ -18,18 +18,20 @@ std::size_t round_down(std::size_t count, std::size_t unit) { return count / uni
 /// The first token that is needed to hash a prompt anew from `position` on.
 std::size_t first_needed(std::size_t position, const Hashing& hashing) {
   std::size_t first = hashing.is_traced ? round_down(position, tokens_per_trace_id) : position;
-  for (const std::uint32_t size : hashing.block_sizes) first = std::min(first, round_down(position, size));
-  return round_down(first, hashing.block_sizes.front());
+  for (const BlockForm form : hashing.forms) first = std::min(first, form.blocks_in(position) * form.size);
+  return round_down(first, hashing.forms.front().size);
 }
 
-/// The hashes for the `index`th block size.
+/// The hashes for the `index`th block form.
 auto& hashes_of(auto& prompt, std::size_t index) {
-  return index == 0 ? prompt.hashes : prompt.other_sizes[index - 1].hashes;
+  return index == 0 ? prompt.hashes : prompt.other_forms[index - 1].hashes;
 }
 
 Prompt prompt_without_blocks(const Hashing& hashing) {
-  Prompt prompt{.block_size = hashing.block_sizes.front(), .seed = hashing.seed};
-  for (const std::uint32_t size : std::span(hashing.block_sizes).subspan(1)) prompt.other_sizes.push_back({size});
+  Prompt prompt{.block_size = hashing.forms.front().size,
+                .seed = hashing.seed,
+                .block_size_is_guess = hashing.block_size_is_guess};
+  for (const BlockForm form : std::span(hashing.forms).subspan(1)) prompt.other_forms.push_back({form});
   return prompt;
 }
 
@@ -46,9 +48,9 @@ void HashedPrompt::complete(const Hashing& hashing) {
   if (tokens.size() < tokens.capacity() / 2) tokens.shrink_to_fit();
   prompt.tokens = tokens;
   prompt.length = prompt.first_token + static_cast<std::uint32_t>(tokens.size());
-  for (std::size_t i = 0; i < hashing.block_sizes.size(); ++i) {
+  for (std::size_t i = 0; i < hashing.forms.size(); ++i) {
     std::vector<LocalHash>& hashes = hashes_of(prompt, i);
-    const auto rest = hash_blocks_from(prompt, hashes.size(), hashing.block_sizes[i], hashing.seed);
+    const auto rest = hash_blocks_from(prompt, hashes.size(), hashing.forms[i], hashing.seed);
     hashes.reserve(hashes.size() + rest.size());
     hashes.insert(hashes.end(), rest.begin(), rest.end());
   }
@@ -86,7 +88,7 @@ std::vector<LocalHash> RememberedPrompt::join(const Chunks& chunks, std::size_t 
 RememberedPrompt::RememberedPrompt(const Prompt& prompt, const Hashing& hashing, const RememberedPrompt* earlier,
                                    std::atomic<std::size_t>& total_bytes) {
   std::size_t bytes = sizeof(RememberedPrompt) + 4 * overhead_bytes;
-  for (std::size_t i = 0; i < hashing.block_sizes.size(); ++i) {
+  for (std::size_t i = 0; i < hashing.forms.size(); ++i) {
     hashes_.push_back(split(hashes_of(prompt, i), earlier != nullptr ? &earlier->hashes_[i] : nullptr, total_bytes));
     bytes += std::span(hashes_.back()).size_bytes();
   }
@@ -116,7 +118,7 @@ std::optional<HashedPrompt> RememberedPrompt::edited(const Edit& edit, const Has
   prompt.images = images_;
   for (const Image& image : edit.added.images) prompt.images.push_back({image.hash, cut + image.offset, image.length});
   for (std::size_t i = 0; i < hashes_.size(); ++i)
-    hashes_of(prompt, i) = join(hashes_[i], cut / hashing.block_sizes[i]);
+    hashes_of(prompt, i) = join(hashes_[i], hashing.forms[i].blocks_in(cut));
   if (hashing.is_traced) {
     prompt.trace_links.assign(trace_links_.begin(), trace_links_.begin() + cut / tokens_per_trace_id);
   }

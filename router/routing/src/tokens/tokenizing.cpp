@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "eligibility.hpp"
@@ -46,8 +47,9 @@ Tokenizing::Tokenizing(Planner& planner, const InferenceRequest& request, Query 
   is_done_ = workers_.empty();
   if (is_done_) return;
   view_ = std::move(survey.view);
-  hashing_ = {workers_.front()->key().model, hashed_block_sizes(*survey.pool->index),
-              hash_seed(resolve_name(*view_, query).adapter, query.cache_salt), tokenizer_.options().is_traced};
+  hashing_ = {workers_.front()->key().model, block_forms(*survey.pool->index),
+              hash_seed(resolve_name(*view_, query).adapter, query.cache_salt), tokenizer_.options().is_traced,
+              survey.pool->index->block_sizes().empty()};
   scope_ = hash_bytes(query.routing_group);
   if (needs_render() || prefers_render()) renders_left_ = max_render_servers;
 }
@@ -61,6 +63,12 @@ bool Tokenizing::prefers_render() const {
   const bool limits_tools =
       (!tool_choice.empty() && tool_choice != R"("auto")") || request_.value_of("parallel_tool_calls") == "false";
   return limits_tools && !request_.value_of("tools").empty() && workers_.front()->engine->tokenize_reads_less;
+}
+
+/// Until the first events reveal the block size, the selector needs all of a prompt's tokens to hash them again.
+bool Tokenizing::awaits_block_size() const {
+  const auto has_events = [](const FleetSource* worker) { return worker->cache->feed() != FeedKind::none; };
+  return hashing_.block_size_is_guess && std::ranges::any_of(workers_, has_events);
 }
 
 void Tokenizing::refuse() {
@@ -81,7 +89,7 @@ void Tokenizing::choose_server(Time now) {
   }
   form_ = {.is_for_render = !path.empty(), .repeats_reasoning = path.empty() && server_->engine->tokenize_reads_less};
 
-  if (!IncrementalChat::applies_to(request_)) return;
+  if (!IncrementalChat::applies_to(request_) || awaits_block_size()) return;
   trust_ = memo_.trust_of(hashing_.model);
   if (const std::optional<MemoEpoch> epoch = trust_->epoch(now)) {
     epoch_ = *epoch;

@@ -33,6 +33,7 @@ class Tokenizing {
  private:
   bool needs_render() const;
   bool prefers_render() const;
+  bool awaits_block_size() const;
   void choose_server(Time now);
   TokenizeCall call_with(std::string body) const;
   void take_failure(const TokenizeReply& reply, Time now);

@@ -19,8 +19,18 @@ struct Image {
   std::size_t end() const { return std::size_t{offset} + length; }
 };
 
+/// One way in which sources cut a prompt into blocks.
+struct BlockForm {
+  std::uint32_t size = 0;
+  /// Each block is hashed with the token after it, as Dynamo does for EAGLE.
+  bool looks_ahead = false;
+
+  std::size_t blocks_in(std::size_t tokens) const { return (looks_ahead && tokens > 0 ? tokens - 1 : tokens) / size; }
+  friend bool operator==(const BlockForm&, const BlockForm&) = default;
+};
+
 struct BlockHashes {
-  std::uint32_t block_size = 0;
+  BlockForm form;
   std::vector<LocalHash> hashes;
 };
 
@@ -48,20 +58,22 @@ struct Prompt {
   std::vector<Image> images;
 
   // What the tokens would be needed for, if they cannot serve because some are missing or stand for images.
-  /// The hashes for the pool's other block sizes.
-  std::vector<BlockHashes> other_sizes;
+  /// The hashes in the pool's other block_forms().
+  std::vector<BlockHashes> other_forms;
   /// The first of the prompt's trace_links() (traffic_trace.hpp), at least up to `first_token`.
   std::vector<std::uint64_t> trace_links;
 };
 
-/// The sizes in which a prompt is hashed for this pool, the smallest first. There is at least one.
-std::vector<std::uint32_t> hashed_block_sizes(const Pool& pool);
+/// The forms in which the pool's sources may hold a prompt. The first is that of Prompt::hashes.
+std::vector<BlockForm> block_forms(const Pool& pool);
 
 Prompt token_prompt(const Pool& pool, std::span<const Token> tokens, HashSeed seed, std::span<const Image> images = {});
 
 /// Hashes the prompt's whole blocks from `first_block` on, with their images. That block must lie within its `tokens`.
-std::vector<LocalHash> hash_blocks_from(const Prompt& prompt, std::size_t first_block, std::uint32_t block_size,
-                                        HashSeed seed);
+std::vector<LocalHash> hash_blocks_from(const Prompt& prompt, std::size_t first_block, BlockForm form, HashSeed seed);
+
+/// The prompt's hashes for blocks of any size. They are empty if it has neither those nor all its tokens.
+std::vector<LocalHash> hashes_for(const Prompt& prompt, std::uint32_t block_size);
 
 /// From a client's local hashes. A `length` of 0 means just the whole blocks.
 Prompt hash_prompt(const Pool& pool, std::vector<LocalHash> hashes, std::uint32_t length = 0);

@@ -27,10 +27,11 @@ class Charge {
 /// How a pool hashes the prompts of one adapter and salt.
 struct Hashing {
   std::string model;
-  /// As hashed_block_sizes() gives them.
-  std::vector<std::uint32_t> block_sizes;
+  /// As block_forms() gives them.
+  std::vector<BlockForm> forms;
   HashSeed seed = HashSeed::plain;
   bool is_traced = false;
+  bool block_size_is_guess = false;
 };
 
 /// A prompt with the tokens that it points to. It can be moved, but a copy would point to the original's.
@@ -80,7 +81,7 @@ class RememberedPrompt {
   static Chunks split(std::span<const LocalHash> hashes, const Chunks* earlier, std::atomic<std::size_t>& total_bytes);
   static std::vector<LocalHash> join(const Chunks& chunks, std::size_t count);
 
-  /// For each block size.
+  /// For each block form.
   std::vector<Chunks> hashes_;
   /// As in Prompt.
   std::uint32_t first_token_ = 0;
