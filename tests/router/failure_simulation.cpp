@@ -195,7 +195,8 @@ class Simulation {
                          IncomingRequest{.route = Route::completion, .path = "/v1/completions", .body = request.body});
     if (request.client == Client::leaves) after(up_to(2s), [&request] { end(request); });
     try {
-      request.dispatch.emplace(planner_, *request.plan, request.record, DispatchOptions{.reply_timeout = 90s}, now_);
+      request.dispatch.emplace(planner_, *request.plan, request.record, DispatchOptions{.reply_timeout = 90s});
+      request.dispatch->start(std::nullopt, now_);
       send(request);
     } catch (const RequestError& error) {
       require(bad && error.status() == 422, fmt::format("a request was refused at once: {}", error.what()));

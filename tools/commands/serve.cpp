@@ -76,6 +76,17 @@ void declare_routing(cli::Command& command, ServeOptions& options) {
   command.option("--request-log", service.request_log, "FILE", "Append each finished request as JSON; - as above");
 }
 
+void declare_queue(cli::Command& command, ServeOptions& options) {
+  ServiceOptions& service = options.service;
+  command.heading("Queue");
+  command.flag("--no-queue", options.no_queue, "Send every request at once, also when the caches are overcommitted");
+  command.option("--queue-timeout", service.queue.timeout, "TIME", "The longest that a request waits");
+  command.option("--priority-header", service.tenant_headers.priority, "NAME",
+                 "Trust this header's integer to order the queue; the lowest goes first");
+  command.option("--max-worker-requests", service.selector.max_worker_requests, "N",
+                 "Cap each rank's unfinished requests; 0 for no cap");
+}
+
 void declare_access(cli::Command& command, ServeOptions& options) {
   ServiceOptions& service = options.service;
   command.heading("Access");
@@ -132,6 +143,7 @@ void declare_serve_options(cli::Command& command, ServeOptions& options) {
                       "The broker, or several separated by commas; none is needed for ZMQ workers");
   declare_workers(command, options);
   declare_routing(command, options);
+  declare_queue(command, options);
   declare_access(command, options);
   declare_limits(command, service);
 }

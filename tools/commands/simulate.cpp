@@ -122,6 +122,10 @@ void declare(cli::Command& command) {
       .comma_separated()
       .choices(policy_names());
 
+  command.option("--replicas", settings.replicas, "N", "How many routers share the requests").range(1, 64);
+  command.flag("--no-queue", settings.no_queue, "Send every request at once, also under the default policy");
+  command.option("--queue-timeout", settings.queue_timeout, "TIME", "The longest that a request waits at the router");
+
   command.heading("Timing");
   command.option("--prefill-rate", settings.prefill_rate, "N", "Prompt tokens a worker computes in a second").range(1);
   command.option("--step-ms", settings.step_ms, "MS", "The fixed time of a step").range(0, 1e4);

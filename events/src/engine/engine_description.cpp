@@ -15,6 +15,8 @@ constexpr EngineDescription vllm{.name = "vllm",
                                  .clears_only_device = true,
                                  .owner = "vllm",
                                  .sleep_path = "/is_sleeping",
+                                 .cache_size_metric = "vllm:cache_config_info",
+                                 .cache_size_label = "kv_cache_size_tokens",
                                  .counts_ranks_locally = true,
                                  .checks_model_name = true,
                                  .tokenize_reads_less = true,
@@ -36,6 +38,7 @@ constexpr EngineDescription sglang{.name = "sglang",
                                    .owners_are_remote = true,
                                    .owner = "sglang",
                                    .least_health_timeout_s = 25,
+                                   .cache_size_metric = "sglang:max_total_num_tokens",
                                    .adapter_is_suffix = true};
 
 constexpr EngineDescription trtllm{.name = "trtllm", .owner = "tensorrt_llm"};

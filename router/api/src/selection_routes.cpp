@@ -16,6 +16,8 @@ struct Order {
   std::string id;
   bool reserve = false;
   bool explain = false;
+  /// If it is set, the request may wait in the queue for this long.
+  std::optional<Duration> max_wait;
 };
 
 std::string read_or_make_id(const JsonBody& body) {
@@ -98,7 +100,7 @@ Json candidates_json(const Choice& choice) {
   return candidates;
 }
 
-std::string choice_json(const Choice& choice, const Order& order, PolicyKind policy) {
+std::string choice_json(const Choice& choice, const Order& order, PolicyKind policy, Duration waited) {
   Json json;
   json["selection_id"] = order.id;
   put_source(json, *choice.source);
@@ -106,6 +108,7 @@ std::string choice_json(const Choice& choice, const Order& order, PolicyKind pol
   json["endpoint"] = choice.source->url;
   json["block_size"] = choice.source->cache->block_size();
   json["overlap"] = overlap_json(choice);
+  if (order.max_wait) json["queue_ms"] = waited / std::chrono::milliseconds(1);
   if (order.explain) {
     json["policy"] = to_string(policy);
     json["candidates"] = candidates_json(choice);
@@ -141,6 +144,7 @@ class Selections {
     const auto read = [&] {
       const JsonBody& body = asked.emplace(front_, call.request()).body;
       order = {read_or_make_id(body), reserve, body.truth("explain")};
+      if (const auto wait_ms = body.number("max_wait_ms")) order.max_wait = std::chrono::milliseconds(*wait_ms);
       if (body.has("request")) {
         plan.emplace(front_.planner, openai_request(*asked));
         return;
@@ -149,18 +153,25 @@ class Selections {
       if (!body.has("token_ids") && !body.has("block_hashes")) {
         throw RequestError(400, "the prompt is missing: give token_ids, block_hashes, or an OpenAI body as request");
       }
-      answer.body = choose(call, asked->query, order);
+      if (!order.max_wait) answer.body = choose(call, asked->query, order);
     };
     co_await front_.large_bodies.run(call.exchange, call.request().body, read);
-    if (!plan) co_return answer;
+    if (!answer.body.empty()) co_return answer;
 
-    // The request's own Authorization header is meant for this service, so it stays here.
-    const FrontEnd::ClientKey no_key = "";
-    FrontEnd::Check check = co_await front_.tokenize(*plan, call.exchange, no_key);
-    front_.start(check, call.exchange.loop());
-    if (call.exchange.hang_up().stop_requested()) throw RequestError(499, "the client has left");
-    const auto choose_for_plan = [&] { answer.body = choose(call, plan->query(), order); };
-    co_await front_.large_bodies.run(call.exchange, call.request().body, choose_for_plan);
+    if (plan) {
+      // The request's own Authorization header is meant for this service, so it stays here.
+      const FrontEnd::ClientKey no_key = "";
+      FrontEnd::Check check = co_await front_.tokenize(*plan, call.exchange, no_key);
+      front_.start(check, call.exchange.loop());
+      refuse_if_client_left(call);
+    }
+    const Query query = plan ? plan->query() : asked->query;
+    if (order.max_wait) {
+      answer.body = co_await wait_and_choose(call, query, order);
+    } else {
+      const auto choose_for_plan = [&] { answer.body = choose(call, query, order); };
+      co_await front_.large_bodies.run(call.exchange, call.request().body, choose_for_plan);
+    }
     co_return answer;
   }
 
@@ -203,16 +214,43 @@ class Selections {
             .lora_name = asked.query.lora_name};
   }
 
-  std::string choose(const Call& call, Query query, const Order& order) {
+  static void refuse_if_client_left(const Call& call) {
+    if (call.exchange.hang_up().stop_requested()) throw RequestError(499, "the client has left");
+  }
+
+  Choice ask_planner(const Call& call, Query query, const Order& order, const std::optional<Patience>& patience) {
     const std::string_view request_id = call.request().header("x-request-id");
-    query.options = {order.explain, request_id.empty() ? order.id : request_id};
+    query.options = {order.explain, request_id.empty() ? order.id : request_id, patience};
     const Time now = Clock::now();
-    Planner& planner = front_.planner;
-    Choice choice = order.reserve ? planner.reserve(order.id, query, now) : planner.select(query, now);
+    return order.reserve ? front_.planner.reserve(order.id, query, now) : front_.planner.select(query, now);
+  }
+
+  std::string reply_for(Choice choice, const Order& order, Duration waited = {}) {
     if (!choice) throw RequestError(choice.status, choice.refusal);
-    std::string reply = choice_json(choice, order, planner.selector().policy());
-    if (!order.reserve) cache_.put(order.id, {choice.source->key(), std::move(choice.prompt)}, now);
+    std::string reply = choice_json(choice, order, front_.planner.selector().policy(), waited);
+    if (!order.reserve) cache_.put(order.id, {choice.source->key(), std::move(choice.prompt)}, Clock::now());
     return reply;
+  }
+
+  std::string choose(const Call& call, const Query& query, const Order& order) {
+    return reply_for(ask_planner(call, query, order, std::nullopt), order);
+  }
+
+  http::Task<std::string> wait_and_choose(const Call& call, const Query& query, const Order& order) {
+    Ticket ticket = front_.read_ticket(call.request());
+    ticket.max_wait = order.max_wait;
+    ticket.books_load = order.reserve;
+    std::string reply;
+    const WaitingRoom::Attempt attempt = [&](const Patience& patience, Time) {
+      Choice choice = ask_planner(call, query, order, patience);
+      std::optional<Held> held = choice.held();
+      if (!held) reply = reply_for(std::move(choice), order, patience.waited);
+      return held;
+    };
+    std::optional<Duration> waited;
+    co_await front_.waiting_room.pass(call.exchange, ticket, attempt, waited);
+    refuse_if_client_left(call);
+    co_return reply;
   }
 
   FrontEnd& front_;

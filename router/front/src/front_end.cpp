@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <charconv>
 
 #include "base/request_error.hpp"
 #include "front/tenant_salt.hpp"
@@ -36,19 +37,47 @@ void refuse_bootstrap_headers(const http::Request& request) {
   }
 }
 
+template <typename Number>
+std::optional<Number> whole_text_as(std::string_view text) {
+  Number number{};
+  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && rest == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
+
+/// The shortest timeout that the client or a gateway has stated. These are only hints, so bad ones are passed over.
+std::optional<Duration> stated_timeout(const http::Request& request) {
+  struct TimeoutHeader {
+    std::string_view name;
+    double unit_s;
+  };
+  // OpenAI's and Anthropic's libraries send the first two.
+  constexpr TimeoutHeader headers[] = {
+      {"x-stainless-read-timeout", 1}, {"x-stainless-timeout", 1}, {"x-envoy-expected-rq-timeout-ms", 0.001}};
+  constexpr double longest_s = 1e6;
+  double shortest_s = longest_s;
+  for (const auto& [name, unit_s] : headers) {
+    const double seconds = whole_text_as<double>(request.header(name)).value_or(0) * unit_s;
+    if (seconds > 0) shortest_s = std::min(shortest_s, seconds);
+  }
+  if (shortest_s == longest_s) return std::nullopt;
+  return std::chrono::round<Duration>(std::chrono::duration<double>(shortest_s));
+}
+
 TokenizeReply tokenize_reply(const http::Reply& reply) {
   return {reply.status, reply.body, reply.failure, reply.mishap == http::Mishap::timed_out};
 }
 
 }  // namespace
 
-FrontEnd::FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAccess& engines, TenantHeaders headers)
+FrontEnd::FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAccess& engines, TenantHeaders headers,
+                   const QueueOptions& queue)
     : planner(the_planner),
       tenant_headers(std::move(headers)),
       engine_key(engines.api_key),
       large_bodies(std::max<std::size_t>(2, loops.size())),
+      waiting_room(queue, large_bodies),
       loops_(loops) {
-  for (const std::string& name : {tenant_headers.group, tenant_headers.salt}) {
+  for (const std::string& name : {tenant_headers.group, tenant_headers.salt, tenant_headers.priority}) {
     if (!std::ranges::all_of(name, [](unsigned char c) { return std::isalnum(c) || c == '-' || c == '_'; })) {
       throw std::invalid_argument(fmt::format("'{}' is not a header's name, such as x-tenant", name));
     }
@@ -70,6 +99,21 @@ api::Tenant FrontEnd::read_tenant(const http::Request& request) const {
   return {.routing_group = trusted_header(request, tenant_headers.group).value_or(""),
           .salt = salt ? tenant_salt(*salt) : std::string(),
           .own_group_only = !tenant_headers.group.empty()};
+}
+
+Ticket FrontEnd::read_ticket(const http::Request& request) const {
+  Ticket ticket{.tenant = std::string(trusted_header(request, tenant_headers.salt).value_or("")),
+                .bytes = request.body.size() + LargeBodies::working_bytes(request.body)};
+  // The other half of the client's time is left for the worker.
+  if (const std::optional<Duration> timeout = stated_timeout(request)) ticket.max_wait = *timeout / 2;
+  const std::string_view text = trusted_header(request, tenant_headers.priority).value_or("0");
+  const std::optional<std::int64_t> priority = whole_text_as<std::int64_t>(text);
+  if (!priority) {
+    throw RequestError(400,
+                       fmt::format("the header {} must be an integer; the lowest goes first", tenant_headers.priority));
+  }
+  ticket.priority = *priority;
+  return ticket;
 }
 
 http::Task<Plan> FrontEnd::make_plan(http::Exchange& exchange, Route route, std::string_view id) {

@@ -1,4 +1,4 @@
-// The life of a proxied request, from top to bottom: plan, send, retry, relay.
+// The life of a proxied request, from top to bottom: plan, wait, send, retry, relay.
 // The decisions are made by its Plan and its Dispatch. This file carries them out over HTTP.
 
 #include <algorithm>
@@ -34,6 +34,7 @@ class Proxy::Forward {
 
   http::Task<> run(Route route) {
     try {
+      Ticket ticket = proxy_.front_.read_ticket(request_);
       Plan plan = co_await proxy_.front_.make_plan(exchange_, route, request_id_);
       // With a token of the proxy's own, the client's Authorization header is not meant for the engines.
       const auto client_key = options_.token.empty() ? std::optional(request_.header("authorization")) : std::nullopt;
@@ -43,11 +44,13 @@ class Proxy::Forward {
       if (client_has_left()) co_return;
 
       const DispatchOptions limits{!options_.shadow, options_.reply_timeout, options_.frozen_timeout};
-      std::optional<Dispatch> chosen;
-      const auto choose = [&] { chosen.emplace(proxy_.front_.planner, plan, record_, limits, Clock::now()); };
-      co_await proxy_.front_.large_bodies.run(exchange_, request_.body, choose);
-      Dispatch& dispatch = *chosen;
-      record_.routing = Clock::now() - record_.arrived - record_.tokenizing;
+      Dispatch dispatch(proxy_.front_.planner, plan, record_, limits);
+      const WaitingRoom::Attempt start = [&](const Patience& patience, Time now) {
+        return dispatch.start(options_.shadow ? std::nullopt : std::optional(patience), now);
+      };
+      co_await proxy_.front_.waiting_room.pass(exchange_, ticket, start, record_.queued);
+      record_.routing = Clock::now() - record_.arrived - record_.tokenizing - record_.queued.value_or(Duration::zero());
+      if (client_has_left()) co_return;
       if (options_.shadow) co_return reply_with_choice(dispatch);
       do {
         co_await attempt(plan, dispatch);
@@ -143,7 +146,10 @@ class Proxy::Forward {
   void begin_reply(int status, std::vector<http::Header> headers, std::optional<std::uint64_t> length) {
     const std::string rank = std::to_string(record_.source->dp_rank);
     const std::string cached_tokens = std::to_string(record_.decision.cached_tokens);
+    const std::string queue_ms =
+        std::to_string(record_.queued.value_or(Duration::zero()) / std::chrono::milliseconds(1));
     if (may_see_choice(status)) {
+      headers.push_back({"x-kvatlas-queue-ms", queue_ms});
       headers.push_back({"x-kvatlas-worker", record_.source->worker});
       headers.push_back({"x-kvatlas-dp-rank", rank});
       headers.push_back({"x-kvatlas-cached-tokens", cached_tokens});
@@ -182,10 +188,8 @@ class Proxy::Forward {
   void refuse(const RequestError& error) {
     record_.error = error.what();
     std::vector<http::Header> headers{{request_id_header, request_id_}};
-    if (error.status() == 503) {
-      ++proxy_.unserved_;
-      headers.push_back({"retry-after", "1"});
-    }
+    proxy_.unserved_ += error.status() == 503;
+    if (error.status() == 503 || error.status() == 429) headers.push_back({"retry-after", "1"});
     exchange_.reply_error(error.status(), error.what(), headers);
   }
 

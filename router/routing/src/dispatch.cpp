@@ -26,19 +26,19 @@ bool may_be_crash(const Failure& failure) {
 
 }  // namespace
 
-Dispatch::Dispatch(Planner& planner, Plan& plan, RequestRecord& record, const DispatchOptions& options, Time now)
-    : planner_(planner),
-      plan_(plan),
-      record_(record),
-      options_(options),
-      fingerprint_(hash_bytes(plan.request().body, hash_bytes(plan.request().path))) {
+Dispatch::Dispatch(Planner& planner, Plan& plan, RequestRecord& record, const DispatchOptions& options)
+    : planner_(planner), plan_(plan), record_(record), options_(options) {}
+
+std::optional<Held> Dispatch::start(const std::optional<Patience>& patience, Time now) {
+  if (fingerprint_ == 0) fingerprint_ = hash_bytes(plan_.request().body, hash_bytes(plan_.request().path));
   if (const std::size_t crashes = planner_.crash_guard().crashes(fingerprint_, now);
       crashes >= CrashGuard::max_crashes) {
     throw RequestError(
         422, fmt::format("{} workers crashed while serving this very request, so it is refused for {} minutes", crashes,
                          CrashGuard::memory / std::chrono::minutes(1)));
   }
-  Choice choice = choose_first(now);
+  Choice choice = choose_first(patience, now);
+  if (std::optional<Held> held = choice.held()) return held;
   if (!choice) {
     const Query asked = query();
     const bool has_left =
@@ -47,6 +47,7 @@ Dispatch::Dispatch(Planner& planner, Plan& plan, RequestRecord& record, const Di
   }
   planner_.retry_budget().on_request();
   adopt(std::move(choice), now);
+  return std::nullopt;
 }
 
 Dispatch::~Dispatch() { leave_server(); }
@@ -59,7 +60,7 @@ Query Dispatch::query() const {
   return query;
 }
 
-Choice Dispatch::choose_first(Time now) {
+Choice Dispatch::choose_first(const std::optional<Patience>& patience, Time now) {
   const auto home = planner_.response_homes().find(plan_.stored_response());
   if (home && home->routing_group == query().routing_group) {
     Query at_home = query();
@@ -73,7 +74,9 @@ Choice Dispatch::choose_first(Time now) {
     choice.reservation.cancel();
   }
   // Another replica may have seen the response being made. Its worker is the one that does not answer 404.
-  Choice choice = planner_.route(query(), now);
+  Query anywhere = query();
+  if (plan_.stored_response().empty()) anywhere.options.patience = patience;
+  Choice choice = planner_.route(anywhere, now);
   searching_ = !plan_.stored_response().empty();
   return choice;
 }

@@ -188,6 +188,8 @@ std::string rule_out(const Naming& naming, const Query& query, const Prompt& pro
     candidate.eligible = obstacles[i] == least && may_yield(i);
     candidate.ruled_out_because = candidate.eligible ? "" : obstacle_texts[static_cast<std::size_t>(obstacles[i])].code;
     candidate.suspect = source.stalled || (source.server && now < source.server->suspect_until.load());
+    candidate.in_service = source.in_service();
+    candidate.reported_cache_tokens = source.cache_tokens;
     candidate.vitals.silent = candidate.vitals.silent || source.feed_cut;
     ++counts.at(static_cast<std::size_t>(obstacles[i]));
   }

@@ -23,6 +23,12 @@ Choice refusal(int status, std::string text) { return {.status = status, .refusa
 
 }  // namespace
 
+std::optional<Held> Choice::held() const {
+  if (decision.hold == Hold::none) return std::nullopt;
+  const SourceKey& key = pool->sources.front().key();
+  return Held{decision.hold, {key.model, key.routing_group}};
+}
+
 Choice Planner::survey(const Query& query, Time now) const {
   if (const std::size_t size = std::max<std::size_t>(query.tokens.size(), query.length); size > options_.max_tokens) {
     return refusal(413,
@@ -54,8 +60,12 @@ Choice Planner::prepare(const Query& query, Time now) const {
 }
 
 void Planner::conclude(const Query& query, Decision decision, Choice& choice) const {
-  choice.source = &choice.pool->sources[decision.candidate];
   choice.decision = std::move(decision);
+  if (choice.decision.hold != Hold::none) {
+    choice.status = 429;
+    return;
+  }
+  choice.source = &choice.pool->sources[choice.decision.candidate];
   if (options_.on_choice) options_.on_choice(query, choice);
 }
 

@@ -43,6 +43,11 @@ void settle(ServeOptions& options) {
   service.dynamo.routing_group = options.routing_group;
   service.dynamo.block_size = service.engine.block_size;
   service.selector.policy = parse_policy(options.policy);
+  service.selector.holds_for_caches = !options.no_queue;
+  if (options.no_queue) service.queue.timeout = Duration::zero();
+  // The other half is left for the requests that do not wait.
+  service.queue.max_requests = service.limits.max_connections / 2;
+  service.queue.max_bytes = service.limits.max_buffered_bytes / 2;
   service.planner.tokenizer.enabled = !options.no_tokenize;
   service.planner.tokenizer.uses_client_key = service.engines.api_key.empty() && service.proxy.token.empty();
   if (service.access.guard_queries) service.proxy.score_tokens = {service.access.token, service.engines.api_key};

@@ -78,7 +78,10 @@ class Service::Impl {
   }
 
   void announce_stop() { stopping_ = true; }
-  bool drain(Duration timeout) { return server_->drain(timeout); }
+  bool drain(Duration timeout) {
+    front_.waiting_room.close();
+    return server_->drain(timeout);
+  }
   Registry& registry() { return registry_; }
 
   void reopen_logs() {
@@ -116,6 +119,7 @@ class Service::Impl {
     options.on_finished = [this](RequestRecord&& record) {
       request_stats_.add(record);
       recent_requests_.add(std::move(record));
+      if (options_.selector.max_worker_requests > 0) front_.waiting_room.notice_room();
     };
     return options;
   }
@@ -207,6 +211,8 @@ class Service::Impl {
     report.unknown_models = unknown_models_.recent();
     report.own_failure = planner_.health().own_failure(report.now);
     report.proxy = proxy_.stats();
+    report.queue = front_.waiting_room.figures(report.now);
+    report.pools = pool_reports(selector_.pressures(report.now), report);
     report.tokenizer = planner_.tokenizer().stats(report.now);
     report.memo = planner_.memo().stats(report.now);
     report.dropped_log_lines = (decision_log_ ? decision_log_->dropped() : 0) +
@@ -261,7 +267,7 @@ class Service::Impl {
   Metrics metrics_;
   Monitor monitor_{fleet_, selector_, [this](Report& report) { complete(report); }};
   http::LoopGroup loops_{options_.threads};
-  FrontEnd front_{loops_, planner_, options_.engines, options_.tenant_headers};
+  FrontEnd front_{loops_, planner_, options_.engines, options_.tenant_headers, options_.queue};
   Proxy proxy_{front_, proxy_options()};
   HealthChecker health_{loops_[0], options_.health, options_.engines, planner_};
   Executor changes_{"kvatlas-change", 1, max_waiting_requests};

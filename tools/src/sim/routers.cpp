@@ -2,10 +2,23 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 namespace kvatlas::sim {
 
-Routers::Routers(const Settings& settings, PolicyKind policy)
-    : settings_(settings), selector_({.policy = policy, .seed = settings.seed}) {
+namespace {
+
+/// As often as real replicas report.
+constexpr Duration share_loads_every = std::chrono::milliseconds(25);
+
+}  // namespace
+
+Routers::Routers(const Settings& settings, PolicyKind policy) : settings_(settings), random_(settings.seed) {
+  for (std::uint64_t replica = 0; replica < settings.replicas; ++replica) {
+    replicas_.emplace_back(
+        SelectorOptions{.policy = policy, .seed = settings.seed + replica, .holds_for_caches = !settings.no_queue},
+        QueueOptions{.timeout = settings.queue_timeout});
+  }
   const SourceInfo info{.block_size = settings.block_size,
                         .capacity_blocks = {settings.cache_tokens / settings.block_size,
                                             settings.host_cache_tokens / settings.block_size}};
@@ -19,28 +32,59 @@ Routers::Routers(const Settings& settings, PolicyKind policy)
 
 void Routers::route(std::vector<LocalHash> hashes, std::uint32_t tokens, Time now, std::function<void(Routed)> send) {
   catch_up(now);
-  const Prompt prompt = hash_prompt(*pool_, std::move(hashes), tokens);
-  send(selector_.route(prompt, find_candidates(*pool_, prompt), now).value());
+  Replica& replica = replicas_[random_() % replicas_.size()];
+  auto attempt = [this, &replica, prompt = hash_prompt(*pool_, std::move(hashes), tokens), send = std::move(send)](
+                     const Patience& patience, Time time) {
+    Routed routed =
+        replica.selector.route(prompt, find_candidates(*pool_, prompt), time, {.patience = patience}).value();
+    const Hold hold = routed.decision.hold;
+    if (hold == Hold::none) send(std::move(routed));
+    return hold;
+  };
+  if (attempt(replica.queue.first_patience(), now) == Hold::none) return;
+  if (!due()) advanced_ = now;
+  replica.queue.enter({}, std::move(attempt), now);
 }
 
 void Routers::announce(std::size_t worker, EventBatch events, Time now) {
   deliveries_.push_back({now + from_ms(settings_.event_delay_ms), worker, std::move(events)});
 }
 
-std::optional<Time> Routers::due() const { return std::nullopt; }
+std::optional<Time> Routers::due() const {
+  const bool none_waits = std::ranges::all_of(replicas_, [](const Replica& replica) { return replica.queue.empty(); });
+  return none_waits ? std::nullopt : std::optional(advanced_ + RequestQueue::period);
+}
 
-void Routers::advance(Time now) { catch_up(now); }
+void Routers::advance(Time now) {
+  catch_up(now);
+  advanced_ = now;
+  for (Replica& replica : replicas_) replica.queue.advance(now);
+}
 
 void Routers::catch_up(Time now) {
   for (; !deliveries_.empty() && deliveries_.front().time <= now; deliveries_.pop_front()) {
     pool_->sources()[deliveries_.front().worker]->apply(deliveries_.front().events);
   }
+  if (replicas_.size() > 1 && now - loads_shared_ >= share_loads_every) share_loads(now);
+}
+
+void Routers::share_loads(Time now) {
+  loads_shared_ = now;
+  for (std::size_t from = 0; from < replicas_.size(); ++from) {
+    const std::vector<SourceLoad> loads = replicas_[from].selector.own_loads();
+    for (Replica& other : replicas_) {
+      if (&other != &replicas_[from]) other.selector.set_replica_loads(std::to_string(from), loads, now);
+    }
+  }
 }
 
 void Routers::add_figures(Outcome& outcome) const {
-  const SelectorStatistics statistics = selector_.statistics();
-  outcome.total = statistics.total;
-  for (const SourceTraffic& source : statistics.sources) outcome.workers.push_back(source.traffic);
+  outcome.workers.resize(settings_.workers);
+  for (const Replica& replica : replicas_) {
+    const SelectorStatistics statistics = replica.selector.statistics();
+    outcome.total += statistics.total;
+    for (std::size_t i = 0; i < statistics.sources.size(); ++i) outcome.workers[i] += statistics.sources[i].traffic;
+  }
 }
 
 }  // namespace kvatlas::sim

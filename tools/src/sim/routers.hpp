@@ -4,7 +4,9 @@
 
 #include <deque>
 
-#include "routing/select/selector.hpp"
+#include <random>
+
+#include "routing/request_queue.hpp"
 #include "tools/sim/simulation.hpp"
 
 namespace kvatlas::sim {
@@ -30,12 +32,24 @@ class Routers {
     EventBatch events;
   };
 
+  struct Replica {
+    Replica(const SelectorOptions& selector_options, const QueueOptions& queue_options)
+        : selector(selector_options), queue(queue_options) {}
+
+    Selector selector;
+    RequestQueue queue;
+  };
+
   void catch_up(Time now);
+  void share_loads(Time now);
 
   const Settings& settings_;
   Catalog catalog_;
   std::shared_ptr<const Pool> pool_;
-  Selector selector_;
+  std::deque<Replica> replicas_;
+  std::mt19937_64 random_;
+  Time advanced_;
+  Time loads_shared_;
   std::deque<Delivery> deliveries_;
 };
 

@@ -150,6 +150,21 @@ std::string latency_table(const json& models) {
   return rows.size() == 1 ? "" : '\n' + format_table(rows);
 }
 
+std::string queue_table(const json& pools) {
+  Rows rows{{"THE QUEUE OF", "WAITING", "LONGEST", "CACHES", "PREFILL", "BEST PREFILL", "WORKERS", "NEEDED"}};
+  for (const json& pool : pools) {
+    const bool is_measured = !pool.at("workers_needed").is_null();
+    if (!is_measured && pool.at("waiting_requests") == 0) continue;
+    const auto share = [&](const char* name) { return is_measured ? percent(pool.at(name), 1) : "-"; };
+    rows.push_back({"model " + model_of(pool), text(pool.at("waiting_requests")),
+                    fmt::format("{:.0f} s", pool.at("longest_wait_s").get<double>()),
+                    pool.at("overcommitted") ? "overcommitted" : "ok", share("prefill_share"),
+                    share("best_prefill_share"), text(pool.at("workers")),
+                    is_measured ? fmt::format("{:.1f}", pool.at("workers_needed").get<double>()) : "-"});
+  }
+  return rows.size() == 1 ? "" : '\n' + format_table(rows);
+}
+
 std::string traffic_table(const json& status) {
   if (status.at("traffic").at("requests") == 0) return "";
   Rows rows{{"PROMPT TOKENS OF", "REQUESTS", "HIT", "NEVER SEEN", "EVICTED", "PASSED OVER", "NO TOKENS", "OUT OF SYNC",
@@ -216,7 +231,8 @@ std::string format_status(const std::string& body) {
     const json status = json::parse(body);
     return headline(status) + worker_table(status.at("workers")) +
            departure_table(optional_field(status, "departed_workers")) + traffic_table(status) +
-           latency_table(optional_field(status, "recent_requests_by_model")) + error_table(status.at("workers")) +
+           latency_table(optional_field(status, "recent_requests_by_model")) +
+           queue_table(optional_field(status, "pools")) + error_table(status.at("workers")) +
            problem_list(status.at("problems"));
   } catch (const json::exception&) {
     throw std::runtime_error("the reply is not that of `kvatlas serve`; check --url");

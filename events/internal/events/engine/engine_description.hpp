@@ -34,6 +34,10 @@ struct EngineDescription {
   /// Answers {"is_sleeping": true} while the engine has given its memory up; empty if it has no such route.
   std::string_view sleep_path;
   std::string_view models_path = "/v1/models";
+  /// The series in its /metrics that gives the tokens in each rank's device cache, and the label that holds the number,
+  /// unless the sample's value does.
+  std::string_view cache_size_metric;
+  std::string_view cache_size_label;
   std::string_view tokenize_path = "/tokenize";
   /// Sends a request to one data-parallel rank.
   std::string_view rank_header = "x-data-parallel-rank";

@@ -4,6 +4,7 @@
 
 #include "front/large_bodies.hpp"
 #include "front/options.hpp"
+#include "front/waiting_room.hpp"
 #include "net/client.hpp"
 #include "net/server.hpp"
 #include "routing/plan.hpp"
@@ -14,7 +15,8 @@ namespace kvatlas {
 class FrontEnd {
  public:
   /// Throws std::invalid_argument for bad options.
-  FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAccess& engines, TenantHeaders headers);
+  FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAccess& engines, TenantHeaders headers,
+           const QueueOptions& queue);
   ~FrontEnd();
 
   /// The client that lives on the exchange's loop.
@@ -22,6 +24,9 @@ class FrontEnd {
 
   /// Reads the trusted headers. Throws RequestError if one of them is repeated with another value.
   api::Tenant read_tenant(const http::Request& request) const;
+
+  /// Reads the headers that give a request its place in the queue. Throws RequestError.
+  Ticket read_ticket(const http::Request& request) const;
 
   /// Reads a request that is to be sent on to a worker, on behalf of its tenant. Throws RequestError.
   http::Task<Plan> make_plan(http::Exchange& exchange, Route route, std::string_view id);
@@ -45,6 +50,7 @@ class FrontEnd {
   const TenantHeaders tenant_headers;
   const Secret engine_key;
   LargeBodies large_bodies;
+  WaitingRoom waiting_room;
 
  private:
   struct PerLoop {

@@ -15,10 +15,15 @@ class LargeBodies {
 
   static bool is_large(std::string_view body) { return body.size() > max_ordinary_bytes; }
 
-  /// Counts the memory that working on a large JSON body may take against the server's limit, until the exchange
-  /// releases its own body. Throws RequestError if there is no room.
+  /// The memory that working on a JSON body may take, if that is enough to count.
+  static std::size_t working_bytes(std::string_view body) {
+    return is_large(body) ? body.size() * working_bytes_per_byte : 0;
+  }
+
+  /// Counts that memory against the server's limit, until the exchange releases its own body. Throws RequestError if
+  /// there is no room.
   static void count_memory(http::Exchange& exchange, std::string_view body) {
-    if (is_large(body)) exchange.count_memory(body.size() * working_bytes_per_byte);
+    if (is_large(body)) exchange.count_memory(working_bytes(body));
   }
 
   /// Runs `work`, off the loop if `body` is large, and passes on its exception. Of the exchange, the work may use only

@@ -16,6 +16,7 @@ struct EngineAccess {
 struct TenantHeaders {
   std::string group;
   std::string salt;
+  std::string priority;
 };
 
 }  // namespace kvatlas

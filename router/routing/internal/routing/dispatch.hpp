@@ -36,10 +36,13 @@ struct DispatchOptions {
 
 class Dispatch {
  public:
-  /// Chooses the first worker. Throws RequestError if there is none. It writes what happens into `record`, which like
-  /// the plan must outlive it.
-  Dispatch(Planner& planner, Plan& plan, RequestRecord& record, const DispatchOptions& options, Time now);
+  /// It writes what happens into `record`, which like the plan must outlive it.
+  Dispatch(Planner& planner, Plan& plan, RequestRecord& record, const DispatchOptions& options);
   ~Dispatch();
+
+  /// Chooses the first worker, and throws RequestError if there is none. If the request must wait instead, call this
+  /// again later. Without a patience it never must.
+  std::optional<Held> start(const std::optional<Patience>& patience, Time now);
 
   const Target& target() const { return target_; }
 
@@ -69,7 +72,7 @@ class Dispatch {
 
  private:
   Query query() const;
-  Choice choose_first(Time now);
+  Choice choose_first(const std::optional<Patience>& patience, Time now);
   void adopt(Choice choice, Time now);
   void leave_server();
   bool continues_search(const Failure& failure, Time now);
@@ -85,7 +88,8 @@ class Dispatch {
   Plan& plan_;
   RequestRecord& record_;
   const DispatchOptions options_;
-  const std::uint64_t fingerprint_;
+  /// A hash of the request, which start() works out.
+  std::uint64_t fingerprint_ = 0;
 
   /// The servers that the request has left.
   std::vector<std::shared_ptr<Server>> tried_;

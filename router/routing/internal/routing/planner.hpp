@@ -57,9 +57,15 @@ struct Query {
   std::optional<std::uint32_t> dp_rank;
 };
 
+/// Why a request must wait, and for which pool.
+struct Held {
+  Hold why;
+  PoolName pool;
+};
+
 struct Choice {
   /// Null if there is no worker. Then `refusal` says why, and `status` is 404 for an unknown model, 413 for too many
-  /// tokens and 503 otherwise.
+  /// tokens, 429 if the decision is a hold, and 503 otherwise.
   const FleetSource* source = nullptr;
   int status = 200;
   std::string refusal;
@@ -75,6 +81,7 @@ struct Choice {
   std::shared_ptr<const FleetView> view;
 
   explicit operator bool() const { return source != nullptr; }
+  std::optional<Held> held() const;
 };
 
 struct PlannerOptions {

@@ -37,6 +37,8 @@ struct RequestRecord {
   /// Waiting for /tokenize; and reading the body, hashing, looking up and choosing, up to the first choice.
   Duration tokenizing{};
   Duration routing{};
+  /// Waiting in the queue, if it had to.
+  std::optional<Duration> queued;
   /// From its arrival to a stream's first output, and to its end.
   std::optional<Duration> first_output;
   Duration total{};

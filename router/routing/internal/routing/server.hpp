@@ -36,6 +36,8 @@ struct ServerStatus {
   bool stalled = false;
   /// Null until it has listed them.
   std::shared_ptr<const ServedModels> models;
+  /// The size of each rank's device cache, from its metrics; 0 if it is unknown.
+  std::uint64_t cache_tokens = 0;
 
   friend bool operator==(const ServerStatus&, const ServerStatus&) = default;
 };

@@ -52,9 +52,8 @@ void DecisionInput::pass_over_suspects() {
   });
 }
 
-// Events can fail to show a source's prompts in many ways: orphans, skipped events, or tokens that differ from the
-// engine's. Whatever the cause, it shows here, and the source is then routed by its history.
-void DecisionInput::compare_with_index(std::uint64_t decision, const SelectorOptions& options) {
+void DecisionInput::find_due_prefixes(const SelectorOptions& options, std::uint64_t decision) {
+  if (prompt->text_only) return;
   for (const History::Step& step : path) {
     for (const History::Visit& visit : step.node->visits) {
       const SourceStats& source = *visit.source;
@@ -64,6 +63,11 @@ void DecisionInput::compare_with_index(std::uint64_t decision, const SelectorOpt
       candidates[source.position].due_tokens = tokens_of(step);
     }
   }
+}
+
+// Events can fail to show a source's prompts in many ways: orphans, skipped events, or tokens that differ from the
+// engine's. Whatever the cause, it shows here, and the source is then routed by its history.
+void DecisionInput::note_agreement() const {
   for (const CandidateState& at : candidates) {
     if (at.due == nullptr) continue;
     const std::uint32_t missing_blocks = (at.due_tokens - std::min(at.due_tokens, at.disk_tokens)) / block_size(at);
@@ -74,8 +78,7 @@ void DecisionInput::compare_with_index(std::uint64_t decision, const SelectorOpt
   }
 }
 
-void DecisionInput::add_history(std::uint64_t decision, const SelectorOptions& options) {
-  if (!prompt->text_only) compare_with_index(decision, options);
+void DecisionInput::add_history(const SelectorOptions& options, std::uint64_t decision) {
   for (const History::Step& step : path) {
     const std::uint32_t tokens = tokens_of(step);
     for (const History::Visit& visit : step.node->visits) {

@@ -38,16 +38,17 @@ struct DecisionInput {
   std::uint32_t hit(const CandidateState& candidate, std::uint32_t matched_tokens) const;
   std::uint32_t hit(const CandidateState& candidate) const { return hit(candidate, candidate.disk_tokens); }
 
-  /// Raises each candidate's prefix to what the history says that it was sent and should still hold. `decision` is the
-  /// present decision's number, which tells the candidates from other sources on the path.
-  void add_history(std::uint64_t decision, const SelectorOptions& options);
+  /// Sets each candidate's `due`. The last argument of the next two is the present decision's number, which tells the
+  /// candidates from other sources on the path.
+  void find_due_prefixes(const SelectorOptions& options, std::uint64_t decision);
+  /// Raises each candidate's prefix to what the history says that it was sent and should still hold.
+  void add_history(const SelectorOptions& options, std::uint64_t decision);
+  /// Tells each source whether its index agrees with the history about its due prefix.
+  void note_agreement() const;
 
   /// A source that fails fast has no load, and would look best to every policy. This takes suspects out of `eligible`,
   /// unless they hold the longest prefix or are so many that the others could not carry the traffic.
   void pass_over_suspects();
-
- private:
-  void compare_with_index(std::uint64_t decision, const SelectorOptions& options);
 };
 
 }  // namespace kvatlas::routing

@@ -45,7 +45,11 @@ class History {
     double forks = 0;
     double forks_as_of = 0;
 
+    /// A retry or a regenerated reply forks a conversation's own prefix too.
+    static constexpr double private_forks = 2;
+
     double recent_forks(const PoolStats& pool) const;
+    bool is_widely_shared(const PoolStats& pool) const { return recent_forks(pool) > private_forks; }
   };
 
   /// A node on a prompt's path, and the prompt's blocks that match up to its end or up to a difference within it.

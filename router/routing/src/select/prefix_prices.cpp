@@ -5,8 +5,7 @@
 namespace kvatlas::routing {
 namespace {
 
-/// A retry or a regenerated reply forks a conversation's own prefix too.
-constexpr double private_forks = 2;
+constexpr double private_forks = History::Node::private_forks;
 /// A copy with this many uses has cost 3% of its tokens in misses.
 constexpr double uses_that_pay = 32;
 /// Up to this many requests that run at once on one prefix are a burst; twice as many while nobody has computed it.

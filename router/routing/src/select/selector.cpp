@@ -68,6 +68,7 @@ std::optional<Routed> Selector::route(const Prompt& prompt, std::span<const Cand
   std::unique_lock lock(state_->mutex);
   std::optional<Decision> decision = state_->choose(prompt, candidates, now, options);
   if (!decision) return std::nullopt;
+  if (decision->hold != Hold::none) return Routed{std::move(*decision)};
   const auto [number, reporter] = state_->book(*decision, std::move(ids));
   lock.unlock();
   reporter.sent(candidates[decision->candidate], prompt);
@@ -81,7 +82,7 @@ std::optional<Decision> Selector::reserve(std::string_view id, const Prompt& pro
   std::unique_lock lock(state_->mutex);
   state_->check_new_id(id);
   std::optional<Decision> decision = state_->choose(prompt, candidates, now, options);
-  if (!decision) return std::nullopt;
+  if (!decision || decision->hold != Hold::none) return decision;
   const auto [number, reporter] = state_->book(*decision, std::move(ids));
   state_->keep(id, number, now);
   lock.unlock();
@@ -138,6 +139,7 @@ void Selector::set_replica_loads(std::string_view replica, std::span<const Sourc
   const Lock lock(state_->mutex);
   if (state_->reports_.size() >= max_replicas && !state_->reports_.contains(replica)) return;
   auto& report = state_->reports_[std::string(replica)];
+  state_->count_new_work(report, loads, now);
   state_->count_report(report, false);
   report = {now, {loads.begin(), loads.end()}};
   state_->count_report(report, true);
@@ -154,6 +156,15 @@ SelectorStatistics Selector::statistics() const {
   lock.unlock();
   std::ranges::sort(statistics.sources, {}, &SourceTraffic::key);
   return statistics;
+}
+
+std::map<PoolName, PoolPressure> Selector::pressures(Time now) const {
+  const Lock lock(state_->mutex);
+  std::map<PoolName, PoolPressure> pressures;
+  for (const auto& [name, known] : state_->pools_) {
+    if (const auto pool = known.lock()) pressures.emplace(name, pool->throughput.pressure(now));
+  }
+  return pressures;
 }
 
 std::vector<RecentDecision> Selector::recent_decisions() const {

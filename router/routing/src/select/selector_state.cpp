@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "admission.hpp"
 #include "events/mix.hpp"
 #include "policy.hpp"
 #include "routing/select/traffic_trace.hpp"
@@ -54,8 +55,18 @@ std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<co
     early_prompts_.rehash(*input_.pool, prompt.block_size, history_);
   }
   history_.find(prompt, *input_.pool, input_.path);
-  input_.add_history(decisions_, options_);
+  const Duration waited = options.patience ? options.patience->waited : Duration::zero();
+  input_.find_due_prefixes(options_, decisions_);
+  // A request that waits asks many times, but is only one piece of evidence.
+  if (waited == Duration::zero()) input_.note_agreement();
+  input_.add_history(options_, decisions_);
 
+  arrived_ = now - waited;
+  turn_ = turn_of(input_, arrived_);
+  if (const Hold hold = options.patience ? admit(input_, turn_, *options.patience, options_) : Hold::none;
+      hold != Hold::none) {
+    return Decision{.hold = hold};
+  }
   input_.pass_over_suspects();
   Decision decision = decide(options_.policy, input_, random_, options.explain);
   traffic_.decided(decisions_, input_, decision, options.request_id);
@@ -71,14 +82,20 @@ SelectorState::Booking SelectorState::book(const Decision& decision, std::string
     early_prompts_.keep(*input_.prompt, source, input_.now);
   }
   observe_dispatch(input_sources_, *source, decision, input_.now);
+  ThroughputModel& throughput = input_.pool->throughput;
+  throughput.add_turn(turn_, decision.effective_prefill_tokens, input_.now);
+  if (throughput.is_due()) throughput.review(resources_of(input_), input_.now);
   ++source->own.requests;
   source->own.prefill_tokens += decision.effective_prefill_tokens;
   open_.emplace(decisions_, OpenReservation{.source = source,
                                             .last_node = history_.begin(*input_.prompt, input_.path, source),
                                             .evidence = evidence,
+                                            .arrived = arrived_,
                                             .started = input_.now,
                                             .prefill_tokens = decision.effective_prefill_tokens,
                                             .prompt_tokens = decision.prompt_tokens,
+                                            .turn = turn_,
+                                            .is_behind_other_replicas = source->replicas.prefill_tokens > 0,
                                             .trace_ids = std::move(trace_ids),
                                             .reporter = reporter});
   return {decisions_, reporter};
@@ -90,7 +107,8 @@ void SelectorState::prefill_complete(std::uint64_t number, Time now) {
   request.first_token = now;
   request.source->own.prefill_tokens -= request.prefill_tokens;
   history_.end_prefill(request.last_node, *request.source, now);
-  observe_first_token(*request.source, request.prefill_tokens, request.started, now);
+  if (!request.is_behind_other_replicas) time_prefill(*request.source, request.prefill_tokens, request.started, now);
+  request.source->head_since = now;
 }
 
 HitReport SelectorState::end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage) {
@@ -108,15 +126,33 @@ HitReport SelectorState::end(std::uint64_t number, Ending ending, std::optional<
   history_.end(request.last_node, source, served);
   --source.own.requests;
   request.reporter.ended(ending == Ending::finished || request.first_token, usage.cached_tokens);
-  if (ending == Ending::cancelled) return {};
+  if (ending == Ending::cancelled) {
+    source.pool->throughput.withdraw_turn(request.turn, request.prefill_tokens, request.started, input_.now);
+    return {};
+  }
   HitReport hit = request.evidence.settle(usage);
 
+  if (ending == Ending::finished) learn_from_reply(request, usage, *served);
   traffic_.count(source, hit.traffic);
   if (usage.cached_tokens) traffic_.reported(number, *usage.cached_tokens);
   if (!request.trace_ids.empty()) {
     options_.trace->add(request.started, request.prompt_tokens, usage.output_tokens.value_or(1), request.trace_ids);
   }
   return hit;
+}
+
+void SelectorState::learn_from_reply(const OpenReservation& request, const Usage& usage, Time now) {
+  double computed = request.prefill_tokens;
+  if (usage.cached_tokens) {
+    // The length of a prompt without tokens was a guess, so the engine's figures count only as a share.
+    const double length = std::max(usage.prompt_tokens.value_or(request.prompt_tokens), 1U);
+    computed = request.prompt_tokens * std::max(1 - *usage.cached_tokens / length, 0.0);
+  }
+  PoolStats& pool = *request.source->pool;
+  pool.bound_prefill_rate(computed, request.first_token.value_or(now) - request.started);
+  const double surprise = std::max(computed - request.prefill_tokens, 0.0);
+  const Duration took = now - request.first_token.value_or(request.started);
+  pool.throughput.add_reply(request.turn.returning + request.turn.fresh, surprise, took, now);
 }
 
 void SelectorState::check_new_id(std::string_view id) const {
@@ -172,6 +208,18 @@ void SelectorState::count_report(const ReplicaLoads& report, bool add) {
     change(sum.decode_blocks, load.decode_blocks);
     if (const auto source = sources_.find(id); source != sources_.end()) source->second->replicas = sum;
     if (sum == Load{}) replica_loads_.erase(id);
+  }
+}
+
+/// Replicas report each change within milliseconds, so the growth of their prefill loads shows nearly all they send.
+void SelectorState::count_new_work(const ReplicaLoads& before, std::span<const SourceLoad> loads, Time now) {
+  std::unordered_map<SourceId, std::uint64_t> earlier_tokens;
+  for (const auto& [id, load] : before.loads) earlier_tokens[id] = load.prefill_tokens;
+  for (const auto& [id, load] : loads) {
+    const auto source = sources_.find(id);
+    if (source == sources_.end() || load.prefill_tokens <= earlier_tokens[id]) continue;
+    const auto added = static_cast<double>(load.prefill_tokens - earlier_tokens[id]);
+    source->second->pool->throughput.add_other_replicas_work(added, now);
   }
 }
 

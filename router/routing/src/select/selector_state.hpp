@@ -52,10 +52,15 @@ class SelectorState {
     std::shared_ptr<SourceStats> source;
     History::Node* last_node;
     MissEvidence evidence;
+    /// These differ by its wait in the queue.
+    Time arrived;
     Time started;
     std::optional<Time> first_token;
     std::uint32_t prefill_tokens;
     std::uint32_t prompt_tokens;
+    Turn turn;
+    /// Its time to the first token then says nothing of its worker's speed.
+    bool is_behind_other_replicas;
     std::string trace_ids;
     PromptReporter reporter;
   };
@@ -70,7 +75,9 @@ class SelectorState {
   };
 
   SourceStats& stats_of(const Candidate& candidate, Time now);
+  static void learn_from_reply(const OpenReservation& request, const Usage& usage, Time now);
   void count_report(const ReplicaLoads& report, bool add);
+  void count_new_work(const ReplicaLoads& before, std::span<const SourceLoad> loads, Time now);
   Load replica_load(SourceId source) const;
 
   const SelectorOptions options_;
@@ -80,11 +87,13 @@ class SelectorState {
   TrafficStats traffic_;
 
   std::unordered_map<SourceId, std::shared_ptr<SourceStats>> sources_;
-  std::map<std::pair<std::string, std::string>, std::weak_ptr<PoolStats>> pools_;
+  std::map<PoolName, std::weak_ptr<PoolStats>> pools_;
 
   /// The count of decisions, and the input of the last one. Its vectors are reused, so a decision allocates nothing.
   std::uint64_t decisions_ = 0;
   DecisionInput input_;
+  Time arrived_;
+  Turn turn_;
   std::vector<SourceStats*> input_sources_;
 
   /// By the number of their decision.

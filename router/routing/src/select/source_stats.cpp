@@ -49,11 +49,17 @@ double PoolStats::prefill_rate() const {
   return prefill.seconds >= least_evidence_s ? prefill.tokens / prefill.seconds : 0;
 }
 
+void PoolStats::bound_prefill_rate(double tokens, Duration took) {
+  if (tokens < uncached_tokens.value() || took <= Duration::zero()) return;
+  constexpr double kept = 0.995;
+  fastest_prefill_rate = std::max(fastest_prefill_rate * kept, tokens / seconds(took));
+}
+
 std::uint64_t SourceStats::capacity_tokens() const {
   std::uint64_t blocks = std::ranges::max(vitals.capacity_blocks);
   // A cache that evicts is full. Only an index in sync knows all that it holds.
   if (blocks == 0 && vitals.removed_blocks > 0 && in_sync()) blocks = std::ranges::max(vitals.blocks);
-  return blocks * vitals.block_size;
+  return std::max(blocks * vitals.block_size, reported_cache_tokens);
 }
 
 bool SourceStats::index_is_believed(Time served) const {
@@ -91,6 +97,10 @@ void observe_vitals(std::span<const Candidate> candidates, std::span<SourceStats
     SourceStats& source = *sources[position];
     if (candidates[position].vitals.resets != source.vitals.resets) source.reset = now;
     const SourceVitals& vitals = source.vitals = candidates[position].vitals;
+    source.reported_cache_tokens = candidates[position].reported_cache_tokens;
+    if (vitals.removed_blocks > 0) {
+      source.fullest_tokens = std::max(source.fullest_tokens, std::ranges::max(vitals.blocks) * vitals.block_size);
+    }
     // An index that has lost events is empty too, but then the cache is not.
     if (const std::uint64_t after = candidates[position].emptied_after_blocks;
         after > source.emptied_after_blocks && source.in_sync()) {
@@ -137,9 +147,8 @@ void observe_dispatch(std::span<SourceStats* const> sources, SourceStats& winner
   pool.uncached_tokens.add(uncached);
 }
 
-void observe_first_token(SourceStats& source, std::uint32_t prefill_tokens, Time sent, Time now) {
+void time_prefill(SourceStats& source, std::uint32_t prefill_tokens, Time sent, Time now) {
   const double took_s = std::clamp(seconds(now - std::max(source.head_since, sent)), 0.0, evidence_memory_s);
-  source.head_since = now;
   const auto take_in = [&](PrefillEvidence& evidence, double memory_s) {
     evidence.fade(std::exp(-took_s / memory_s));
     evidence.tokens += prefill_tokens;

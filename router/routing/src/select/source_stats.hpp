@@ -7,6 +7,7 @@
 
 #include "routing/select/decision.hpp"
 #include "routing/select/prompt.hpp"
+#include "throughput_model.hpp"
 
 namespace kvatlas::routing {
 
@@ -55,9 +56,14 @@ struct PoolStats {
   /// From the first token to the end of a reply.
   RunningMean decode_s;
   PrefillEvidence prefill;
+  /// The best rate that a large prefill has lately reached, counting all its time. It is a lower bound on the true
+  /// rate, and all there is to go by if replies are not streamed.
+  double fastest_prefill_rate = 0;
+  ThroughputModel throughput;
 
   /// Tokens a second; 0 until there is enough evidence.
   double prefill_rate() const;
+  void bound_prefill_rate(double tokens, Duration took);
   /// Whether the pool has served enough requests that a source which starts now would be colder than the rest.
   bool at_work() const { return routed_requests >= 16; }
 };
@@ -91,6 +97,9 @@ struct SourceStats {
 
   /// As of the last decision.
   SourceVitals vitals;
+  std::uint64_t reported_cache_tokens = 0;
+  /// The most that the index has shown in one of its tiers since it began to evict.
+  std::uint64_t fullest_tokens = 0;
   /// Grows with every event that stores a block.
   std::uint64_t announced_blocks = 0;
   /// All uncached tokens that this replica has sent there.
@@ -111,6 +120,8 @@ struct SourceStats {
 
   /// The size of its largest tier; 0 if that is unknown.
   std::uint64_t capacity_tokens() const;
+  /// The same, or else an estimate that may be too low.
+  std::uint64_t known_cache_tokens() const { return std::max(capacity_tokens(), fullest_tokens); }
   /// Whether the index shows all that it holds.
   bool in_sync() const { return vitals.state == SyncState::exact && !vitals.silent; }
   /// Whether a prompt that it served at this time, and that the index lacks, has been evicted. If not, its events may
@@ -129,6 +140,7 @@ struct SourceStats {
 void observe_vitals(std::span<const Candidate> candidates, std::span<SourceStats* const> sources, Time now);
 /// Takes in that `winner`, one of `sources`, was sent a request.
 void observe_dispatch(std::span<SourceStats* const> sources, SourceStats& winner, const Decision& decision, Time now);
-void observe_first_token(SourceStats& source, std::uint32_t prefill_tokens, Time sent, Time now);
+/// Takes in how long a prefill took that has just ended.
+void time_prefill(SourceStats& source, std::uint32_t prefill_tokens, Time sent, Time now);
 
 }  // namespace kvatlas::routing

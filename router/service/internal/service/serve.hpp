@@ -24,6 +24,7 @@ struct ServeOptions {
   Duration drain_timeout = std::chrono::seconds(25);
 
   std::string policy = "default";
+  bool no_queue = false;
   bool no_tokenize = false;
   std::string trace_out;
   std::string trace_key;

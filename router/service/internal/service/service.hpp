@@ -39,6 +39,7 @@ struct ServiceOptions {
 
   SelectorOptions selector;
   PlannerOptions planner;
+  QueueOptions queue;
   EngineAccess engines;
   TenantHeaders tenant_headers;
   ProxyOptions proxy;
@@ -61,7 +62,8 @@ class Service {
 
   /// Makes /ready fail, and goes on serving.
   void announce_stop();
-  /// Stops accepting, and waits for the requests in flight. False if some had to be cut off.
+  /// Stops accepting, turns away the requests in the queue, and waits for the requests in flight. False if some had to
+  /// be cut off.
   bool drain(Duration timeout);
 
   // These are thread-safe.

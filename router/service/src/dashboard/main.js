@@ -23,6 +23,7 @@ function draw() {
   drawRates(latest, pointerX);
   drawSplit(latest.recent_traffic);
   drawLatencies(latest);
+  drawQueue(latest);
   drawModels(latest);
   drawWorkers(sources, byId("filter").value, order);
   drawDepartures(latest);

@@ -1,5 +1,5 @@
 
-// The parts of the page that show proxied requests: their latencies, and the records from GET /requests.
+// The parts of the page that show proxied requests: their latencies, the queue, and the records from GET /requests.
 
 const latencies = [
   ["time_to_first_token", "First token"],
@@ -7,6 +7,7 @@ const latencies = [
   ["request_duration", "Whole request"],
   ["routing", "Routing"],
   ["tokenizing", "Tokenizing"],
+  ["queue_wait", "Queue, if held"],
 ];
 
 function milliseconds(value) {
@@ -32,6 +33,23 @@ function drawLatencies(status) {
   drawTable(byId("latencies"), columns, rows, "No request has reached a worker");
   byId("unrouted").textContent = unrouted > 0 ? `${plural(unrouted, "request")} ended before reaching a worker.` : "";
   byId("latencies-card").hidden = status.recent_requests.finished === 0;
+}
+
+const poolColumns = [
+  { title: "Model", cell: (p) => name(modelOf(p)) },
+  { title: "Caches", cell: (p) => (p.overcommitted ? badge("notice", "overcommitted") : badge("good", "ok")) },
+  { title: "Waiting", number: true, cell: (p) => whole(p.waiting_requests) },
+  { title: "Longest wait", number: true, cell: (p) => (p.waiting_requests > 0 ? span(p.longest_wait_s) : muted(none)) },
+  { title: "Time in prefill", number: true, cell: (p) => percent(p.prefill_share, 0) },
+  { title: "Best time in prefill", number: true, cell: (p) => percent(p.best_prefill_share, 0) },
+  { title: "Workers", number: true, cell: (p) => whole(p.workers) },
+  { title: "Workers needed", number: true, cell: (p) => p.workers_needed?.toFixed(1) ?? muted(none) },
+];
+
+function drawQueue(status) {
+  const pools = status.pools.filter((pool) => pool.workers_needed !== null || pool.waiting_requests > 0);
+  byId("queue-card").hidden = pools.length === 0;
+  drawTable(byId("queue"), poolColumns, pools, "");
 }
 
 const words = (code) => code.replaceAll("_", " ");
@@ -67,6 +85,7 @@ const requestColumns = [
   { title: "Worker", cell: (r) => (r.worker_id === null ? muted(none) : name(sourceName(r.worker_id, r.dp_rank))) },
   timeColumn("Tokenizing", "tokenizing_ms"),
   timeColumn("Routing", "routing_ms"),
+  { title: "Queue", number: true, cell: (r) => (r.queue_ms > 0 ? milliseconds(r.queue_ms) : muted(none)) },
   timeColumn("First token", "ttft_ms"),
   timeColumn("Whole", "total_ms"),
   { title: "Prompt", number: true, cell: (r) => wholeOrNone(r.prompt_tokens) },

@@ -329,6 +329,21 @@ void Diagnosis::examine_brokers(Report& report) {
   }
 }
 
+void Diagnosis::examine_queue(Report& report) {
+  const QueueTotals& totals = report.queue.totals;
+  const bool overflows = left_queue_early_.rose_lately(totals.overdue + totals.pushed_out, report.now);
+  for (const PoolReport& pool : report.pools) {
+    if (pool.waiting.longest_wait < std::chrono::seconds(1)) continue;
+    add(report.problems, "requests_waiting",
+        fmt::format("requests for {} wait at the router, because {}{}", pool.name.model,
+                    pool.is_overcommitted ? "its conversations have outgrown the caches"
+                                          : "its workers are at --max-worker-requests",
+                    overflows ? "; some have waited as long as they can" : ""),
+        pool.is_overcommitted ? "Add workers, or give them a cache in host memory" : "Add workers, or raise the cap",
+        !overflows);
+  }
+}
+
 void Diagnosis::examine(Report& report) {
   std::map<SourceId, History> kept;
   for (SourceReport& source : report.sources) {
@@ -344,6 +359,7 @@ void Diagnosis::examine(Report& report) {
   examine_brokers(report);
   examine_models(report);
   examine_traffic(report);
+  examine_queue(report);
   keep_root_causes(report);
 }
 

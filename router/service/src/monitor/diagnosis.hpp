@@ -40,9 +40,11 @@ class Diagnosis {
   static void examine_events(SourceReport& source, History& history, Time now);
   static void examine_hits(SourceReport& source, History& history, Time now);
   void examine_brokers(Report& report);
+  void examine_queue(Report& report);
 
   std::map<SourceId, History> histories_;
   std::map<std::string_view, std::array<Counter, 2>> broker_counters_;
+  Counter left_queue_early_;
 };
 
 }  // namespace kvatlas

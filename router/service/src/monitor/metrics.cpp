@@ -186,6 +186,27 @@ void add_proxy(Samples& out, const Report& report) {
   out.add("tokenizer_memo_bytes", "Memory of the remembered prompts", {}, report.memo.bytes);
 }
 
+void add_queue(Samples& out, const Report& report) {
+  const QueueTotals& totals = report.queue.totals;
+  out.add("queue_bytes", "Memory of the waiting requests", {}, report.queue.bytes);
+  out.add("queue_entered_total", "Requests that had to wait", {}, totals.entered);
+  const char* help = "Requests that left the queue before their turn";
+  out.add("queue_left_early_total", help, {{"cause", "timeout"}}, totals.overdue);
+  out.add("queue_left_early_total", help, {{"cause", "queue_full"}}, totals.pushed_out);
+  out.add("queue_left_early_total", help, {{"cause", "client_left"}}, totals.abandoned);
+  for (const PoolReport& pool : report.pools) {
+    const Labels labels{{"model", pool.name.model}, {"routing_group", pool.name.routing_group}};
+    out.add("queue_requests", "Requests that wait at this replica", labels, pool.waiting.requests);
+    out.add("queue_oldest_seconds", "How long the oldest has waited", labels, to_seconds(pool.waiting.longest_wait));
+    out.add("pool_overcommitted", "1 while conversations outgrow the caches", labels, pool.is_overcommitted);
+    // An autoscaler must not take "not measured yet" for "no workers".
+    if (!pool.is_measured()) continue;
+    out.add("pool_prefill_share", "The share of their time that the workers spend on prefill", labels,
+            pool.prefill_share);
+    out.add("workers_needed", "The workers that the traffic needs, counting each rank", labels, pool.workers_needed());
+  }
+}
+
 void add_finished_requests(Samples& out, const Report& report) {
   for (const auto& [model, requests] : report.model_requests) {
     const Labels labels{{"model", model}};
@@ -241,6 +262,7 @@ std::string Metrics::render(const Report& report) const {
   Samples samples;
   add_service(samples, report);
   add_proxy(samples, report);
+  add_queue(samples, report);
   add_finished_requests(samples, report);
   std::map<std::string, Traffic> models = report.selector.models;
   for (const SourceReport& source : report.sources) {

@@ -209,6 +209,27 @@ Json departure_list(const Report& report) {
   return departures;
 }
 
+Json pool_list(const Report& report) {
+  Json pools = Json::array();
+  for (const PoolReport& pool : report.pools) {
+    const auto if_measured = [&](double value) { return pool.is_measured() ? Json(value) : Json(); };
+    Json& json = pools.emplace_back();
+    json["model_name"] = pool.name.model;
+    json["routing_group"] = pool.name.routing_group;
+    json["workers"] = pool.workers;
+    json["workers_needed"] = if_measured(pool.workers_needed());
+    json["waiting_requests"] = pool.waiting.requests;
+    json["longest_wait_s"] = seconds(pool.waiting.longest_wait);
+    json["overcommitted"] = pool.is_overcommitted;
+    json["prefill_share"] = if_measured(pool.prefill_share);
+    json["best_prefill_share"] = if_measured(pool.best_prefill_share);
+    json["recomputed_share"] = pool.recomputed_share;
+    json["mean_pause_s"] = pool.mean_pause_s;
+    json["cache_tokens"] = pool.cache_tokens;
+  }
+  return pools;
+}
+
 Json problem_list(const Report& report) {
   Json problems = Json::array();
   for (const bool notices : {false, true}) {
@@ -279,6 +300,7 @@ std::string status_json(const Report& report, const Selector& selector) {
   json["tokenizer"]["untokenizable"] = report.tokenizer.untokenizable;
   json["workers"] = worker_list(report, [](const SourceKey&) { return true; });
   json["departed_workers"] = departure_list(report);
+  json["pools"] = pool_list(report);
   json["problems"] = problem_list(report);
   json["traffic"] = traffic_json(report.selector.total);
   json["recent_traffic"] = traffic_json(report.recent);

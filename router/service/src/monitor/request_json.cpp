@@ -130,6 +130,7 @@ void append_request_json(std::string& out, const FinishedRequest& request, Audie
   json.truth("streamed", record.streamed);
   json.milliseconds("tokenizing_ms", record.tokenizing);
   json.milliseconds("routing_ms", record.routing);
+  json.milliseconds("queue_ms", record.queued.value_or(Duration::zero()));
   json.milliseconds("ttft_ms", record.first_output);
   json.milliseconds("time_per_output_token_ms", time_per_output_token(record));
   json.milliseconds("total_ms", record.total);

@@ -27,6 +27,7 @@ RequestFigures figures_of(const RequestRecord& record) {
   if (!record.source) return figures;
   observe(figures, Latency::routing, record.routing);
   observe(figures, Latency::tokenizing, record.tokenizing);
+  observe(figures, Latency::queue, record.queued);
   // A worker that fails at once must not make its model look fast.
   if (has_failed(record)) return figures;
   observe(figures, Latency::first_token, record.first_output);

@@ -6,6 +6,7 @@
 #include "events/block_hashing.hpp"
 #include "front/failures.hpp"
 #include "net/header_lists.hpp"
+#include "routing/openai/cache_size.hpp"
 #include "routing/openai/reply_judge.hpp"
 
 namespace kvatlas {
@@ -95,7 +96,7 @@ http::Task<> HealthChecker::check(FleetSource source, Schedule& schedule) {
   const http::Reply health = co_await fetch(*source.server, engine.health_path, timeout);
   const std::optional<Failure> failure = judge_check(health, engine.health_path);
   schedule.failed = failure.has_value();
-  if (failure) schedule.lacks_sleep_route = false;
+  if (failure) schedule.lacks_sleep_route = schedule.asked_cache_size = false;
   // A check that the router could not even send says nothing of the server.
   if (!failure || failure->kind == FailureKind::router) source.server->unanswered_since = Time::max();
 
@@ -112,6 +113,9 @@ http::Task<> HealthChecker::check(FleetSource source, Schedule& schedule) {
 
 http::Task<> HealthChecker::list_models(FleetSource source, Schedule& schedule) {
   const http::Reply reply = co_await fetch(*source.server, source.engine->models_path, options_.timeout);
+  // The list of an earlier round has told which engine it is.
+  if (source.models && reply.status == 200 && !schedule.asked_cache_size)
+    co_await ask_cache_size(*source.server, *source.engine, schedule);
   schedule.listing = false;
   const std::uint64_t hash = hash_bytes(reply.body, hash_bytes(source.key().model));
   if (std::exchange(schedule.models_hash, hash) == hash) co_return;
@@ -120,6 +124,15 @@ http::Task<> HealthChecker::list_models(FleetSource source, Schedule& schedule) 
   const auto models = std::make_shared<const ServedModels>(served_models(cards, source.key().model));
   if (source.models && *source.models == *models) co_return;
   fleet_.update(*source.server, [&](ServerStatus& status) { status.models = models; });
+}
+
+http::Task<> HealthChecker::ask_cache_size(const Server& server, const EngineDescription& engine, Schedule& schedule) {
+  if (engine.cache_size_metric.empty()) co_return;
+  const http::Reply reply = co_await fetch(server, "/metrics", options_.timeout);
+  if (reply.status == 0) co_return;
+  schedule.asked_cache_size = true;
+  const std::uint64_t tokens = read_cache_size(reply.body, engine);
+  if (tokens > 0) fleet_.update(server, [&](ServerStatus& status) { status.cache_tokens = tokens; });
 }
 
 http::Task<> HealthChecker::probe(Probe probe) {

@@ -1,5 +1,5 @@
-// Sends the requests by which the router learns about its servers: health checks, lists of models, and the probes that
-// the health rules ask for. What follows from the answers is decided in routing/health_rules.hpp.
+// Sends the requests by which the router learns about its servers: health checks, lists of models, cache sizes, and the
+// probes that the health rules ask for. What follows from the answers is decided in routing/health_rules.hpp.
 #pragma once
 
 #include "net/client.hpp"
@@ -23,6 +23,8 @@ class HealthChecker {
     bool failed = false;
     /// vLLM has its sleep route only in development mode, which cannot change without a restart.
     bool lacks_sleep_route = false;
+    /// A cache's size cannot change without a restart either.
+    bool asked_cache_size = false;
     /// Lists of adapters are long and seldom change, so an equal one is not read again.
     std::uint64_t models_hash = 0;
   };
@@ -31,6 +33,7 @@ class HealthChecker {
   void start_probes();
   http::Task<> check(FleetSource source, Schedule& schedule);
   http::Task<> list_models(FleetSource source, Schedule& schedule);
+  http::Task<> ask_cache_size(const Server& server, const EngineDescription& engine, Schedule& schedule);
   http::Task<> probe(Probe probe);
   http::Task<std::optional<Failure>> infer(const Server& server, const Probe& probe);
   http::Task<http::Reply> fetch(const Server& server, std::string_view path, Duration timeout, std::string body = {});

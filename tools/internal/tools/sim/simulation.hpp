@@ -1,7 +1,7 @@
 // Runs a trace in virtual time through the real block manager, index and selector.
 #pragma once
 
-#include "routing/select/decision.hpp"
+#include "routing/queue_figures.hpp"
 #include "tools/workload/trace.hpp"
 
 namespace kvatlas::sim {
@@ -22,6 +22,11 @@ struct Settings {
   /// The workers' speeds, repeated as needed. At 0.5 every step takes twice as long.
   std::vector<double> worker_speeds = {1};
   double event_delay_ms = 5;
+
+  /// Each request goes to one of the routers at random.
+  std::uint32_t replicas = 1;
+  bool no_queue = false;
+  Duration queue_timeout = QueueOptions().timeout;
 
   /// At 2 the requests arrive twice as fast as in the trace.
   double speed = 1;

@@ -51,7 +51,19 @@ struct CandidateCost {
   std::uint32_t cached_tokens = 0;
 };
 
+/// Why a request must wait at the router.
+enum class Hold : std::uint8_t {
+  none,
+  /// It would evict conversations that are about to return.
+  caches,
+  /// The worker that holds its conversation is at the operator's cap, and no other has much room.
+  own_worker_full,
+  all_workers_full,
+};
+
 struct Decision {
+  /// Unless this is `none`, nothing was chosen and the other fields are empty.
+  Hold hold = Hold::none;
   /// The winner's position among the candidates.
   std::size_t candidate = 0;
   std::uint32_t prompt_tokens = 0;
@@ -118,6 +130,28 @@ struct RecentDecision {
   Load load;
   /// The engine's own figure, once it is known.
   std::optional<std::uint32_t> reported_cached_tokens;
+};
+
+struct PoolName {
+  std::string model;
+  std::string routing_group;
+
+  friend auto operator<=>(const PoolName&, const PoolName&) = default;
+};
+
+/// How a pool's traffic compares with what its workers can serve. What is not known yet is 0.
+struct PoolPressure {
+  bool is_overcommitted = false;
+  /// The share of their time that the workers spend on prefill, and the share at which they serve the most turns.
+  double prefill_share = 0;
+  double best_prefill_share = 0;
+  /// The share of that prefill which recomputes evicted conversations.
+  double recomputed_share = 0;
+  double mean_pause_s = 0;
+  std::uint64_t cache_tokens = 0;
+  /// The workers that the requests which are being sent need, and what each waiting request adds to that.
+  double workers_for_traffic = 0;
+  double workers_for_a_waiting_request = 0;
 };
 
 struct SelectorStatistics {

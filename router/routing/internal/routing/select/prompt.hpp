@@ -100,6 +100,10 @@ struct Candidate {
   std::string_view ruled_out_because;
   /// It has just failed a request, so it gets only prompts of which it holds more than the others do.
   bool suspect = false;
+  /// It takes requests, though perhaps not this one.
+  bool in_service = true;
+  /// The size of its device cache as its server reports it; 0 if that is unknown.
+  std::uint64_t reported_cache_tokens = 0;
   /// While its cache is empty, this is the number of blocks that it has ever stored, and otherwise 0. A larger value
   /// than before tells the selector that the cache was cleared or the worker restarted.
   std::uint64_t emptied_after_blocks = 0;

@@ -39,12 +39,33 @@ struct SelectorOptions {
   Duration replica_ttl = std::chrono::seconds(3);
   /// Gets every reserved request when it ends, if it is set.
   std::shared_ptr<TrafficTrace> trace;
+
+  // These two apply to requests that have a Patience.
+  /// Under the default policy, hold cold turns back while the caches are overcommitted.
+  bool holds_for_caches = true;
+  /// No source gets more unfinished requests than this, from all replicas together. 0 stands for no cap.
+  std::uint64_t max_worker_requests = 0;
+};
+
+/// Where a request stands that is able to wait. A RequestQueue supplies it.
+struct Patience {
+  Duration waited{};
+  /// The same as a share of the time that it may wait.
+  double used = 0;
+  /// Requests ahead of it wait for room in the caches, or for any kind of room.
+  bool is_behind_cold_turns = false;
+  bool is_behind_others = false;
+
+  /// Then only the operator's cap may still hold it.
+  bool is_spent() const { return used >= 1; }
 };
 
 struct SelectOptions {
   bool explain = false;
   /// Shown with the recent decisions.
   std::string_view request_id;
+  /// Without it, the request is never held.
+  std::optional<Patience> patience;
 };
 
 /// What an engine's reply said of its request.
@@ -131,6 +152,7 @@ class Selector {
   PolicyKind policy() const;
 
   // Each of the three ways to choose returns nothing if no candidate is eligible. The candidates are of one pool.
+  // If the decision is a hold, nothing has been reserved.
 
   /// Only chooses: it adds no load and no history.
   std::optional<Decision> select(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
@@ -161,6 +183,7 @@ class Selector {
   void set_replica_loads(std::string_view replica, std::span<const SourceLoad> loads, Time now);
 
   SelectorStatistics statistics() const;
+  std::map<PoolName, PoolPressure> pressures(Time now) const;
   /// The last 100, newest first.
   std::vector<RecentDecision> recent_decisions() const;
   /// One sample every 5 seconds for the last 30 minutes, oldest first.

@@ -6,7 +6,7 @@
 #include "net/options.hpp"
 #include "proxy/options.hpp"
 #include "routing/fleet.hpp"
-#include "routing/select/decision.hpp"
+#include "routing/queue_figures.hpp"
 #include "routing/tokenizer.hpp"
 #include "routing/tokens/memo.hpp"
 #include "service/monitor/request_figures.hpp"
@@ -71,6 +71,19 @@ struct Departure {
   std::optional<Time> last_heard;
 };
 
+struct PoolReport : PoolPressure {
+  PoolName name;
+  /// Those in service.
+  std::size_t workers = 0;
+  QueueFigures::Line waiting;
+
+  bool is_measured() const { return best_prefill_share > 0; }
+  /// So many that no request would have to wait.
+  double workers_needed() const {
+    return workers_for_traffic + workers_for_a_waiting_request * static_cast<double>(waiting.requests);
+  }
+};
+
 struct Report {
   Time now;
   Duration uptime{};
@@ -95,6 +108,9 @@ struct Report {
   Traffic recent;
   http::ServerStats server;
   ProxyStats proxy;
+  QueueFigures queue;
+  /// In the order of their names.
+  std::vector<PoolReport> pools;
   TokenizerStats tokenizer;
   MemoStats memo;
   bool has_tokenizer_url = false;
@@ -109,6 +125,9 @@ struct Report {
   /// Those of the service as a whole.
   std::vector<Problem> problems;
 };
+
+/// One for each pool among the report's sources. The report must already have its `queue`.
+std::vector<PoolReport> pool_reports(const std::map<PoolName, PoolPressure>& pressures, const Report& report);
 
 /// The cause of the most missed tokens, leaving out those that were never seen, which no router can help.
 std::optional<MissCause> main_miss_cause(const Traffic& traffic);

@@ -23,13 +23,14 @@ struct LatencyKind {
   double bound(std::size_t bucket) const;
 };
 
-enum class Latency : std::uint8_t { first_token, output_token, whole, routing, tokenizing };
-inline constexpr std::array<LatencyKind, 5> latency_kinds{{
+enum class Latency : std::uint8_t { first_token, output_token, whole, routing, tokenizing, queue };
+inline constexpr std::array<LatencyKind, 6> latency_kinds{{
     {"time_to_first_token", "From a streamed request's arrival to its first output", 1000},
     {"time_per_output_token", "A stream's mean time for each token after its first", 100},
     {"request_duration", "From a successful request's arrival to its end", 10000},
     {"routing", "Reading the body, hashing, looking up and choosing a worker", 10},
     {"tokenizing", "Waiting for the prompt's tokens", 100},
+    {"queue_wait", "Waiting in the router's queue, for the requests that had to", 10000},
 }};
 
 struct LatencyHistogram {
