@@ -43,6 +43,8 @@ void catch_stop_signals() {
   install(SIGTERM, on_signal);
   install(SIGINT, on_signal);
   std::signal(SIGPIPE, SIG_IGN);
+  // A log that reaches the limit on a file's size then fails as it does on a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
 }
 
 void catch_reload_signal() {

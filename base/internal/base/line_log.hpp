@@ -1,12 +1,16 @@
 // A log file that no writer waits for: a background thread does the writing. Every method is thread-safe.
+//
+// Lines are lost whole. If the disk fills up in the middle of one, its start is taken back out of the file.
 #pragma once
 
 #include <atomic>
 #include <cstdio>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "base/executor.hpp"
+#include "base/time.hpp"
 
 namespace kvatlas {
 
@@ -27,13 +31,25 @@ class LineLog {
   /// Lines lost to a full queue or a failed write.
   std::uint64_t dropped() const { return dropped_; }
 
+  struct Loss {
+    Time time;
+    std::string cause;
+  };
+  std::optional<Loss> last_loss() const;
+  const std::string& path() const { return path_; }
+
  private:
   void flush();
+  /// The lock must be held.
+  void lose(std::uint64_t lines, std::string cause);
 
   const std::string path_;
   std::atomic<std::uint64_t> dropped_{0};
   std::atomic<bool> closing_{false};
-  std::mutex mutex_;
+  /// Set while the file ends in half a line that could not be taken back. Only the writer's thread uses it.
+  bool is_torn_ = false;
+  mutable std::mutex mutex_;
+  std::optional<Loss> last_loss_;
   std::string waiting_;
   std::shared_ptr<std::FILE> file_;
   Executor writer_{"kvatlas-log", 1, 1};

@@ -201,6 +201,21 @@ class Service::Impl {
     }
   }
 
+  void report_logs(Report& report) const {
+    constexpr Duration warn_for = std::chrono::minutes(10);
+    const auto& trace = options_.selector.trace;
+    report.dropped_log_lines = standard_error::dropped_lines();
+    for (const LineLog* file : {decision_log_.get(), request_log_.get(), trace ? &trace->file() : nullptr}) {
+      if (file == nullptr) continue;
+      report.dropped_log_lines += file->dropped();
+      const std::optional<LineLog::Loss> loss = file->last_loss();
+      if (!loss || report.now - loss->time > warn_for) continue;
+      report.problems.push_back({"lines_lost",
+                                 fmt::format("lines could not be written to {}: {}", file->path(), loss->cause),
+                                 "Requests are served as usual. Make room on that disk, or write to a faster one"});
+    }
+  }
+
   void complete(Report& report) {
     report.uptime = report.now - started_;
     report.ready = unready().empty();
@@ -209,10 +224,6 @@ class Service::Impl {
     report.proxy = proxy_.stats();
     report.tokenizer = planner_.tokenizer().stats(report.now);
     report.memo = planner_.memo().stats(report.now);
-    report.dropped_log_lines = (decision_log_ ? decision_log_->dropped() : 0) +
-                               (options_.selector.trace ? options_.selector.trace->file().dropped() : 0);
-    report.dropped_log_lines += standard_error::dropped_lines();
-    if (request_log_) report.dropped_log_lines += request_log_->dropped();
     report.has_tokenizer_url = !options_.planner.tokenizer.url.empty();
     departures_.fill(report);
     request_stats_.fill(report);
@@ -220,6 +231,7 @@ class Service::Impl {
     report_addresses(report);
     const std::lock_guard lock(mutex_);
     report.problems = problems_;
+    report_logs(report);
     if (listening_) report.server = server_->stats();
   }
 
