@@ -11,6 +11,7 @@
 #include "router/service/src/replicas/replica_report.hpp"
 #include "routing/openai/inference_request.hpp"
 #include "routing/openai/model_cards.hpp"
+#include "routing/openai/output_counter.hpp"
 #include "routing/openai/prompt_text.hpp"
 #include "routing/openai/usage_reader.hpp"
 #include "routing/response_homes.hpp"
@@ -167,7 +168,12 @@ const Registration engine_replies(
       if (input.find("_ids") == std::string_view::npos) check_tokens(input, "tokens", tokens);
       ResponseHomes().remember(input, {});
       UsageReader reader;
-      for (const std::string& piece : split(input)) reader.feed(piece);
+      OutputCounter counter;
+      for (const std::string& piece : split(input)) {
+        reader.feed(piece);
+        counter.feed(piece);
+      }
+      require(counter.tokens() <= input.size(), "each counted token takes a byte");
       const auto cards = read_model_cards(std::string(input));
       const bool has_adapters = !cards.empty() && !served_models(cards, "m").adapters.empty();
       return reader.usage().prompt_tokens.has_value() || !tokens.empty() || has_adapters;

@@ -108,11 +108,14 @@ void Dispatch::adopt(Choice choice, Time now) {
 void Dispatch::on_head(int status, bool is_stream) {
   judge_.emplace(status, is_stream);
   record_.streamed = is_stream;
+  counter_.reset();
+  if (is_stream && planner_.tokenizer().options().is_traced) counter_.emplace();
 }
 
 Dispatch::Step Dispatch::on_piece(std::string_view piece, bool last, Time now) {
   judge_->feed(piece, last);
   usage_.feed(piece);
+  if (counter_) counter_->feed(piece);
   const std::optional<Failure>& failure = judge_->failure();
   if (!has_output_ && plan_.request().path == responses_path)
     reply_start_ += piece.substr(0, max_reply_start_bytes - reply_start_.size());
@@ -139,7 +142,9 @@ Dispatch::Step Dispatch::on_piece(std::string_view piece, bool last, Time now) {
     if (record_.usage.cached_tokens) target_.server->reports_hits = true;
     if (record_.usage.prompt_tokens && !record_.usage.cached_tokens && target_.server->reports_hits)
       record_.usage.cached_tokens = 0;
-    record_.hit = reservation_.finish(now, record_.usage);
+    Usage usage = record_.usage;
+    if (counter_ && !usage.output_tokens) usage.output_tokens = counter_->tokens();
+    record_.hit = reservation_.finish(now, usage);
     planner_.health().on_success(target_.server, now);
     planner_.crash_guard().forget(fingerprint_);
   }

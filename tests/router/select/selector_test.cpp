@@ -287,7 +287,7 @@ std::string traced(std::string_view key) {
   const TempDir folder;
   {
     MockFleet fleet(2, {.trace = std::make_shared<TrafficTrace>(folder / "trace", key)});
-    fleet.route(blocks(1, 64)).reservation.finish(fleet.now, {.output_tokens = 7});
+    fleet.route(blocks(1, 64)).reservation.finish(fleet.now + std::chrono::seconds(1), {.output_tokens = 7});
     fleet.route(blocks(1, 40)).reservation.finish(fleet.now);
     fleet.route(blocks(2, 1)).reservation.cancel();
   }
@@ -296,11 +296,10 @@ std::string traced(std::string_view key) {
 
 TEST_CASE("traffic trace: equal prefixes have equal ids, which depend on the key") {
   const std::string text = traced("secret");
-  const std::regex shape(R"(\{"timestamp": 0, "input_length": 1024, "output_length": 7, "hash_ids": \[(\d+), (\d+)\]\}
-\{"timestamp": 0, "input_length": 640, "output_length": 1, "hash_ids": \[\1, (?!\2)\d+\]\}
-)");
-  CHECK(std::regex_match(text, shape));
-  CHECK(text == read_file(source_path("tests/router/select/golden_trace.jsonl")));
+  CHECK(text == read_file(source_path("tests/golden/traces/recorded-v1.jsonl")));
+  // Mooncake's fields are as they were before lines had details, so old and new traces of one key still match.
+  CHECK(std::regex_replace(text, std::regex(R"(, "kvatlas": \{[^}]*\})"), "") ==
+        read_file(source_path("tests/golden/traces/recorded-without-details.jsonl")));
   CHECK(traced("other") != text);
   CHECK(traced("") != traced(""));
   CHECK_THROWS_WITH(TrafficTrace("/no/such/folder/trace"), contains("No such file"));

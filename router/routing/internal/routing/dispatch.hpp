@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/request_error.hpp"
+#include "routing/openai/output_counter.hpp"
 #include "routing/openai/reply_judge.hpp"
 #include "routing/openai/usage_reader.hpp"
 #include "routing/plan.hpp"
@@ -106,6 +107,8 @@ class Dispatch {
   Reservation reservation_;
   std::optional<ReplyJudge> judge_;
   UsageReader usage_;
+  /// Only a trace needs the length of a stream that has no usage.
+  std::optional<OutputCounter> counter_;
   /// The start of the reply, which holds a response's id.
   std::string reply_start_;
   bool relaying_ = false;

@@ -114,7 +114,8 @@ HitReport SelectorState::end(std::uint64_t number, Ending ending, std::optional<
   traffic_.count(source, hit.traffic);
   if (usage.cached_tokens) traffic_.reported(number, *usage.cached_tokens);
   if (!request.trace_ids.empty()) {
-    options_.trace->add(request.started, request.prompt_tokens, usage.output_tokens.value_or(1), request.trace_ids);
+    options_.trace->add(request.started, now, request.prompt_tokens, hit.traffic.cached_tokens, usage,
+                        request.trace_ids);
   }
   return hit;
 }

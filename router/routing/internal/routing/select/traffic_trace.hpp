@@ -1,13 +1,16 @@
 // Writes live traffic as a Mooncake-format trace that holds no text and no tokens. Give it to the selector.
+//
+// Mooncake's four fields keep their meaning for other readers. What else the simulator needs is in a "kvatlas" object.
 #pragma once
 
 #include "base/line_log.hpp"
+#include "routing/select/block_ids.hpp"
 #include "routing/select/keyed_hash.hpp"
 #include "routing/select/prompt.hpp"
 
 namespace kvatlas {
 
-inline constexpr std::uint32_t tokens_per_trace_id = 512;
+struct Usage;
 
 /// The hashes that a prompt's `hash_ids` are made from, before the trace's key is applied.
 std::vector<std::uint64_t> trace_links(const Prompt& prompt, std::string_view model);
@@ -21,9 +24,11 @@ class TrafficTrace {
   /// Writes what is still queued.
   ~TrafficTrace();
 
-  /// The prompt's `hash_ids` as text: one for each 512 tokens and one for the rest, each covering all before it.
+  /// The part of the line that describes the prompt. Each of its ids covers all the tokens before it too.
   std::string prefix_ids(const Prompt& prompt, std::string_view model);
-  void add(Time arrival, std::uint32_t input_tokens, std::uint32_t output_tokens, std::string_view prefix_ids);
+  /// A request that was given up has no `end`. Its hit is as the engine reported it, or else as predicted.
+  void add(Time arrival, std::optional<Time> end, std::uint32_t input_tokens, std::uint64_t cached_tokens,
+           const Usage& usage, std::string_view prefix_ids);
 
   LineLog& file() { return file_; }
 
