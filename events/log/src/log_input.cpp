@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <set>
+#include <utility>
 
 #include "base/line_reader.hpp"
 #include "base/log.hpp"
@@ -29,6 +30,11 @@ std::vector<std::string> in_rotation_order(std::vector<std::string> paths) {
     });
   }
   return paths;
+}
+
+bool is_of_a_trace(std::string_view line) {
+  const auto has = [&](std::string_view text) { return line.find(text) != std::string_view::npos; };
+  return has("\"dynamo.request.trace.") || has("\"input_length\"") || has("\"hash_ids\"");
 }
 
 /// An object that was never closed, or the zeros that a power cut leaves.
@@ -148,7 +154,7 @@ bool LogInput::read_line(File& file) {
   }
   if (!line) return false;
 
-  file.line = line->number;
+  const bool is_first = std::exchange(file.line, line->number) == 0;
   ++totals_.lines;
   try {
     if (line->too_long) throw DecodeError(fmt::format("longer than {} MiB", LineReader::default_max_line_bytes >> 20));
@@ -156,6 +162,10 @@ bool LogInput::read_line(File& file) {
   } catch (const UnknownLogVersion& error) {
     throw std::runtime_error(fmt::format("{}: {}", file.name, error.what()));
   } catch (const DecodeError& error) {
+    if (is_first && is_of_a_trace(line->text)) {
+      throw std::runtime_error(fmt::format(
+          "{} is a trace of requests, not a log of cache events; run `kvatlas simulate --trace` on it", file.name));
+    }
     file.torn = is_torn(*line);
     if (file.torn) {
       ++totals_.torn_files;
