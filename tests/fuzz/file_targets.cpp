@@ -86,13 +86,18 @@ const Registration trace(
         for (const TraceRequest& request : read_trace(file.path())) {
           fill_tokens(request, tokens);
           require(tokens.size() == request.input_length && request.timestamp_ms >= 0, "a request can be played");
+          require(block_hashes(request, 48).size() >= request.input_length / 48, "a request can be simulated");
         }
       });
     },
     [] {
-      return Seeds{R"({"timestamp": 5.5, "input_length": 600, "output_length": 7, "hash_ids": [0, 1]})"
-                   "\n"
-                   R"({"timestamp": 0, "input_length": 1, "output_length": 1, "hash_ids": [18446744073709551615]})"};
+      Seeds seeds{R"({"timestamp": 5.5, "input_length": 600, "output_length": 7, "hash_ids": [0, 1]})"
+                  "\n"
+                  R"({"timestamp": 0, "input_length": 1, "output_length": 1, "hash_ids": [18446744073709551615]})"};
+      for (const std::string name : {"aiperf", "dynamo-request-trace", "qwen-bailian", "recorded-v1"}) {
+        seeds.push_back(test::read_file(test::source_path("tests/golden/traces/" + name + ".jsonl")));
+      }
+      return seeds;
     });
 
 const Registration config(

@@ -10,7 +10,8 @@ namespace {
 void declare(cli::Command& command) {
   auto& options = command.state<demo::DemoOptions>();
   demo::ClusterOptions& cluster = options.cluster;
-  command.option("--trace", options.trace, "FILE", "A Mooncake-format trace, in place of generated conversations");
+  command.option("--trace", options.trace, "FILE",
+                 "A trace as for `kvatlas simulate`, in place of generated conversations");
   command.option("--workers", cluster.workers, "N", "How many mock engines to start").range(1, 256);
   command.option("--cache-tokens", cluster.cache_tokens, "N", "Each engine's cache").range(1);
   command.option("--block-size", cluster.block_size, "N", "Tokens in a block").range(1, max_block_size);

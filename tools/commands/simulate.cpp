@@ -14,13 +14,16 @@ namespace kvatlas {
 namespace {
 
 constexpr std::uint32_t max_workers = 4096;
+constexpr double max_duration_s = 30 * 24 * 3600;
 constexpr std::uint64_t max_cache_tokens = std::uint64_t{1} << 44;
 
 struct SimulateOptions {
   sim::Settings settings;
   std::string trace;
   std::string workload;
-  std::vector<std::string> policies = policy_names();
+  /// 0 leaves the choice to the simulator.
+  std::uint32_t block_size = 0;
+  std::vector<std::string> policies = sim::simulated_policies();
   std::vector<std::string> worker_speeds;
   std::vector<std::string> sweep_workers;
   std::vector<std::string> sweep_host_cache_tokens;
@@ -62,9 +65,12 @@ sim::Plan plan_of(const SimulateOptions& options) {
   if (options.trace.empty() == options.workload.empty()) {
     throw std::invalid_argument("give either --trace FILE or --workload NAME");
   }
-  sim::Plan plan{.settings = options.settings, .cache_curves = !options.html.empty()};
-  for (const std::string& name : options.policies) {
-    const PolicyKind policy = parse_policy(name);
+  if (options.settings.sessions > 0 && options.settings.in_flight > 0) {
+    throw std::invalid_argument("give --sessions or --in-flight, not both");
+  }
+  const bool has_page = !options.html.empty();
+  sim::Plan plan{.settings = options.settings, .advice = has_page || !options.json, .cache_curves = has_page};
+  for (const std::string& policy : options.policies) {
     if (std::ranges::find(plan.policies, policy) == plan.policies.end()) plan.policies.push_back(policy);
   }
   if (plan.policies.empty()) throw std::invalid_argument("--policy: name at least one policy");
@@ -73,22 +79,24 @@ sim::Plan plan_of(const SimulateOptions& options) {
   }
   if (options.duration.count() > 0) plan.settings.duration = options.duration;
   add_sweep(options, plan);
-  sim::validate(plan.settings);
   return plan;
 }
 
-Trace trace_of(const SimulateOptions& options) {
-  if (!options.trace.empty()) return read_trace(options.trace);
+TraceFile trace_of(const SimulateOptions& options) {
+  if (!options.trace.empty()) return read_trace_file(options.trace);
   WorkloadShape shape = named_workload(options.workload, options.settings.workers);
   shape.seed = options.settings.seed;
-  return generate_trace(shape);
+  return {generate_trace(shape)};
 }
 
 int run(const SimulateOptions& options) {
-  const sim::Plan plan = plan_of(options);
+  sim::Plan plan = plan_of(options);
+  const TraceFile trace = trace_of(options);
+  plan.settings.block_size =
+      options.block_size > 0 ? options.block_size : sim::suitable_block_size(trace.requests, plan.settings);
   const std::string title = options.trace.empty() ? fmt::format("the {} workload", options.workload)
                                                   : std::filesystem::path(options.trace).filename().string();
-  const sim::Study study = sim::run_study(trace_of(options), title, plan);
+  const sim::Study study = sim::run_study(trace, title, plan);
   fmt::print("{}", options.json ? sim::json_report(study) : sim::text_report(study));
   if (!options.html.empty()) {
     std::ofstream page(options.html);
@@ -103,12 +111,16 @@ void declare(cli::Command& command) {
   auto& options = command.state<SimulateOptions>();
   sim::Settings& settings = options.settings;
   command.heading("Traffic");
-  command.option("--trace", options.trace, "FILE", "A Mooncake-format trace, plain or compressed; - is standard input");
+  command.option(
+      "--trace", options.trace, "FILE",
+      "A trace of kvatlas, Mooncake, AIPerf, Dynamo or Qwen-Bailian, plain or compressed; - is standard input");
   command.option("--workload", options.workload, "NAME", "A generated workload instead").choices(workload_names());
   command.option("--speed", settings.speed, "X", "Let the requests arrive this many times as fast").range(0.05, 1e6);
   command.option("--in-flight", settings.in_flight, "N", "Ignore the timestamps and keep this many requests in flight");
-  command.option("--sessions", settings.sessions, "N", "Ignore the timestamps and keep this many sessions running");
-  command.option("--duration", options.duration, "TIME", "Stop the run after this much simulated time");
+  command.option("--sessions", settings.sessions, "N", "Ignore the timestamps and keep this many sessions running")
+      .range(0, sim::max_sessions);
+  command.option("--duration", options.duration, "TIME", "Stop the run after this much simulated time")
+      .range(0.001, max_duration_s);
   command.flag("--no-stream", settings.no_stream, "Replies are not streamed, so the router sees no first token");
   command.option("--seed", settings.seed, "N", "For the generated workload and for breaking ties");
 
@@ -117,10 +129,11 @@ void declare(cli::Command& command) {
   command.option("--cache-tokens", settings.cache_tokens, "N", "Each worker's device cache").range(1, max_cache_tokens);
   command.option("--host-cache-tokens", settings.host_cache_tokens, "N", "Each worker's cache in host memory")
       .range(0, max_cache_tokens);
-  command.option("--block-size", settings.block_size, "N", "Tokens in a block").range(1, max_block_size);
+  command.option("--block-size", options.block_size, "N", "Tokens in a block; by default what suits the trace")
+      .range(1, max_block_size);
   command.option("--policy", options.policies, "NAME,...", "The policies to compare")
       .comma_separated()
-      .choices(policy_names());
+      .choices(sim::simulated_policies());
 
   command.heading("Timing");
   command.option("--prefill-rate", settings.prefill_rate, "N", "Prompt tokens a worker computes in a second").range(1);
@@ -142,11 +155,12 @@ void declare(cli::Command& command) {
       .comma_separated();
 
   command.heading("Output");
-  command.flag("--json", options.json, "Print one JSON object");
+  command.flag("--json", options.json, "Print one JSON object, and skip the search for more cache and sessions");
   command.option("--html", options.html, "FILE", "Also write a self-contained report with plots");
   command.footer(
       "Examples:\n"
       "  kvatlas simulate --trace traffic.jsonl --workers 8 --cache-tokens 1048576 --html report.html\n"
+      "  kvatlas simulate --trace agents.jsonl --sessions 200 --duration 40m\n"
       "  kvatlas simulate --workload chat --policy default --ttft-target 4s --sweep-workers 4,6,8");
   command.run([&options] { return run(options); });
 }

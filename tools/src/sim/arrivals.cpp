@@ -1,37 +1,19 @@
 #include "arrivals.hpp"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "events/mix.hpp"
 
 namespace kvatlas::sim {
-namespace {
-
-/// With --sessions, the first ones start evenly over this time.
-constexpr Duration ramp_up = std::chrono::seconds(300);
-
-std::unordered_set<std::uint64_t> ids_of_several_sessions(const Trace& trace, std::span<const std::size_t> firsts,
-                                                          std::span<const std::optional<std::size_t>> nexts) {
-  std::unordered_set<std::uint64_t> shared;
-  std::unordered_map<std::uint64_t, std::size_t> owners;
-  for (const std::size_t first : firsts) {
-    for (std::optional<std::size_t> index = first; index; index = nexts[*index]) {
-      for (const std::uint64_t id : trace[*index].hash_ids) {
-        if (owners.try_emplace(id, first).first->second != first) shared.insert(id);
-      }
-    }
-  }
-  return shared;
-}
-
-}  // namespace
 
 Arrivals::Arrivals(const Trace& trace, const Settings& settings)
     : trace_(trace), settings_(settings), nexts_(trace.size()) {
   std::unordered_map<std::uint64_t, std::size_t> latest;
   for (std::size_t index = 0; index < trace.size(); ++index) {
     const TraceRequest& request = trace[index];
-    const auto before = request.delay_ms ? latest.find(request.session) : latest.end();
+    const bool waits = request.delay_ms && (request.awaits_reply || settings.sessions > 0);
+    const auto before = waits ? latest.find(request.session) : latest.end();
     if (before == latest.end()) {
       firsts_.push_back(index);
     } else {
@@ -41,22 +23,47 @@ Arrivals::Arrivals(const Trace& trace, const Settings& settings)
   }
 
   if (settings.sessions > 0) {
-    shared_ids_ = ids_of_several_sessions(trace, firsts_, nexts_);
+    find_shared_blocks();
     for (std::uint32_t count = 0; count < settings.sessions; ++count) {
       start_session(Time(ramp_up * count / settings.sessions));
     }
   } else if (settings.in_flight > 0) {
-    for (std::uint32_t count = 0; count < settings.in_flight; ++count) start_session(Time());
+    ready_.insert(firsts_.begin(), firsts_.end());
+    for (std::uint32_t count = 0; count < settings.in_flight && !ready_.empty(); ++count) fill_place(Time());
   } else {
-    for (const std::size_t first : firsts_) start_session(Time(from_ms(trace[first].timestamp_ms / settings.speed)));
+    for (const std::size_t first : firsts_) agenda_.emplace(time_of(trace[first]), Arrival{first});
   }
 }
 
-// Only a run with a fixed end uses sessions again.
+// Among sorted prompts, each shares the most with one of its two neighbours.
+void Arrivals::find_shared_blocks() {
+  std::vector<std::pair<std::vector<LocalHash>, std::size_t>> openings;
+  openings.reserve(firsts_.size());
+  for (const std::size_t first : firsts_) openings.emplace_back(hashes_of({first}), first);
+  std::ranges::sort(openings);
+  shared_blocks_.resize(trace_.size());
+  for (std::size_t i = 1; i < openings.size(); ++i) {
+    const auto& [hashes, first] = openings[i];
+    const auto& [other_hashes, other] = openings[i - 1];
+    shared_blocks_[first] = static_cast<std::size_t>(std::ranges::mismatch(hashes, other_hashes).in1 - hashes.begin());
+    shared_blocks_[other] = std::max(shared_blocks_[other], shared_blocks_[first]);
+  }
+  for (std::size_t index = 0; index < trace_.size(); ++index) {
+    if (nexts_[index]) shared_blocks_[*nexts_[index]] = shared_blocks_[index];
+  }
+}
+
 void Arrivals::start_session(Time time) {
-  const std::uint64_t lap = started_sessions_ / firsts_.size();
-  if (lap > 0 && (settings_.sessions == 0 || !settings_.duration)) return;
-  agenda_.emplace(time, Arrival{firsts_[started_sessions_++ % firsts_.size()], lap});
+  agenda_.emplace(time, Arrival{firsts_[started_sessions_ % firsts_.size()], started_sessions_ / firsts_.size()});
+  ++started_sessions_;
+}
+
+void Arrivals::fill_place(Time time) {
+  if (!ready_.empty()) agenda_.emplace(time, Arrival{ready_.extract(ready_.begin()).value()});
+}
+
+Time Arrivals::time_of(const TraceRequest& request) const {
+  return Time(from_ms(request.timestamp_ms / settings_.speed));
 }
 
 std::optional<Time> Arrivals::due() const {
@@ -66,20 +73,28 @@ std::optional<Time> Arrivals::due() const {
 Arrival Arrivals::take() { return agenda_.extract(agenda_.begin()).mapped(); }
 
 void Arrivals::finished(const Arrival& arrival, Time now) {
-  if (const std::optional<std::size_t> next = nexts_[arrival.index]) {
-    const double delay_ms = settings_.in_flight > 0 ? 0 : *trace_[*next].delay_ms / settings_.speed;
-    agenda_.emplace(now + from_ms(delay_ms), Arrival{*next, arrival.lap});
-  } else if (settings_.sessions > 0 || settings_.in_flight > 0) {
+  const std::optional<std::size_t> next = nexts_[arrival.index];
+  if (settings_.in_flight > 0) {
+    if (next) ready_.insert(*next);
+    fill_place(now);
+  } else if (next) {
+    const TraceRequest& request = trace_[*next];
+    const Time after_pause = now + from_ms(request.delay_ms.value_or(0) / settings_.speed);
+    agenda_.emplace(settings_.sessions > 0 ? after_pause : std::max(after_pause, time_of(request)),
+                    Arrival{*next, arrival.lap});
+  } else if (settings_.sessions > 0 && (settings_.duration || started_sessions_ < firsts_.size())) {
+    // Without a duration, the run ends when every session has had its turn.
     start_session(now);
   }
 }
 
-TraceRequest Arrivals::request_of(const Arrival& arrival) const {
-  TraceRequest request = trace_[arrival.index];
-  for (std::uint64_t& id : request.hash_ids) {
-    if (arrival.lap > 0 && !shared_ids_.contains(id)) id = mix(mix(id) + arrival.lap);
+std::vector<LocalHash> Arrivals::hashes_of(const Arrival& arrival) const {
+  std::vector<LocalHash> hashes = block_hashes(trace_[arrival.index], settings_.block_size);
+  if (arrival.lap == 0) return hashes;
+  for (std::size_t block = shared_blocks_[arrival.index]; block < hashes.size(); ++block) {
+    hashes[block] = LocalHash{mix(static_cast<std::uint64_t>(hashes[block]) + arrival.lap)};
   }
-  return request;
+  return hashes;
 }
 
 }  // namespace kvatlas::sim

@@ -1,20 +1,17 @@
-// Says when each request of a trace arrives. A request that follows another in its session waits for that one's reply
-// and then for its own delay, so a slow fleet gets less traffic, as it does from real agents.
+// Says when each request of a trace arrives. A turn that waits for the reply to the one before it makes a closed loop,
+// in which a slow fleet gets less traffic, as it does from real agents. There are three ways to run a trace:
+//
+//   - By its timestamps. Only turns that the trace marks as waiting for a reply do so.
+//   - With --in-flight, the earliest request that waits for no reply takes each free place. Nothing pauses.
+//   - With --sessions, every later turn waits for its reply and its pause, and a new session follows each that ends.
 #pragma once
 
 #include <map>
-#include <unordered_set>
+#include <set>
 
 #include "tools/sim/simulation.hpp"
 
 namespace kvatlas::sim {
-
-struct Arrival {
-  /// Its position in the trace.
-  std::size_t index = 0;
-  /// How often its session has been run before. A run that needs more sessions than the trace has uses them again.
-  std::uint64_t lap = 0;
-};
 
 class Arrivals {
  public:
@@ -25,21 +22,26 @@ class Arrivals {
   Arrival take();
   void finished(const Arrival& arrival, Time now);
 
-  /// The request as it is sent. In a later lap, the ids that belong to its session alone are replaced, so that it is a
-  /// new conversation under the same system prompt.
-  TraceRequest request_of(const Arrival& arrival) const;
+  /// The request's block hashes. In a later lap its session is a new conversation under the same system prompt.
+  std::vector<LocalHash> hashes_of(const Arrival& arrival) const;
 
  private:
+  void find_shared_blocks();
   void start_session(Time time);
+  void fill_place(Time time);
+  Time time_of(const TraceRequest& request) const;
 
   const Trace& trace_;
   const Settings& settings_;
-  /// The first request of each session, and for each request the one that follows it.
+  /// The requests that wait for no reply, and for each request the one that waits for its reply.
   std::vector<std::size_t> firsts_;
   std::vector<std::optional<std::size_t>> nexts_;
-  std::unordered_set<std::uint64_t> shared_ids_;
+  /// For each request, how many blocks at the start of its session are common to another session.
+  std::vector<std::size_t> shared_blocks_;
 
   std::uint64_t started_sessions_ = 0;
+  /// With --in-flight, the requests that only lack a free place.
+  std::set<std::size_t> ready_;
   std::multimap<Time, Arrival> agenda_;
 };
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "events/block_hashing.hpp"
-
 namespace kvatlas::sim {
 namespace {
 
@@ -16,24 +14,21 @@ BlockManagerOptions worker_options(const Settings& settings, EventSink& events) 
 
 }  // namespace
 
-std::vector<LocalHash> block_hashes(const TraceRequest& request, std::uint32_t block_size) {
-  std::vector<LocalHash> hashes(request.input_length / block_size);
-  for (std::size_t block = 0; block < hashes.size(); ++block) {
-    const std::size_t first = block * block_size / trace_block_tokens;
-    const std::size_t last = ((block + 1) * block_size - 1) / trace_block_tokens;
-    const std::span ids = std::span(request.hash_ids).subspan(first, last - first + 1);
-    // XXH3 adds its seed to short input, so the position is spread over all the bits first.
-    const std::uint64_t position = block * 0x9e3779b97f4a7c15;
-    hashes[block] = LocalHash{hash_bytes({reinterpret_cast<const char*>(ids.data()), ids.size_bytes()}, position)};
-  }
-  return hashes;
-}
-
 BlockManagerOptions bookkeeping_options(std::uint32_t block_size, std::uint64_t cache_tokens, EventSink* events) {
   return {.block_size = block_size,
           .device_blocks = static_cast<std::uint32_t>(cache_tokens / block_size),
           .events = events,
           .publisher = PublisherOptions{}};
+}
+
+std::size_t serve_at_once(BlockManager& cache, std::span<const LocalHash> hashes, std::size_t prompt_tokens) {
+  Slot slot = cache.open(hashes, prompt_tokens);
+  slot.match();
+  const std::size_t hit = slot.wait().tokens;
+  const std::size_t tokens = std::max(prompt_tokens, hashes.size() * cache.block_size());
+  const std::size_t kept = std::min<std::size_t>(tokens, cache.stats(Tier::device).capacity * cache.block_size());
+  if (slot.allocate(kept)) slot.commit(kept);
+  return hit;
 }
 
 Engine::Engine(const Settings& settings, std::size_t worker, Listener& listener)
@@ -67,11 +62,24 @@ void Engine::advance() {
   }
   prefilled_.clear();
   while (!decoding_.empty() && decoding_.begin()->first <= steps_done_) {
-    const Job& job = decoding_.begin()->second;
+    Job& job = decoding_.begin()->second;
+    if (const std::size_t known = job.hashes.size() * settings_.block_size; known > job.input_tokens) {
+      job.slot->commit(std::min(known, capacity_tokens_));
+      if (!events_.empty()) listener_.announced(worker_, std::exchange(events_, {}));
+    }
     listener_.finished(job.id, job.cached_tokens);
     decoding_.erase(decoding_.begin());
   }
   if (!waiting_.empty() || !decoding_.empty()) start_step(now);
+}
+
+Gauges Engine::gauges() const {
+  // Only the first in line can be in the middle of its prefill.
+  const std::size_t prefilling = !waiting_.empty() && waiting_.front().slot ? 1 : 0;
+  const TierStats device = blocks_.stats(Tier::device);
+  return {.waiting = waiting_.size() - prefilling,
+          .running = prefilling + prefilled_.size() + decoding_.size(),
+          .used_blocks = device.capacity - device.available};
 }
 
 void Engine::start_step(Time now) {

@@ -14,16 +14,24 @@
 
 namespace kvatlas::sim {
 
-/// Returns cheap substitutes for the hashes of a request's whole blocks. Two are equal exactly when the real hashes
-/// would be.
-std::vector<LocalHash> block_hashes(const TraceRequest& request, std::uint32_t block_size);
-
 /// Options for a block manager that tracks blocks without storing their bytes, and announces its changes to `events`.
 BlockManagerOptions bookkeeping_options(std::uint32_t block_size, std::uint64_t cache_tokens, EventSink* events);
+
+/// Puts a request's blocks into a cache, as far as they fit, and returns the tokens of its prompt that were there.
+std::size_t serve_at_once(BlockManager& cache, std::span<const LocalHash> hashes, std::size_t prompt_tokens);
+
+/// What an engine's metrics say of its load.
+struct Gauges {
+  std::size_t waiting = 0;
+  std::size_t running = 0;
+  /// The blocks of the device's cache that running requests hold.
+  std::uint64_t used_blocks = 0;
+};
 
 /// A request as an engine gets it.
 struct Work {
   std::size_t id = 0;
+  /// They go on into the output as far as a later prompt repeats that.
   std::vector<LocalHash> hashes;
   std::uint32_t input_tokens = 0;
   std::uint32_t output_tokens = 0;
@@ -47,6 +55,7 @@ class Engine {
   /// When advance() is next due; nothing while the engine is idle.
   std::optional<Time> due() const;
   void advance();
+  Gauges gauges() const;
 
  private:
   struct Job : Work {

@@ -31,6 +31,14 @@ std::optional<Time> Routers::due() const { return std::nullopt; }
 
 void Routers::advance(Time now) { catch_up(now); }
 
+Routed Routers::route_to(std::size_t worker, std::vector<LocalHash> hashes, std::uint32_t tokens, Time now) {
+  catch_up(now);
+  const Prompt prompt = hash_prompt(*pool_, std::move(hashes), tokens);
+  std::vector<Candidate> candidates = find_candidates(*pool_, prompt);
+  for (std::size_t index = 0; index < candidates.size(); ++index) candidates[index].eligible = index == worker;
+  return selector_.route(prompt, candidates, now).value();
+}
+
 void Routers::catch_up(Time now) {
   for (; !deliveries_.empty() && deliveries_.front().time <= now; deliveries_.pop_front()) {
     pool_->sources()[deliveries_.front().worker]->apply(deliveries_.front().events);

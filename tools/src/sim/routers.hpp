@@ -15,6 +15,8 @@ class Routers {
 
   /// Calls `send` when the request leaves its router, which may be within this call.
   void route(std::vector<LocalHash> hashes, std::uint32_t tokens, Time now, std::function<void(Routed)> send);
+  /// Only keeps the accounts, for a request whose worker a peer's rule has chosen.
+  Routed route_to(std::size_t worker, std::vector<LocalHash> hashes, std::uint32_t tokens, Time now);
   void announce(std::size_t worker, EventBatch events, Time now);
 
   /// When advance() is next due; nothing while no request waits.

@@ -8,29 +8,55 @@
 
 #include "arrivals.hpp"
 #include "engine.hpp"
+#include "peer_rule.hpp"
 #include "routers.hpp"
 
 namespace kvatlas::sim {
 namespace {
 
-/// About 10 GB of bookkeeping.
-constexpr std::uint64_t max_blocks = std::uint64_t{1} << 26;
+constexpr std::string_view smg = "smg";
+constexpr std::string_view llm_d = "llm-d";
 
 double seconds(Time time) { return to_seconds(time.time_since_epoch()); }
 
-std::uint64_t tokens_to_hold(const Trace& trace, std::uint32_t block_size) {
+std::uint64_t tokens_to_hold(const TraceRequest& request, const Settings& settings) {
+  return request.input_length + request.output_length + settings.block_size;
+}
+
+/// The size of a cache that could take all of a run. With --sessions there is none, because the trace may be repeated.
+std::uint64_t tokens_to_hold(const Trace& trace, const Settings& settings) {
+  if (settings.sessions > 0) return UINT64_MAX;
   std::uint64_t tokens = 0;
-  for (const TraceRequest& request : trace) tokens += request.input_length + request.output_length + block_size;
+  for (const TraceRequest& request : trace) tokens += tokens_to_hold(request, settings);
   return tokens;
+}
+
+/// A cache that can take the whole run behaves as any larger one does. Only the peers' rules, which ask how full it is,
+/// need its true size.
+Settings without_spare_cache(const Trace& trace, Settings settings) {
+  const std::uint64_t enough = tokens_to_hold(trace, settings);
+  settings.cache_tokens = std::min(settings.cache_tokens, enough);
+  settings.host_cache_tokens = std::min(settings.host_cache_tokens, enough);
+  return settings;
+}
+
+/// Null for the router's own policies.
+std::unique_ptr<PeerRule> peer_rule(const Trace& trace, const Settings& settings, std::string_view policy) {
+  if (policy == smg) return make_smg_rule(settings, tokens_to_hold(trace, settings));
+  return policy == llm_d ? make_llm_d_rule(settings, tokens_to_hold(trace, settings)) : nullptr;
 }
 
 class Simulation final : Engine::Listener {
  public:
-  Simulation(const Trace& trace, const Settings& settings, PolicyKind policy)
-      : settings_(settings), arrivals_(trace, settings), routers_(settings, policy) {
+  Simulation(const Trace& trace, const Settings& settings, const std::string& policy)
+      : trace_(trace),
+        settings_(without_spare_cache(trace, settings)),
+        arrivals_(trace, settings_),
+        peer_(peer_rule(trace, settings, policy)),
+        routers_(settings_, peer_ ? PolicyKind::least_loaded : parse_policy(policy)) {
     outcome_.policy = policy;
     for (std::size_t worker = 0; worker < settings.workers; ++worker) {
-      engines_.emplace_back(settings, worker, static_cast<Listener&>(*this));
+      engines_.emplace_back(settings_, worker, static_cast<Listener&>(*this));
     }
   }
 
@@ -45,6 +71,7 @@ class Simulation final : Engine::Listener {
         break;
       }
       now_ = next;
+      if (peer_) peer_->poll(engines_, now_);
       if (next == engine_due) {
         drive(agenda_.begin()->second, [](Engine& engine) { engine.advance(); });
       } else if (next == arrival_due) {
@@ -54,28 +81,38 @@ class Simulation final : Engine::Listener {
       }
     }
     routers_.add_figures(outcome_);
-    std::ranges::stable_sort(outcome_.requests, {}, &Served::arrival_s);
+    std::ranges::stable_sort(outcome_.requests, {},
+                             [](const Served& served) { return std::pair(served.arrival_s, served.request.index); });
+    outcome_.unfinished = open_.size();
+    for (const auto& [id, open] : open_) outcome_.unfinished_s += outcome_.duration_s - open.served.arrival_s;
     return std::move(outcome_);
   }
 
  private:
   struct Open {
-    Arrival arrival;
     Served served;
+    std::size_t worker = 0;
     Reservation reservation;
   };
 
   void arrive(const Arrival& arrival) {
-    const TraceRequest request = arrivals_.request_of(arrival);
+    const TraceRequest& request = trace_[arrival.index];
     const std::size_t id = arrived_++;
-    open_.emplace(id, Open{arrival, {.arrival_s = seconds(now_), .output_tokens = request.output_length}});
-    Work work{id, block_hashes(request, settings_.block_size), request.input_length, request.output_length};
-    routers_.route(work.hashes, work.input_tokens, now_, [this, work](Routed routed) mutable {
+    open_.emplace(id, Open{{.request = arrival, .arrival_s = seconds(now_), .output_tokens = request.output_length}});
+    Work work{id, arrivals_.hashes_of(arrival), request.input_length, request.output_length};
+    auto send = [this, work](Routed routed) mutable {
       Open& open = open_.at(work.id);
+      open.worker = routed.decision.candidate;
       open.reservation = std::move(routed.reservation);
       open.served.wait_s = seconds(now_) - open.served.arrival_s;
-      drive(routed.decision.candidate, [&](Engine& engine) { engine.submit(std::move(work), now_); });
-    });
+      drive(open.worker, [&](Engine& engine) { engine.submit(std::move(work), now_); });
+    };
+    if (peer_) {
+      const std::size_t worker = peer_->route(work.hashes, work.input_tokens);
+      send(routers_.route_to(worker, std::move(work.hashes), work.input_tokens, now_));
+    } else {
+      routers_.route(std::move(work.hashes), work.input_tokens, now_, std::move(send));
+    }
   }
 
   void drive(std::size_t worker, const auto& change) {
@@ -96,13 +133,16 @@ class Simulation final : Engine::Listener {
     open.reservation.finish(now_, {.cached_tokens = cached_tokens});
     open.served.latency_s = seconds(now_) - open.served.arrival_s;
     outcome_.requests.push_back(open.served);
-    arrivals_.finished(open.arrival, now_);
+    if (peer_) peer_->finished(open.worker);
+    arrivals_.finished(open.served.request, now_);
   }
 
   void announced(std::size_t worker, EventBatch events) override { routers_.announce(worker, std::move(events), now_); }
 
-  const Settings& settings_;
+  const Trace& trace_;
+  const Settings settings_;
   Arrivals arrivals_;
+  const std::unique_ptr<PeerRule> peer_;
   Routers routers_;
   std::deque<Engine> engines_;
 
@@ -133,34 +173,39 @@ void validate(const Settings& settings) {
   if (settings.host_cache_tokens) check_size("--host-cache-tokens", settings.host_cache_tokens);
 }
 
-Outcome simulate(const Trace& trace, const Settings& settings, PolicyKind policy) {
-  validate(settings);
-  // A cache that can take the whole trace behaves as any larger one does.
-  const bool repeats = settings.sessions > 0 && settings.duration;
-  const std::uint64_t enough = repeats ? ~std::uint64_t{0} : tokens_to_hold(trace, settings.block_size);
-  Settings bounded = settings;
-  bounded.cache_tokens = std::min(settings.cache_tokens, enough);
-  bounded.host_cache_tokens = std::min(settings.host_cache_tokens, enough);
-  const std::uint64_t blocks = (bounded.cache_tokens + bounded.host_cache_tokens) / settings.block_size;
-  if (blocks > max_blocks / settings.workers) {
-    throw std::invalid_argument(fmt::format("{} workers of {} blocks pass the limit of {} blocks; raise --block-size",
-                                            settings.workers, blocks, max_blocks));
-  }
-  return Simulation(trace, bounded, policy).run();
+std::uint64_t cache_blocks(const Trace& trace, const Settings& settings) {
+  const Settings needed = without_spare_cache(trace, settings);
+  return (needed.cache_tokens + needed.host_cache_tokens) / settings.block_size * settings.workers;
 }
 
-double pooled_hit_rate(const Trace& trace, std::uint32_t block_size, std::uint64_t cache_tokens) {
-  cache_tokens = std::min({cache_tokens, tokens_to_hold(trace, block_size), max_blocks * block_size});
-  cache_tokens -= cache_tokens % block_size;
-  BlockManager cache(bookkeeping_options(block_size, cache_tokens, nullptr));
+std::vector<std::string> simulated_policies() {
+  std::vector<std::string> names = policy_names();
+  names.emplace_back(smg);
+  names.emplace_back(llm_d);
+  return names;
+}
+
+Outcome simulate(const Trace& trace, const Settings& settings, const std::string& policy) {
+  validate(settings);
+  if (const std::uint64_t blocks = cache_blocks(trace, settings); blocks > max_cache_blocks) {
+    throw std::invalid_argument(fmt::format("{} workers of {} blocks pass the limit of {} blocks; raise --block-size",
+                                            settings.workers, blocks / settings.workers, max_cache_blocks));
+  }
+  return Simulation(trace, settings, policy).run();
+}
+
+double pooled_hit_rate(const Trace& trace, const Settings& settings, const Outcome& outcome) {
+  std::uint64_t enough = settings.block_size;
+  for (const Served& served : outcome.requests) enough += tokens_to_hold(trace[served.request.index], settings);
+  const std::uint64_t tokens =
+      std::min({settings.largest_tier_tokens() * settings.workers, enough, max_cache_blocks * settings.block_size});
+  BlockManager cache(bookkeeping_options(settings.block_size, tokens, nullptr));
+  const Arrivals arrivals(trace, settings);
   Traffic traffic;
-  for (const TraceRequest& request : trace) {
-    Slot slot = cache.open(block_hashes(request, block_size), request.input_length);
-    slot.match();
-    traffic.prompt_tokens += request.input_length;
-    traffic.cached_tokens += slot.wait().tokens;
-    const std::size_t kept = std::min<std::size_t>(request.input_length, cache_tokens);
-    if (slot.allocate(kept)) slot.commit(kept);
+  for (const Served& served : outcome.requests) {
+    const std::uint32_t length = trace[served.request.index].input_length;
+    traffic.prompt_tokens += length;
+    traffic.cached_tokens += serve_at_once(cache, arrivals.hashes_of(served.request), length);
   }
   return traffic.hit_rate();
 }

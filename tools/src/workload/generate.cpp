@@ -119,21 +119,26 @@ class Generator {
 
   void converse(Ids ids, double time_s) {
     auto length = static_cast<std::uint32_t>(ids.size() * trace_block_tokens) + dice_.length(shape_.first_turn_tokens);
+    const std::uint64_t session = next_session_++;
+    std::optional<double> delay_ms;
     do {
       ids = extended(std::move(ids), length);
       const std::uint32_t output = dice_.length(shape_.output_tokens);
-      trace_.push_back({time_s * 1000, length, output, ids});
+      trace_.push_back({time_s * 1000, length, output, ids, session, delay_ms});
       // As in a recorded trace, a partial block has an id of its own.
       ids.resize(length / trace_block_tokens);
       length += output + dice_.length(shape_.later_turn_tokens);
       constexpr double reading_s_per_token = 0.02;
-      time_s += output * reading_s_per_token + dice_.exponential(shape_.pause_s);
+      const double pause_s = dice_.exponential(shape_.pause_s);
+      time_s += output * reading_s_per_token + pause_s;
+      delay_ms = 1000 * pause_s;
     } while (length <= max_context_tokens && dice_.uniform() > 1 / shape_.turns);
   }
 
   const WorkloadShape& shape_;
   Dice dice_;
   std::uint64_t next_id_ = 0;
+  std::uint64_t next_session_ = 0;
   std::vector<Ids> system_prompts_;
   std::vector<double> cumulative_weights_;
   Trace trace_;

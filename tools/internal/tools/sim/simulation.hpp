@@ -6,6 +6,14 @@
 
 namespace kvatlas::sim {
 
+/// With --sessions, the first ones start evenly over this time.
+inline constexpr Duration ramp_up = std::chrono::seconds(300);
+inline constexpr std::uint32_t max_sessions = 1'000'000;
+/// The limit on the blocks of all caches together, which is about 10 GB of bookkeeping.
+inline constexpr std::uint64_t max_cache_blocks = std::uint64_t{1} << 26;
+/// What the simulator keeps to where the choice is its own.
+inline constexpr std::uint64_t moderate_cache_blocks = max_cache_blocks / 8;
+
 struct Settings {
   std::uint32_t workers = 8;
   /// The sizes of each worker's device and host caches.
@@ -34,6 +42,9 @@ struct Settings {
   /// The replies are not streamed, so the router does not see their first tokens.
   bool no_stream = false;
   std::uint64_t seed = 1;
+
+  /// The host tier holds copies of the device's blocks, so a worker's caches hold as much as the larger of them.
+  std::uint64_t largest_tier_tokens() const { return std::max(cache_tokens, host_cache_tokens); }
 };
 
 Duration from_ms(double milliseconds);
@@ -41,7 +52,20 @@ Duration from_ms(double milliseconds);
 /// Throws std::invalid_argument, naming the flag.
 void validate(const Settings& settings);
 
+/// The blocks that a run has to keep track of, in all caches together.
+std::uint64_t cache_blocks(const Trace& trace, const Settings& settings);
+/// The smallest size that the trace can tell apart, unless that would be slow and a larger one loses little.
+std::uint32_t suitable_block_size(const Trace& trace, const Settings& settings);
+
+struct Arrival {
+  /// Its position in the trace.
+  std::size_t index = 0;
+  /// How often its session has been run before. A run that needs more sessions than the trace has uses them again.
+  std::uint64_t lap = 0;
+};
+
 struct Served {
+  Arrival request;
   double arrival_s = 0;
   /// The wait in the router's queue, which is part of the other two.
   double wait_s = 0;
@@ -51,17 +75,24 @@ struct Served {
 };
 
 struct Outcome {
-  PolicyKind policy{};
+  std::string policy;
   Traffic total;
   std::vector<Traffic> workers;
   /// Those that finished, in the order of their arrival.
   std::vector<Served> requests;
   double duration_s = 0;
+  /// The requests that were under way when the run stopped, and the sum of their times so far.
+  std::size_t unfinished = 0;
+  double unfinished_s = 0;
 };
 
-Outcome simulate(const Trace& trace, const Settings& settings, PolicyKind policy);
+/// The router's own policies, and then the rules of other routers.
+std::vector<std::string> simulated_policies();
 
-/// The hit rate of one LRU cache of this size, which serves each request the moment that it arrives.
-double pooled_hit_rate(const Trace& trace, std::uint32_t block_size, std::uint64_t cache_tokens);
+/// Throws std::invalid_argument for an unknown policy, and for settings that are invalid or pass a limit.
+Outcome simulate(const Trace& trace, const Settings& settings, const std::string& policy);
+
+/// The hit rate of one LRU cache as large as all the workers', which serves each request of a run as it arrives.
+double pooled_hit_rate(const Trace& trace, const Settings& settings, const Outcome& outcome);
 
 }  // namespace kvatlas::sim
