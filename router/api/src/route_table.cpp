@@ -12,7 +12,11 @@
 namespace kvatlas::api {
 namespace {
 
-Answer error_answer(int status, const char* text) { return {status, http::error_body("/", status, text)}; }
+Answer error_answer(int status, const char* text) {
+  Answer answer{status, http::error_body("/", status, text)};
+  if (status == 429 || status == 503) answer.headers.push_back({"Retry-After", "1"});
+  return answer;
+}
 
 /// Call it while an exception is being handled.
 Answer answer_to_exception() {

@@ -66,7 +66,7 @@ Routed Routers::route_to(std::size_t worker, std::vector<LocalHash> hashes, std:
   const Prompt prompt = hash_prompt(*pool_, std::move(hashes), tokens);
   std::vector<Candidate> candidates = find_candidates(*pool_, prompt);
   for (std::size_t index = 0; index < candidates.size(); ++index) candidates[index].eligible = index == worker;
-  return selector_.route(prompt, candidates, now).value();
+  return replicas_.front().selector.route(prompt, candidates, now).value();
 }
 
 void Routers::catch_up(Time now) {

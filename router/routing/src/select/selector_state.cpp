@@ -136,7 +136,7 @@ HitReport SelectorState::end(std::uint64_t number, Ending ending, std::optional<
   traffic_.count(source, hit.traffic);
   if (usage.cached_tokens) traffic_.reported(number, *usage.cached_tokens);
   if (!request.trace_ids.empty()) {
-    options_.trace->add(request.started, now, request.prompt_tokens, hit.traffic.cached_tokens, usage,
+    options_.trace->add(request.arrived, now, request.prompt_tokens, hit.traffic.cached_tokens, usage,
                         request.trace_ids);
   }
   return hit;
