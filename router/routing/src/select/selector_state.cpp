@@ -84,7 +84,7 @@ SelectorState::Booking SelectorState::book(const Decision& decision, std::string
   observe_dispatch(input_sources_, *source, decision, input_.now);
   ThroughputModel& throughput = input_.pool->throughput;
   throughput.add_turn(turn_, decision.effective_prefill_tokens, input_.now);
-  if (throughput.is_due()) throughput.review(resources_of(input_), input_.now);
+  if (throughput.is_due()) throughput.review(resources_of(input_));
   ++source->own.requests;
   source->own.prefill_tokens += decision.effective_prefill_tokens;
   open_.emplace(decisions_, OpenReservation{.source = source,

@@ -142,7 +142,7 @@ ThroughputModel::Regime ThroughputModel::best_regime() const {
   return best;
 }
 
-void ThroughputModel::review(const Resources& resources, Time now) {
+void ThroughputModel::review(const Resources& resources) {
   resources_ = resources;
   holding_pays_ = false;
   if (resources.prefill_rate > 0) {

@@ -50,7 +50,7 @@ class ThroughputModel {
 
   /// Whether so many turns have been added that review() should be called.
   bool is_due() const { return unreviewed_turns_ >= turns_between_reviews; }
-  void review(const Resources& resources, Time now);
+  void review(const Resources& resources);
 
   /// Whether a turn that brings a conversation into the caches had better wait. `running_tokens` are those of the
   /// pool's unfinished requests, and `urgency` grows from 0 to 1 with the turn's wait.
