@@ -88,6 +88,14 @@ groups:
           summary: A tenth of the requests for {{ $labels.model }} wait over 10 s for their first token
           description: The dashboard's finished requests show whether misses, retries or busy workers are the cause.
 
+      - alert: KvatlasRequestsWait
+        expr: max by (job, model) (kvatlas_queue_oldest_seconds) > 60
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests for {{ $labels.model }} wait over a minute in the router's queue
+          description: The fleet is too small for its traffic. kvatlas_workers_needed says how large it should be.
+
       - alert: KvatlasSlowOutput
         expr: |
           histogram_quantile(0.9, sum by (job, model, le) (rate(kvatlas_proxy_time_per_output_token_seconds_bucket[5m]))) > 0.25

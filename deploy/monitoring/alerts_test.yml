@@ -176,6 +176,20 @@ tests:
               summary: Worker b of m keeps failing requests
               description: Retries may hide this from clients. `kvatlas status` shows its last error.
 
+  - name: a queue that stays long
+    interval: 1m
+    input_series:
+      - {series: 'kvatlas_queue_oldest_seconds{job="kv", model="m"}', values: 0x5 90x3 5x5 90x15}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: KvatlasRequestsWait}
+      - eval_time: 28m
+        alertname: KvatlasRequestsWait
+        exp_alerts:
+          - exp_labels: {job: kv, model: m, severity: warning}
+            exp_annotations:
+              summary: Requests for m wait over a minute in the router's queue
+              description: The fleet is too small for its traffic. kvatlas_workers_needed says how large it should be.
+
   - name: latencies that grow
     interval: 1m
     input_series:
