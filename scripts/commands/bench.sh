@@ -1,4 +1,4 @@
-# ./run bench: builds kvatlas and its peers, and compares them. Only this command needs Rust.
+# ./run bench: builds kvatlas and the peers of the chosen parts, and compares them. Only this command needs Rust.
 source tests/live/engines/setup.sh
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/kvatlas
 
@@ -10,15 +10,30 @@ need_rust() {
     fail "the peers' indexes need Rust 1.88 or later; install it with rustup"
 }
 
-build release kvatlas bench_index bench_proxy bench_publish bench_service bench_sync
-need_rust
-# Built from a copy, so that a new checkout does not rebuild the peers.
-mkdir -p "$cache/peers"
-diff -rq -x Cargo.lock tools/bench/index/peers "$cache/peers/source" &>/dev/null ||
-  cp -rT tools/bench/index/peers "$cache/peers/source"
-CARGO_TARGET_DIR=$cache/peers cargo build --release --manifest-path "$cache/peers/source/Cargo.toml" >&2
-need_engine dynamo KVATLAS_DYNAMO_PYTHON 1
-need_venv "$cache/proxy-peers" tools/bench/proxy/requirements.txt
+need_index_peers() {
+  need_rust
+  # Built from a copy, so that a new checkout does not rebuild the peers.
+  mkdir -p "$cache/peers"
+  diff -rq -x Cargo.lock tools/bench/index/peers "$cache/peers/source" &>/dev/null ||
+    cp -rT tools/bench/index/peers "$cache/peers/source"
+  CARGO_TARGET_DIR=$cache/peers cargo build --release --manifest-path "$cache/peers/source/Cargo.toml" >&2
+}
+
+need_packages python3 zstd
+parts=$(/usr/bin/python3 tools/bench/run_all.py --list-parts "$@")
+if [[ $parts != parts:* ]]; then # It was asked for its help.
+  echo "$parts"
+  exit
+fi
+
+if [[ $parts == "parts: routing " ]]; then
+  build release kvatlas
+else
+  build release kvatlas bench_index bench_proxy bench_publish bench_service bench_sync
+fi
+if [[ $parts =~ \ (index|removals)\  ]]; then need_index_peers; fi
+if [[ $parts =~ \ service\  ]]; then need_engine dynamo KVATLAS_DYNAMO_PYTHON 1; fi
+if [[ $parts =~ \ (routing|proxy)\  ]]; then need_venv "$cache/proxy-peers" tools/bench/proxy/requirements.txt; fi
 
 cd "$caller"
-KVATLAS_INDEX_PEERS=$cache/peers/release exec /usr/bin/python3 "$root/tools/bench/run_all.py" "$@"
+KVATLAS_BUILD=$root/build KVATLAS_INDEX_PEERS=$cache/peers/release exec /usr/bin/python3 "$root/tools/bench/run_all.py" "$@"

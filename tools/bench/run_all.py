@@ -13,17 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from index_peers import IndexBench, run_json
+from routing import compare as routing
+from routing.report import table
 
 HERE = Path(__file__).resolve().parent
-BIN = HERE.parents[1] / "build/bin"
-COMPARISONS = ("index", "service", "proxy")
+BIN = Path(os.environ.get("KVATLAS_BUILD", HERE.parents[1] / "build")) / "bin"
+QUICK_COMPARISONS = ("index", "service", "proxy")
+COMPARISONS = ("routing", *QUICK_COMPARISONS)
 LINES = {
+    "routing_turns": "Routing: turns served to 200 agents",
+    "routing_chat_ttft": "Routing: mean time to first token on chat",
     "index_throughput": "Index: block operations for each CPU second",
     "index_p99": "Index: p99 lookup while events are applied",
     "index_memory": "Index: resident bytes for each block held",
     "service_query": "Service: /query requests for each CPU second",
     "service_ingest": "Service: engine events for each CPU second",
     "proxy_cpu": "Proxy: CPU for each streamed request",
+    "proxy_cpu_paced": "Proxy: the same with a token every 5 ms",
 }
 
 
@@ -49,14 +55,15 @@ def parts(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
     trace = args.trace or ("700" if args.quick else "12000")
     index = IndexBench(
         program=BIN / "bench_index",
-        peers=Path(os.environ["KVATLAS_INDEX_PEERS"]),
+        peers=Path(os.environ.get("KVATLAS_INDEX_PEERS", "")),
         trace=trace,
         # Smaller caches for less input, so that blocks are still evicted.
         cache_tokens=1 << (16 if args.quick else 20),
         runs=3 if args.quick else 5,
     )
-    dynamo = ["--dynamo-python", os.environ["KVATLAS_DYNAMO_PYTHON"]]
+    dynamo = ["--dynamo-python", os.environ.get("KVATLAS_DYNAMO_PYTHON", "")]
     return {
+        "routing": lambda: routing.compare(args),
         "index": index.compare,
         "service": lambda: run_json(sys.executable, HERE / "service/service_peers.py", *dynamo, *passed),
         "proxy": lambda: run_json(sys.executable, HERE / "proxy/proxy_peers.py", *passed),
@@ -80,19 +87,28 @@ def main() -> None:
         "parts",
         nargs="*",
         metavar="PART",
-        help="by default index, service and proxy; or removals, growth, extremes, threads, publish, cold-start, "
-        "delay and churn",
+        help="by default routing (but not with --quick), index, service and proxy; or removals, growth, extremes, "
+        "threads, publish, cold-start, delay and churn",
     )
-    args = parser.parse_args()
+    routing.add_arguments(parser)
+    # ./run asks which parts will run, so that it installs only their peers.
+    parser.add_argument("--list-parts", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_intermixed_args(namespace=argparse.Namespace(build=BIN.parent))
     known = parts(args)
     if unknown := set(args.parts) - set(known):
         parser.error(f"no part is called {unknown.pop()}; there are: {', '.join(known)}")
+    chosen = args.parts or (QUICK_COMPARISONS if args.quick else COMPARISONS)
+    if args.list_parts:
+        print("parts:", *chosen, "")
+        return
     os.environ.setdefault("KVATLAS_LOG", "warn")
     os.environ["PYTHONPATH"] = str(HERE)  # the scripts in its subfolders import from it
     try:
-        report = {name: known[name]() for name in args.parts or COMPARISONS}
+        report = {name: known[name]() for name in chosen}
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
     except subprocess.CalledProcessError as error:
-        sys.exit(f"a benchmark failed: {' '.join(error.cmd)}")
+        sys.exit(f"a benchmark failed: {' '.join(map(str, error.cmd))}")
 
     ratios: dict[str, float] = {}
     for name in COMPARISONS:
@@ -101,6 +117,8 @@ def main() -> None:
     if args.json:
         print(json.dumps({"ratios": ratios, **report}))
         return
+    if "routing" in report:
+        print(table(report["routing"]), end="\n\n")
     for line, ratio in ratios.items():
         print(f"{LINES[line]:<48}{ratio:>6.2f} times as good as the best peer")
     for name in report:

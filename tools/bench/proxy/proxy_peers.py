@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from comparison import spread
-from fleet import Fleet, Server
+from fleet import PEERS, Fleet, Server
 
 HERE = Path(__file__).resolve().parent
 CONCURRENCY = 32
 STREAMS = 2000
+# These turn off what is optional on a request's path.
+LEAN = {"smg": ["--disable-load-monitoring", "--disable-worker-overload-protection"], "vllm-router": []}
 
 
 def start_routers(fleet: Fleet, peers: Path, quick: bool) -> dict[str, Server]:
     routers = {}
-    for name in ("smg", "vllm-router"):
+    for name, flags in LEAN.items():
         for threads in [1] if quick else sorted({1, len(os.sched_getaffinity(0))}):
-            routers[f"{name}, {threads} thread{'s' * (threads > 1)}"] = fleet.start_peer(peers, name, threads)
+            routers[f"{name}, {threads} thread{'s' * (threads > 1)}"] = fleet.start_peer(peers, name, threads, *flags)
     routers["kvatlas"] = fleet.start_kvatlas()
     if not quick:
         routers["kvatlas, on text"] = fleet.start_kvatlas_on_text()
@@ -28,12 +30,12 @@ def start_routers(fleet: Fleet, peers: Path, quick: bool) -> dict[str, Server]:
     return routers
 
 
-def compare_cpu(fleet: Fleet, routers: dict[str, Server], trace: str | None, rounds: int, count: int) -> dict[str, Any]:
+def compare_cpu(fleet: Fleet, routers: dict[str, Server], rounds: int, count: int, **options: object) -> dict[str, Any]:
     """Each round sends the next requests of the trace straight to one engine, and then through each router."""
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in routers}
     names = list(routers)
     for turn in range(rounds):
-        work = {"trace": trace, "first": turn * count, "requests": count, "concurrency": CONCURRENCY}
+        work = {"first": turn * count, "requests": count, "concurrency": CONCURRENCY, **options}
         expected = fleet.stream(fleet.engines[0], **work)
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             fleet.empty_caches()
@@ -61,10 +63,11 @@ def compare_cpu(fleet: Fleet, routers: dict[str, Server], trace: str | None, rou
     }
 
 
-def compare(args: argparse.Namespace, step: str, rounds: int, count: int) -> dict[str, Any]:
+def compare(args: argparse.Namespace, step: str, rounds: int, count: int, **options: object) -> dict[str, Any]:
     with Fleet(args.build, step) as fleet:
         fleet.start_engines()
-        results = compare_cpu(fleet, start_routers(fleet, args.peers, args.quick), args.trace, rounds, count)
+        routers = start_routers(fleet, args.peers, args.quick)
+        results = compare_cpu(fleet, routers, rounds, count, trace=args.trace, **options)
     cpu = {name: result["cpu_ms_per_request"]["median"] for name, result in results.items()}
     best_peer = min((name for name in cpu if not name.startswith("kvatlas")), key=cpu.__getitem__)
     return {"proxy_cpu": round(cpu[best_peer] / cpu["kvatlas"], 2), "best_peer": best_peer, "routers": results}
@@ -104,24 +107,23 @@ def checked(run: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> int:
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one short round, and only the comparison")
+    parser.add_argument("--quick", action="store_true", help="one short round of each comparison, and nothing else")
     parser.add_argument("--trace", help="a Mooncake-format trace, in place of generated chats")
     parser.add_argument("--build", type=Path, default=HERE.parents[2] / "build", help="has kvatlas and bench_proxy")
-    parser.add_argument(
-        "--peers", type=Path, default=cache / "kvatlas/proxy-peers", help="a Python environment for requirements.txt"
-    )
+    parser.add_argument("--peers", type=Path, default=PEERS, help="a Python environment for requirements.txt")
     args = parser.parse_args()
     if not (args.peers / "bin/smg").exists():
         parser.error(f"{args.peers} lacks the peers; `./run bench` installs them")
 
     # Fast workers show the routers' own cost. With paced ones, every router pays the kernel for each token.
-    comparisons = [compare(args, "0", *((1, 200) if args.quick else (5, 1000)))]
+    if args.quick:  # Replies of equal length keep the paced round from waiting for its longest.
+        comparisons = [compare(args, "0", 1, 200), compare(args, "5ms", 1, CONCURRENCY, output_tokens=200)]
+    else:
+        comparisons = [compare(args, "0", 5, 1000), compare(args, "5ms", 3, 64)]
     report = comparisons[0] | {"versions": (HERE / "requirements.txt").read_text().split()}
+    report |= {"proxy_cpu_paced": comparisons[1]["proxy_cpu"], "paced": comparisons[1]}
     if not args.quick:
-        comparisons.append(compare(args, "5ms", 3, 64))
-        report["paced"] = comparisons[1]
         report["first_token_ms"] = first_token_delay(args.build)
         report["streams"] = many_streams(args.build)
     print(json.dumps(report))

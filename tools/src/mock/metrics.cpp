@@ -31,6 +31,8 @@ std::string format_metrics(std::deque<Rank>& ranks, const std::string& model) {
     add("vllm:generation_tokens_total", "Tokens generated.", stats.generated_tokens);
     add("vllm:request_success_total", "Requests that have ended.", stats.finished, "length");
     add("vllm:request_success_total", "Requests that have ended.", stats.aborted, "abort");
+    add("kvatlas_mock_lost_seconds_total", "Time by which the machine was too slow for the simulated pace.",
+        to_seconds(stats.lost));
   }
   return prometheus::TextSerializer().Serialize(families) + ranks.front().blocks().metrics();
 }

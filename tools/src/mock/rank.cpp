@@ -148,9 +148,11 @@ void Rank::begin_step() {
   const Time now = Clock::now();
   if (!options_.no_delay) {
     const std::chrono::duration<double> prefill_time(static_cast<double>(prefilled) / options_.prefill_rate);
-    // Timers fire up to a millisecond late. The next step makes up for that much.
-    step_end_ = std::max(step_end_, now - 1ms) + options_.step_time +
-                options_.decode_time * static_cast<std::int64_t>(decoding) + std::chrono::round<Duration>(prefill_time);
+    const Time due = step_end_ + options_.step_time + options_.decode_time * static_cast<std::int64_t>(decoding) +
+                     std::chrono::round<Duration>(prefill_time);
+    // Timers fire late, and by more on a busy machine. The next step makes up for as much of that as it can.
+    step_end_ = std::max(due, now - 1ms);
+    stats_.lost += step_end_ - due;
   }
   timer_.start(std::max<Duration>(step_end_ - now, 0s), [this] { end_step(); });
 }

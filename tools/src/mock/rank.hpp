@@ -22,6 +22,8 @@ struct RankStats {
   std::uint64_t prompt_tokens = 0;
   std::uint64_t cached_tokens = 0;
   std::uint64_t generated_tokens = 0;
+  /// How far the steps have fallen behind their pace for good, because the machine was too busy.
+  Duration lost{};
 };
 
 class Rank {

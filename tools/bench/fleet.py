@@ -1,4 +1,4 @@
-"""The processes of the proxy benchmark, all on loopback: mock engines, and each router in front of them."""
+"""The processes of the proxy and routing benchmarks, all on loopback: mock engines, and each router before them."""
 
 import json
 import os
@@ -10,12 +10,12 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-WORKERS = 4
+PEERS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "kvatlas/proxy-peers"
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -31,6 +31,11 @@ def call(url: str, body: object = None) -> bytes:
         return bytes(reply.read())
 
 
+def as_flags(options: dict[str, object]) -> list[str]:
+    named = {f"--{name.replace('_', '-')}": str(value) for name, value in options.items() if value is not None}
+    return [word for pair in named.items() for word in pair]
+
+
 @dataclass
 class Server:
     url: str
@@ -41,12 +46,28 @@ class Server:
         """User and system time of all its threads, from the process's own CPU clock."""
         return time.clock_gettime((~self.process.pid << 3) | 2)
 
+    def busy_seconds(self) -> float:
+        """Its CPU time, and the time that its threads have waited for a CPU."""
+        waited_ns = 0
+        for statistics in Path(f"/proc/{self.process.pid}/task").glob("*/schedstat"):
+            with suppress(OSError):  # The thread may have ended.
+                waited_ns += int(statistics.read_text().split()[1])
+        return self.cpu_seconds() + waited_ns / 1e9
+
     def peak_megabytes(self) -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
-    def wait_until(self, condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + 120
+    def metric(self, name: str) -> float:
+        """The sum over all its labels."""
+        lines = call(f"{self.url}/metrics").decode().splitlines()
+        values = [float(line.split()[-1]) for line in lines if line.startswith((f"{name} ", f"{name}{{"))]
+        if not values:
+            raise SystemExit(f"{self.process.args!r} has no metric {name}")
+        return sum(values)
+
+    def wait_until(self, condition: Callable[[], object], timeout_s: float = 120) -> None:
+        deadline = time.monotonic() + timeout_s
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
                 if condition():
@@ -57,8 +78,7 @@ class Server:
         raise SystemExit(f"{self.process.args!r} did not come up:\n{self.log.read_text()[-2000:]}")
 
     def wait_until_serving(self) -> None:
-        body = {"model": "m", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-        self.wait_until(lambda: call(f"{self.url}/v1/chat/completions", body))
+        self.wait_until(lambda: call(f"{self.url}/v1/completions", {"model": "m", "prompt": "Hello", "max_tokens": 1}))
 
 
 class Fleet(ExitStack):
@@ -90,13 +110,14 @@ class Fleet(ExitStack):
         server.wait_until(lambda: call(f"{server.url}/health") is not None)
         return server
 
-    def start_engines(self) -> None:
+    def start_engines(self, count: int = 4, **options: object) -> None:
+        """The options are flags of the mock engine. By default, its prefill takes no time."""
         nats_server = shutil.which("nats-server") or "/usr/sbin/nats-server"
         broker = self.start(self.nats_port, nats_server, "-a", "127.0.0.1", "-p", self.nats_port)
         broker.wait_until(lambda: "Server is ready" in broker.log.read_text())
-        pace = ["--step-time", self.step, "--decode-time", 0, "--prefill-rate", 10**9]
-        for n in range(WORKERS):
-            flags = ["--worker", f"w{n}", "--model", "m", "--nats", self.nats, "--cache-tokens", 1 << 21, *pace]
+        options = {"step_time": self.step, "decode_time": 0, "prefill_rate": 10**9, "cache_tokens": 1 << 21, **options}
+        for n in range(count):
+            flags = ["--worker", f"w{n}", "--model", "m", "--nats", self.nats, *as_flags(options)]
             self.engines.append(self.start_own("mock-engine", *flags))
 
     def empty_caches(self) -> None:
@@ -106,7 +127,7 @@ class Fleet(ExitStack):
     def start_kvatlas(self, *flags: object) -> Server:
         """As it is deployed: it tokenizes each prompt, and follows the engines' events."""
         router = self.start_own("serve", "--nats", self.nats, *flags)
-        router.wait_until(lambda: len(json.loads(call(f"{router.url}/workers"))) == WORKERS)
+        router.wait_until(lambda: len(json.loads(call(f"{router.url}/workers"))) == len(self.engines))
         return router
 
     def start_kvatlas_on_text(self) -> Server:
@@ -116,21 +137,17 @@ class Fleet(ExitStack):
             call(f"{router.url}/register", {"instance_id": n, "model_name": "m", "url": engine.url, "block_size": 16})
         return router
 
-    def start_peer(self, venv: Path, name: str, threads: int) -> Server:
-        """Cache-aware, with logging and what is optional on a request's path turned off."""
+    def start_peer(self, venv: Path, name: str, threads: int, *flags: object) -> Server:
+        """Cache-aware and without logging or retries, unless the flags say otherwise."""
         port = free_port()
-        command: list[object] = [venv / "bin" / name]
-        if name == "smg":
-            command += ["launch", "--disable-load-monitoring", "--disable-worker-overload-protection"]
+        command: list[object] = [venv / "bin" / name, *(["launch"] if name == "smg" else [])]
         command += ["--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1"]
         command += ["--prometheus-port", free_port(), "--policy", "cache_aware", "--log-level", "error"]
         command += ["--disable-retries", "--disable-circuit-breaker", "--worker-startup-check-interval", 1]
-        command += ["--worker-urls", *(engine.url for engine in self.engines)]
+        command += ["--worker-urls", *(engine.url for engine in self.engines), *flags]
         return self.start(port, *command, env={"TOKIO_WORKER_THREADS": str(threads)})
 
     def stream(self, server: Server, **options: object) -> dict[str, Any]:
         """Runs the client, whose flags are the options, and returns its report."""
-        command = [str(self.build / "bin/bench_proxy"), "stream", "--url", server.url]
-        for name, value in options.items():
-            command += [f"--{name.replace('_', '-')}", str(value)] if value is not None else []
+        command = [str(self.build / "bin/bench_proxy"), "stream", "--url", server.url, *as_flags(options)]
         return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout))

@@ -1,0 +1,15 @@
+# ./run check queue-gpu [--agent-trace FILE]: on a machine with an NVIDIA GPU of 80 GB, shows that real vLLM servers
+# collapse under too many agents, and that the queue cures it. With --mock it rehearses on mock engines.
+source tests/live/engines/setup.sh
+if [[ " $* " != *" --mock "* ]]; then
+  nvidia-smi -L >&2 || fail "this check needs an NVIDIA GPU and its driver; --mock rehearses it without one"
+  need_engine vllm KVATLAS_VLLM_PYTHON
+fi
+need_packages python3 zstd iproute2
+need_venv "${XDG_CACHE_HOME:-$HOME/.cache}/kvatlas/proxy-peers" tools/bench/proxy/requirements.txt
+build release kvatlas
+
+# It gets a network namespace of its own, because PyTorch's store listens on every address.
+cd "$caller"
+PYTHONPATH=$root/tools/bench unshare --map-root-user --net sh -c 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"' - \
+  /usr/bin/python3 "$root/tests/live/queue_gpu.py" "$@"
