@@ -110,14 +110,19 @@ class Fleet(ExitStack):
         server.wait_until(lambda: call(f"{server.url}/health") is not None)
         return server
 
-    def start_engines(self, count: int = 4, **options: object) -> None:
-        """The options are flags of the mock engine. By default, its prefill takes no time."""
+    def start_broker(self) -> None:
         nats_server = shutil.which("nats-server") or "/usr/sbin/nats-server"
         broker = self.start(self.nats_port, nats_server, "-a", "127.0.0.1", "-p", self.nats_port)
         broker.wait_until(lambda: "Server is ready" in broker.log.read_text())
+
+    def start_engines(self, count: int = 4, events: bool = True, **options: object) -> None:
+        """The options are flags of the mock engine. By default, its prefill takes no time."""
+        if events:
+            self.start_broker()
+            options["nats"] = self.nats
         options = {"step_time": self.step, "decode_time": 0, "prefill_rate": 10**9, "cache_tokens": 1 << 21, **options}
         for n in range(count):
-            flags = ["--worker", f"w{n}", "--model", "m", "--nats", self.nats, *as_flags(options)]
+            flags = ["--worker", f"w{n}", "--model", "m", *as_flags(options)]
             self.engines.append(self.start_own("mock-engine", *flags))
 
     def empty_caches(self) -> None:

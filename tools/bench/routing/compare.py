@@ -42,7 +42,7 @@ def start_router(fleet: Fleet, setting: Setting) -> Server:
         return fleet.start_kvatlas(*setting.flags)
     # smg polls the engines' load every 10 s by default, and this is as often as it can.
     polling = ["--load-monitor-interval", "1"] if setting.program == "smg" else []
-    return fleet.start_peer(PEERS, setting.program, 2, *polling, *setting.flags)
+    return fleet.start_peer(PEERS, setting.program, 1, *polling, *setting.flags)
 
 
 def judge_machine(run: dict[str, Any], lost_time: float, router_s: float) -> dict[str, Any]:
@@ -67,8 +67,8 @@ def run_together(
     }
     with ExitStack() as stack:
         fleets = [stack.enter_context(Fleet(args.build, f"{STEP_S * step_ms:f}ms")) for _ in settings]
-        for fleet in fleets:
-            fleet.start_engines(args.workers, **pace)
+        for fleet, setting in zip(fleets, settings, strict=True):
+            fleet.start_engines(args.workers, events=setting.program == "kvatlas", **pace)
         routers = [start_router(fleet, setting) for fleet, setting in zip(fleets, settings, strict=True)]
         for router in routers:
             router.wait_until_serving()

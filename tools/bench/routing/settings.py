@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from routing.client import Scale
 
@@ -19,8 +20,12 @@ class Setting:
     flags: list[str]
 
 
-def program_scheduling(scale: Scale, hold_s: float = 10, **changes: object) -> str:
-    """vllm-router's own queue for agents. It is told the caches' size and the engines' true speed."""
+def program_scheduling(scale: Scale, hold_s: float = 10, miss_cost: float = 1, **changes: object) -> str:
+    """vllm-router's own queue for agents. It is told the caches' size and the engines' speed.
+
+    It keeps a paused agent's room for at most `hold_s`, and only while that costs less than a miss. So that it keeps
+    room for longer, it can be told that a miss costs `miss_cost` times as much as it does.
+    """
     step = scale.replies / scale.speed
     config = {
         "program_scheduling_enable_key": "auto",
@@ -34,7 +39,7 @@ def program_scheduling(scale: Scale, hold_s: float = 10, **changes: object) -> s
         "max_acting_ttl_seconds": hold_s / scale.speed,
         "prefill_cost_model": {
             "intercept_seconds": STEP_S * step,
-            "linear_seconds_per_1k_tokens": 1000 * scale.prompts / PREFILL_TOKENS_PER_S / scale.speed,
+            "linear_seconds_per_1k_tokens": miss_cost * 1000 * scale.prompts / PREFILL_TOKENS_PER_S / scale.speed,
             "quadratic_seconds_per_1k_tokens_squared": 0,
             "decode_throughput_alpha": 0.03,
         },
@@ -55,6 +60,8 @@ def all_settings(scale: Scale, workers: int) -> dict[str, Setting]:
     sticky = "--balance-abs-threshold 1000 --balance-rel-threshold 100"
     capped = f"--max-concurrent-requests {4 * workers} --queue-size 4096 --queue-timeout-secs 1800"
     by_session = "--routing-key-headers x-session-id"
+    patient: dict[str, Any] = {"miss_cost": 30, "stats_window_size": 20, "max_segment_rounds": 100}
+    local: dict[str, Any] = {"global_queue": False, "binding_strategy": "least_program_count"}
     flags = {
         "kvatlas": f"--queue-timeout {300_000 / scale.speed:.0f}ms",
         "kvatlas/no-queue": "--no-queue",
@@ -75,8 +82,12 @@ def all_settings(scale: Scale, workers: int) -> dict[str, Setting]:
         "vllm-router/small-tree": f"--max-tree-size {cache_characters} --eviction-interval-secs 1",
         "vllm-router/by-session": "--policy sticky_least_loaded",
         "vllm-router/programs": program_scheduling(scale),
-        "vllm-router/programs-60s": program_scheduling(scale, 60),
-        "vllm-router/programs-300s": program_scheduling(scale, 300, max_segment_rounds=100),
+        "vllm-router/programs-local": program_scheduling(scale, 120, **patient, **local),
+        "vllm-router/programs-fcfs": program_scheduling(scale, 120, **patient, **local, resume_order="fcfs"),
+        "vllm-router/programs-local-10s": program_scheduling(scale, **local),
+        "vllm-router/programs-30s": program_scheduling(scale, 30, **patient),
+        "vllm-router/programs-120s": program_scheduling(scale, 120, **patient),
+        "vllm-router/programs-300s": program_scheduling(scale, 300, **patient),
     }
     return {name: Setting(name.partition("/")[0], words.split()) for name, words in flags.items()}
 
