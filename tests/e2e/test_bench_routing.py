@@ -74,10 +74,11 @@ def test_a_starved_turn_counts_in_the_ttft():
 
 
 def test_a_busy_machine_is_named_as_the_bottleneck():
-    run = summarize([Record(0, 1, 10)], 100) | {"client_late_s": 0.1}
-    assert not judge_machine(run, lost_time=0.001, router_s=0.1)["was_bottleneck"]
-    assert judge_machine(run, lost_time=0.001, router_s=2)["was_bottleneck"]
-    run["machine"] = judge_machine(run, lost_time=0.1, router_s=0.1)
+    run = summarize([Record(0, 1, 10)] * 1000, 100) | {"client_late_s": 0.1}
+    assert not judge_machine(run, 0.001, router_s=[30, 30], duration_s=100)["was_bottleneck"]
+    assert judge_machine(run, 0.001, router_s=[60, 0], duration_s=100)["was_bottleneck"]
+    assert judge_machine(run | {"client_late_s": 2}, 0.001, router_s=[30, 30], duration_s=100)["was_bottleneck"]
+    run["machine"] = judge_machine(run, lost_time=0.1, router_s=[30, 30], duration_s=100)
     assert "This machine, and not the fleet" in report.table({"agents": {"8": {"kvatlas": run}}, "chat": {}})
 
 

@@ -46,13 +46,13 @@ class Server:
         """User and system time of all its threads, from the process's own CPU clock."""
         return time.clock_gettime((~self.process.pid << 3) | 2)
 
-    def busy_seconds(self) -> float:
-        """Its CPU time, and the time that its threads have waited for a CPU."""
-        waited_ns = 0
-        for statistics in Path(f"/proc/{self.process.pid}/task").glob("*/schedstat"):
+    def busy_seconds(self) -> dict[str, float]:
+        """For each of its threads, the time in which it has run or waited for a CPU."""
+        busy = {}
+        for thread in Path(f"/proc/{self.process.pid}/task").iterdir():
             with suppress(OSError):  # The thread may have ended.
-                waited_ns += int(statistics.read_text().split()[1])
-        return self.cpu_seconds() + waited_ns / 1e9
+                busy[thread.name] = sum(map(int, (thread / "schedstat").read_text().split()[:2])) / 1e9
+        return busy
 
     def peak_megabytes(self) -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()

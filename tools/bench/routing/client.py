@@ -1,6 +1,5 @@
 """Plays sessions against a router, checks every reply, and sums them up. Each running session has a thread."""
 
-import contextlib
 import http.client
 import json
 import math
@@ -15,6 +14,8 @@ from urllib.parse import urlsplit
 from routing.traffic import Session, Turn, endless, prompt_of
 
 RAMP_UP_S = 300
+# In real seconds. No server closes an idle connection this soon.
+MAX_IDLE_S = 2
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Client:
         self.address, self.scale, self.duration_s = urlsplit(url).netloc, scale, duration_s
         self.records: list[Record] = []
         self.lateness_s: list[float] = []
+        self.idle: list[tuple[float, http.client.HTTPConnection]] = []
         self.start = time.monotonic()
 
     def now_s(self) -> float:
@@ -77,6 +79,15 @@ class Client:
         self.lateness_s.append(self.now_s() - moment_s)
         return True
 
+    def connection(self) -> http.client.HTTPConnection:
+        try:
+            since, connection = self.idle.pop()
+        except IndexError:
+            return http.client.HTTPConnection(self.address)
+        if time.monotonic() - since > MAX_IDLE_S:
+            connection.close()  # It connects again when it is next used.
+        return connection
+
     def send(self, turn: Turn, session_id: int) -> Record:
         prompt, prompt_tokens = prompt_of(turn, self.scale.prompts)
         output_tokens = max(round(turn.output_tokens / self.scale.replies), 1)
@@ -85,17 +96,19 @@ class Client:
         # Coding agents name their session, and some of the peers' policies need that. kvatlas does not read it.
         headers = {"Content-Type": "application/json", "x-session-id": f"session-{session_id}"}
         self.records.append(record := Record(self.now_s()))
+        connection = self.connection()
         try:
-            with contextlib.closing(http.client.HTTPConnection(self.address)) as connection:
-                connection.request("POST", "/v1/completions", json.dumps(body).encode(), headers)
-                usage = self.read(connection.getresponse(), record)
+            connection.request("POST", "/v1/completions", json.dumps(body).encode(), headers)
+            usage = self.read(connection.getresponse(), record)
             if (usage["prompt_tokens"], usage["completion_tokens"]) != (prompt_tokens, output_tokens):
                 raise ValueError(f"{prompt_tokens} and {output_tokens} tokens were asked for, but the usage is {usage}")
             record.prompt_tokens = prompt_tokens
             record.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
             record.failure = f"{type(error).__name__}: {error}"
+            connection.close()
         record.ended_s = self.now_s()
+        self.idle.append((time.monotonic(), connection))
         return record
 
     def read(self, reply: http.client.HTTPResponse, record: Record) -> Any:

@@ -14,9 +14,10 @@ from routing import report, traffic
 from routing.client import Scale, play
 from routing.settings import BEST, CACHE_TOKENS, DECODE_S, PREFILL_TOKENS_PER_S, STEP_S, Setting, all_settings
 
-MAX_FLEETS_AT_ONCE = 6
-# Beyond either of these, a run's figures tell of the machine as well as of the router.
+MAX_FLEETS_AT_ONCE = 8
+# Beyond any of these, a run's figures tell of the machine as well as of the router.
 MAX_LOST_TIME = 0.02
+MAX_ROUTER_BUSY = 0.5
 MAX_DELAY_SHARE = 0.1
 
 
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=int, default=8, metavar="N", help="engines behind each router (default 8)")
     add("--minutes", type=float, default=40, metavar="N", help="a run's length for the full-sized fleet (default 40)")
     add("--shrink", type=int, default=32, choices=[1, 2, 4, 8, 16, 32], help="divide all sizes by this (default 32)")
-    add("--speed", type=float, metavar="X", help="let time pass this many times as fast (default 20)")
+    add("--speed", type=float, metavar="X", help="let time pass this many times as fast (default 10)")
 
 
 def start_router(fleet: Fleet, setting: Setting) -> Server:
@@ -42,22 +43,27 @@ def start_router(fleet: Fleet, setting: Setting) -> Server:
         return fleet.start_kvatlas(*setting.flags)
     # smg polls the engines' load every 10 s by default, and this is as often as it can.
     polling = ["--load-monitor-interval", "1"] if setting.program == "smg" else []
-    return fleet.start_peer(PEERS, setting.program, 1, *polling, *setting.flags)
+    return fleet.start_peer(PEERS, setting.program, 2, *polling, *setting.flags)
 
 
-def judge_machine(run: dict[str, Any], lost_time: float, router_s: float) -> dict[str, Any]:
-    """`router_s` is the time in which the router computed or waited for a CPU, and `lost_time` the engines' share."""
-    delay_s = run["client_late_s"] + router_s / max(run["turns"], 1)
+def judge_machine(run: dict[str, Any], lost_time: float, router_s: list[float], duration_s: float) -> dict[str, Any]:
+    """`router_s` has, for each thread of the router, the time in which it ran or waited for a CPU."""
+    delay_s = run["client_late_s"] + sum(router_s) / max(run["turns"], 1)
+    router_busy = max(router_s) / duration_s
     return {
         "engines_lost_time": round(lost_time, 4),
+        "router_busy": round(router_busy, 2),
         "delay_per_turn_s": round(delay_s, 3),
-        "was_bottleneck": lost_time > MAX_LOST_TIME or delay_s > MAX_DELAY_SHARE * run["mean_latency_s"],
+        "was_bottleneck": lost_time > MAX_LOST_TIME
+        or router_busy > MAX_ROUTER_BUSY
+        or delay_s > MAX_DELAY_SHARE * run["mean_latency_s"],
     }
 
 
 def run_together(
     args: argparse.Namespace, scale: Scale, settings: list[Setting], sessions: list[traffic.Session], count: int | None
 ) -> list[dict[str, Any]]:
+    duration_s = args.minutes * 60
     # One step of a shrunken engine stands for `shrink` real ones.
     step_ms = 1000 * scale.replies / scale.speed
     pace = {
@@ -75,18 +81,18 @@ def run_together(
         time.sleep(1)  # A peer serves as soon as it has registered the first of its workers.
         before = [router.busy_seconds() for router in routers]
         with ProcessPoolExecutor(len(routers)) as clients:
-            futures = [clients.submit(play, each.url, sessions, count, scale, args.minutes * 60) for each in routers]
+            futures = [clients.submit(play, each.url, sessions, count, scale, duration_s) for each in routers]
             runs = [future.result() for future in futures]
-        for run, fleet, router, busy_s in zip(runs, fleets, routers, before, strict=True):
-            lost_s = sum(engine.metric("kvatlas_mock_lost_seconds_total") for engine in fleet.engines)
-            lost_time = lost_s * scale.speed / (args.workers * args.minutes * 60)
-            run["machine"] = judge_machine(run, lost_time, (router.busy_seconds() - busy_s) * scale.speed)
+        for run, fleet, router, earlier in zip(runs, fleets, routers, before, strict=True):
+            lost_s = sum(engine.metric("kvatlas_mock_lost_seconds_total") for engine in fleet.engines) * scale.speed
+            busy_s = [(now - earlier.get(thread, 0)) * scale.speed for thread, now in router.busy_seconds().items()]
+            run["machine"] = judge_machine(run, lost_s / args.workers / duration_s, busy_s, duration_s)
     return runs
 
 
 def compare(args: argparse.Namespace) -> dict[str, Any]:
     """Raises ValueError for bad arguments and bad traces."""
-    scale = Scale(args.shrink, args.shrink, args.speed or (80 if args.quick else 20))
+    scale = Scale(args.shrink, args.shrink, args.speed or (40 if args.quick else 10))
     session_counts = args.sessions if args.sessions is not None else [200] if args.quick else [48, 96, 128, 160, 200, 300]
     if min(scale.speed, args.minutes, args.workers, *session_counts) <= 0:
         raise ValueError("--speed, --minutes, --workers and --sessions must be above 0")

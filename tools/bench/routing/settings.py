@@ -78,16 +78,13 @@ def all_settings(scale: Scale, workers: int) -> dict[str, Setting]:
         "vllm-router/match-0.1": "--cache-threshold 0.1",
         "vllm-router/match-0.6": "--cache-threshold 0.6",
         "vllm-router/tight": tight,
-        "vllm-router/balanced": "--balance-abs-threshold 8",
         "vllm-router/small-tree": f"--max-tree-size {cache_characters} --eviction-interval-secs 1",
         "vllm-router/by-session": "--policy sticky_least_loaded",
         "vllm-router/programs": program_scheduling(scale),
-        "vllm-router/programs-local": program_scheduling(scale, 120, **patient, **local),
-        "vllm-router/programs-fcfs": program_scheduling(scale, 120, **patient, **local, resume_order="fcfs"),
-        "vllm-router/programs-local-10s": program_scheduling(scale, **local),
-        "vllm-router/programs-30s": program_scheduling(scale, 30, **patient),
-        "vllm-router/programs-120s": program_scheduling(scale, 120, **patient),
-        "vllm-router/programs-300s": program_scheduling(scale, 300, **patient),
+        "vllm-router/programs-local": program_scheduling(scale, **local),
+        "vllm-router/programs-30s": program_scheduling(scale, 30, **patient, **local),
+        "vllm-router/programs-120s": program_scheduling(scale, 120, **patient, **local),
+        "vllm-router/programs-global": program_scheduling(scale, 120, **patient),
     }
     return {name: Setting(name.partition("/")[0], words.split()) for name, words in flags.items()}
 
