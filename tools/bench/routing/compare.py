@@ -1,4 +1,4 @@
-"""Runs each router before mock engines of its own. The routers of one comparison run at the same time."""
+"""Runs each router before mock engines of its own."""
 
 import argparse
 import sys
@@ -14,7 +14,6 @@ from routing import report, traffic
 from routing.client import Scale, play
 from routing.settings import BEST, CACHE_TOKENS, DECODE_S, PREFILL_TOKENS_PER_S, STEP_S, Setting, all_settings
 
-MAX_FLEETS_AT_ONCE = 8
 # Beyond any of these, a run's figures tell of the machine as well as of the router.
 MAX_LOST_TIME = 0.02
 MAX_ROUTER_BUSY = 0.5
@@ -29,12 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the part routing").add_argument
     add("--agent-trace", type=Path, metavar="FILE", help="a trace of sessions, in place of generated agents")
     add("--plot", type=Path, metavar="FILE", help="write turns served against sessions to this SVG file")
-    add("--sessions", type=counts, metavar="N,...", help="agents at once; by default 48,96,128,160,200,300")
+    add("--sessions", type=counts, metavar="N,...", help="agents at once; by default 96,128,160,200,300")
     add("--no-chat", action="store_true", help="run only the agents")
     add("--routers", metavar="NAME,...", help="the routers and settings, or `all`; by default each at its best")
     add("--workers", type=int, default=8, metavar="N", help="engines behind each router (default 8)")
     add("--minutes", type=float, default=40, metavar="N", help="a run's length for the full-sized fleet (default 40)")
     add("--shrink", type=int, default=32, choices=[1, 2, 4, 8, 16, 32], help="divide all sizes by this (default 32)")
+    add("--at-once", type=int, default=5, metavar="N", help="routers that run at the same time (default 5)")
     add("--speed", type=float, metavar="X", help="let time pass this many times as fast (default 10)")
 
 
@@ -92,10 +92,10 @@ def run_together(
 
 def compare(args: argparse.Namespace) -> dict[str, Any]:
     """Raises ValueError for bad arguments and bad traces."""
-    scale = Scale(args.shrink, args.shrink, args.speed or (40 if args.quick else 10))
-    session_counts = args.sessions if args.sessions is not None else [200] if args.quick else [48, 96, 128, 160, 200, 300]
-    if min(scale.speed, args.minutes, args.workers, *session_counts) <= 0:
-        raise ValueError("--speed, --minutes, --workers and --sessions must be above 0")
+    scale = Scale(args.shrink, args.shrink, args.speed or (60 if args.quick else 10))
+    session_counts = args.sessions if args.sessions is not None else [200] if args.quick else [96, 128, 160, 200, 300]
+    if min(scale.speed, args.minutes, args.workers, args.at_once, *session_counts) <= 0:
+        raise ValueError("--speed, --minutes, --workers, --at-once and --sessions must be above 0")
     known = all_settings(scale, args.workers)
     chosen = list(known) if args.routers == "all" else args.routers.split(",") if args.routers else []
     if unknown := set(chosen) - set(known):
@@ -105,8 +105,8 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
 
     def run_all(workload: str, sessions: list[traffic.Session], count: int | None) -> dict[str, Any]:
         names, runs = chosen or BEST[workload], {}
-        for first in range(0, len(names), MAX_FLEETS_AT_ONCE):
-            batch = names[first : first + MAX_FLEETS_AT_ONCE]
+        for first in range(0, len(names), args.at_once):
+            batch = names[first : first + args.at_once]
             results = run_together(args, scale, [known[name] for name in batch], sessions, count)
             for name, run in zip(batch, results, strict=True):
                 runs[name] = run | {"flags": " ".join(known[name].flags)}

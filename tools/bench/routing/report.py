@@ -26,7 +26,7 @@ def table(found: dict[str, Any]) -> str:
     lines = [HEADING, *(row(*each) for each in runs)]
     lines += (f"{name} failed on {workload}: {run['first_failure']}" for workload, name, run in runs if run["failed"])
     if any(run.get("machine", {}).get("was_bottleneck") for _, _, run in runs):
-        lines.append("* This machine, and not the fleet, held the run back. Repeat it with a lower --speed.")
+        lines.append("* This machine, and not the fleet, held the run back. Repeat it with a lower --speed or --at-once.")
     return "\n".join(lines)
 
 

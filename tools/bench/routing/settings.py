@@ -60,8 +60,14 @@ def all_settings(scale: Scale, workers: int) -> dict[str, Setting]:
     sticky = "--balance-abs-threshold 1000 --balance-rel-threshold 100"
     capped = f"--max-concurrent-requests {4 * workers} --queue-size 4096 --queue-timeout-secs 1800"
     by_session = "--routing-key-headers x-session-id"
-    patient: dict[str, Any] = {"miss_cost": 30, "stats_window_size": 20, "max_segment_rounds": 100}
-    local: dict[str, Any] = {"global_queue": False, "binding_strategy": "least_program_count"}
+    tuned: dict[str, Any] = {
+        "miss_cost": 30,
+        "stats_window_size": 20,
+        "max_segment_rounds": 100,
+        "global_queue": False,
+        "binding_strategy": "least_program_count",
+        "metrics_interval_seconds": 4 / scale.speed,
+    }
     flags = {
         "kvatlas": f"--queue-timeout {300_000 / scale.speed:.0f}ms",
         "kvatlas/no-queue": "--no-queue",
@@ -81,16 +87,15 @@ def all_settings(scale: Scale, workers: int) -> dict[str, Setting]:
         "vllm-router/small-tree": f"--max-tree-size {cache_characters} --eviction-interval-secs 1",
         "vllm-router/by-session": "--policy sticky_least_loaded",
         "vllm-router/programs": program_scheduling(scale),
-        "vllm-router/programs-local": program_scheduling(scale, **local),
-        "vllm-router/programs-30s": program_scheduling(scale, 30, **patient, **local),
-        "vllm-router/programs-120s": program_scheduling(scale, 120, **patient, **local),
-        "vllm-router/programs-global": program_scheduling(scale, 120, **patient),
+        "vllm-router/programs-30s": program_scheduling(scale, 30, **tuned),
+        "vllm-router/programs-60s": program_scheduling(scale, 60, **tuned),
+        "vllm-router/programs-120s": program_scheduling(scale, 120, **tuned),
     }
     return {name: Setting(name.partition("/")[0], words.split()) for name, words in flags.items()}
 
 
 # The settings that are compared by default, because they did best when all were tried.
 BEST = {
-    "agents": ["kvatlas", "kvatlas/no-queue", "smg", "vllm-router"],
+    "agents": ["kvatlas", "kvatlas/no-queue", "smg", "vllm-router", "vllm-router/programs-60s"],
     "chat": ["kvatlas", "kvatlas/no-queue", "smg", "vllm-router"],
 }
