@@ -66,7 +66,17 @@ BlockManager::~BlockManager() {
 void BlockManager::reclaim(std::span<const BlockId> device_blocks) {
   cache_->check_device_blocks(device_blocks);
   Lock lock(cache_->tiers.mutex);
-  cache_->offloader.reclaim(lock, device_blocks);
+  cache_->offloader.reclaim(lock, device_blocks, blockmgr::engine_patience);
+}
+
+ReadStats BlockManager::read_stats(Tier tier) const {
+  const Lock lock(cache_->tiers.mutex);
+  return cache_->courier.read_stats(tier);
+}
+
+void BlockManager::measure_disk(std::size_t blocks) {
+  const Lock lock(cache_->tiers.mutex);
+  cache_->measure_disk(blocks);
 }
 
 CacheHit BlockManager::lookup(std::span<const LocalHash> chain) const {

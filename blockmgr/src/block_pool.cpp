@@ -15,6 +15,15 @@ void BlockPool::activate(Node& node) {
   if (node.children == 0) heap_remove(node.heap_position);
 }
 
+std::vector<NodeId> BlockPool::sample(std::size_t count) {
+  std::vector<NodeId> found;
+  for (std::size_t left = nodes_.size(); left > 0 && found.size() < count; --left) {
+    const std::size_t position = next_sample_++ % nodes_.size();
+    if (nodes_[position].held() && !nodes_[position].detached) found.push_back(static_cast<NodeId>(position));
+  }
+  return found;
+}
+
 void BlockPool::pin(NodeId id) {
   for (; id != no_node && (*this)[id].pins++ == 0; id = (*this)[id].parent) activate((*this)[id]);
 }

@@ -71,6 +71,9 @@ class BlockPool {
     if (position + prefetch_blocks < chain.size()) table_.prefetch(chain[position + prefetch_blocks]);
   }
 
+  /// Up to `count` nodes that have their bytes. Each call goes on where the last one stopped.
+  std::vector<NodeId> sample(std::size_t count);
+
   /// Both accept no_node.
   void pin(NodeId id);
   void unpin(NodeId id);
@@ -119,6 +122,7 @@ class BlockPool {
   std::size_t cached_ = 0;
   std::size_t evictable_ = 0;
   std::uint64_t tick_ = 0;
+  std::size_t next_sample_ = 0;
   std::vector<BlockId> free_;
   std::vector<Node> nodes_;
   std::vector<NodeId> spare_nodes_;

@@ -14,7 +14,8 @@ Cache::Cache(const BlockManagerOptions& options, const Capacities& capacities, E
       device_id_limit(options.storage ? options.storage->capacity(Tier::device) : options.device_blocks),
       tiers(capacities, events),
       courier(tiers, options.storage),
-      offloader(tiers, courier, device_id_limit, options.disk_filter) {}
+      offloader(tiers, courier, device_id_limit, options.disk_filter),
+      read_ahead(tiers, courier, offloader) {}
 
 LowerBlock Cache::find_below(SequenceHash hash) {
   if (!courier.usable()) return {};
@@ -44,6 +45,17 @@ void Cache::onboard(std::span<const LowerBlock> sources, std::span<const NodeId>
   }
 }
 
+void Cache::measure_disk(std::size_t blocks) {
+  if (!courier.usable()) return;
+  BlockPool& disk = tiers.pool(Tier::disk);
+  Job job{.from = Tier::disk, .to = Tier::disk};
+  for (const NodeId node : disk.sample(std::min(blocks, max_job_blocks))) {
+    disk.pin(node);
+    job.copies.push_back({node, no_node, disk[node].block, disk[node].block});
+  }
+  if (!job.copies.empty()) courier.send(std::move(job));
+}
+
 void Cache::check_device_blocks(std::span<const BlockId> blocks) const {
   for (const BlockId block : blocks) {
     if (static_cast<std::uint32_t>(block) >= device_id_limit) {
@@ -60,6 +72,7 @@ bool Cache::drain(Lock& lock, std::chrono::milliseconds timeout) {
 
 void Cache::reset(Lock& lock) {
   offloader.drop_queued();
+  read_ahead.cancel_all();
   tiers.clear();
   tiers.changed.notify_all();
   const std::shared_ptr<TierStorage> storage = courier.storage();
@@ -80,6 +93,7 @@ void Cache::reset(Lock& lock) {
 }
 
 void Cache::close(Lock& lock) {
+  read_ahead.cancel_all();
   drain(lock, closing_time);
   offloader.drop_queued();
   courier.close(lock);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "offloader.hpp"
+#include "read_ahead.hpp"
 
 namespace kvatlas::blockmgr {
 
@@ -23,6 +24,7 @@ class Cache {
   TierPools tiers;
   Courier courier;
   Offloader offloader;
+  ReadAhead read_ahead;
 
   /// The nearest lower tier that can supply a block. It pins nothing, and `node` is no_node if no tier can.
   LowerBlock find_below(SequenceHash hash);
@@ -34,6 +36,8 @@ class Cache {
   /// `done` is called as each job ends, with the position in `sources` of that job's first block.
   void onboard(std::span<const LowerBlock> sources, std::span<const NodeId> targets, std::span<const BlockId> blocks,
                const std::function<void(const Job&, std::size_t)>& done = {});
+
+  void measure_disk(std::size_t blocks);
 
   /// Throws std::invalid_argument for an id that the device does not have.
   void check_device_blocks(std::span<const BlockId> blocks) const;

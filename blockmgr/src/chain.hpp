@@ -11,6 +11,14 @@ struct Run {
   std::span<const SequenceHash> hashes;
 };
 
+/// A block of another cache group, which hangs from a block of the chain.
+struct Leaf {
+  /// That block's position in the chain.
+  std::size_t parent = 0;
+  LocalHash local{};
+  SequenceHash hash{};
+};
+
 /// A request's whole blocks, from its first.
 struct Chain {
   std::vector<LocalHash> locals;

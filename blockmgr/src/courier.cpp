@@ -7,6 +7,7 @@ namespace kvatlas::blockmgr {
 namespace {
 
 constexpr std::chrono::seconds warning_interval{10};
+constexpr std::size_t min_timed_blocks = 8;
 
 }  // namespace
 
@@ -18,6 +19,7 @@ Courier::~Courier() {
 
 void Courier::send(Job job) {
   ++jobs_under_way_;
+  if (job.is_read()) reads_[index_of(job.from)].pending_blocks += job.copies.size();
   if (!storage_ && !closed_) return finish(job, {});
   const auto shared = std::make_shared<Job>(std::move(job));
   if (!closed_ && thread_.post([this, job = shared]() mutable { start(std::move(job)); })) return;
@@ -48,18 +50,33 @@ void Courier::report(const Job& job, const CopyResult& result) {
             job.copies.size(), tier_name(job.from), tier_name(job.to), result.error);
 }
 
+void Courier::count(const Job& job, const CopyResult& result) {
+  const auto arrived = static_cast<std::size_t>(std::ranges::count(job.copies, true, &Copy::arrived));
+  TierStats& counters = tiers_.counters(job.is_read() ? job.from : job.to);
+  counters.failed += job.copies.size() - arrived;
+  if (!job.is_read()) {
+    counters.offloaded += arrived;
+    return;
+  }
+  if (job.to == Tier::device) counters.onboarded += arrived;
+  ReadStats& reads = reads_[index_of(job.from)];
+  reads.pending_blocks -= job.copies.size();
+  if (result.failed.empty() && arrived >= min_timed_blocks && result.read_time.count() > 0) {
+    reads.timed_blocks += arrived;
+    reads.seconds += std::chrono::duration<double>(result.read_time).count();
+  }
+}
+
 void Courier::finish(Job& job, const CopyResult& result) {
-  for (Copy& copy : job.copies) copy.arrived = true;
+  for (std::size_t i = 0; i < job.copies.size(); ++i) job.copies[i].arrived = !job.source_intact || job.source_intact(i);
   for (const std::uint32_t position : result.failed) {
     if (position < job.copies.size()) job.copies[position].arrived = false;
   }
-  const bool onboarding = job.to == Tier::device;
-  TierStats& counters = tiers_.counters(onboarding ? job.from : job.to);
+  count(job, result);
   BlockPool& targets = tiers_.pool(job.to);
   for (const Copy& copy : job.copies) {
-    ++(!copy.arrived ? counters.failed : onboarding ? counters.onboarded : counters.offloaded);
     // A block that could not be loaded must miss from now on, or its request would try for ever.
-    if (onboarding && !copy.arrived) tiers_.lose(job.from, copy.source);
+    if (job.is_read() && !copy.arrived) tiers_.lose(job.from, copy.source);
     if (copy.target == no_node) continue;
     targets[copy.target].pending = false;
     if (copy.arrived) {

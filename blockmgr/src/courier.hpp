@@ -27,6 +27,11 @@ struct Job {
   std::vector<Copy> copies;
   /// Called under the lock, once the pools show the outcome.
   std::function<void(const Job&)> done;
+  /// If set, it says whether the source of the copy at a position stayed as it was. If not, that copy is discarded.
+  std::function<bool(std::size_t)> source_intact;
+
+  /// Whether it reads a lower tier, and is not an offload.
+  bool is_read() const { return to <= from; }
 };
 
 /// Every method needs TierPools::mutex.
@@ -41,6 +46,8 @@ class Courier {
   std::size_t jobs_under_way() const { return jobs_under_way_; }
   const std::shared_ptr<TierStorage>& storage() const { return storage_; }
 
+  const ReadStats& read_stats(Tier tier) const { return reads_.at(index_of(tier)); }
+
   void send(Job job);
 
   /// Waits for every job, and lets go of the storage. Later jobs fail.
@@ -50,11 +57,13 @@ class Courier {
   /// Runs on the courier's thread, and takes the lock itself.
   void start(std::shared_ptr<Job> job);
   void finish(Job& job, const CopyResult& result);
+  void count(const Job& job, const CopyResult& result);
   void report(const Job& job, const CopyResult& result);
 
   TierPools& tiers_;
   std::shared_ptr<TierStorage> storage_;
   std::size_t jobs_under_way_ = 0;
+  std::array<ReadStats, tier_count> reads_{};
   bool closed_ = false;
   Time quiet_until_;
   Executor thread_{"kvatlas-copy", 1, max_tier_blocks};

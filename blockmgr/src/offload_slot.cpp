@@ -1,8 +1,12 @@
 #include <kvatlas/blockmgr/offload_slot.hpp>
 
+#include "blockmgr/group_tag.hpp"
 #include "cache.hpp"
 
 #include <fmt/core.h>
+
+#include <ranges>
+#include <unordered_map>
 
 namespace kvatlas {
 
@@ -36,8 +40,47 @@ class OffloadSlot::Impl {
   void release() {
     const Lock held = lock();
     unpin_matched();
+    stop_reading_ahead();
+    // A later block is of no use without the earlier ones of its group, so it is released, and evicted, first.
+    for (blockmgr::Trail& other : other_trails | std::views::reverse) cache->offloader.release(other);
     cache->offloader.release(trail);
     cache->tiers.changed.notify_all();
+  }
+
+  void stop_reading_ahead() {
+    if (std::exchange(reads_ahead, false)) cache->read_ahead.cancel(this);
+  }
+
+  blockmgr::Leaf leaf_of(GroupBlock block) const {
+    if (block.group >= max_cache_groups || block.end == 0 || block.end > chain.size() * cache->block_size) {
+      throw std::invalid_argument(
+          fmt::format("there is no block of group {} that ends after {} tokens: the slot's chain has {} tokens",
+                      block.group, block.end, chain.size() * cache->block_size));
+    }
+    const std::size_t parent = (block.end - 1) / cache->block_size;
+    const auto shortfall = static_cast<std::uint32_t>((parent + 1) * cache->block_size - block.end);
+    const LocalHash local = blockmgr::GroupTag{block.group, shortfall}.local_hash();
+    return {parent, local, sequence_hash(chain.hashes[parent], local)};
+  }
+
+  std::vector<blockmgr::Leaf> leaves_of(std::span<const GroupBlock> blocks) const {
+    std::vector<blockmgr::Leaf> leaves;
+    leaves.reserve(blocks.size());
+    for (const GroupBlock block : blocks) leaves.push_back(leaf_of(block));
+    return leaves;
+  }
+
+  /// Takes over the pins of as many matched blocks as there are device blocks, once those may be written.
+  std::vector<LowerBlock> take_matched(Lock& held, std::span<const BlockId> device_blocks) {
+    cache->check_device_blocks(device_blocks);
+    if (device_blocks.size() > matched.size()) {
+      throw std::invalid_argument(
+          fmt::format("cannot load {} blocks: {} were matched", device_blocks.size(), matched.size()));
+    }
+    stop_reading_ahead();
+    cache->offloader.reclaim(held, device_blocks, blockmgr::engine_patience);
+    unpin_matched(device_blocks.size());
+    return std::exchange(matched, {});
   }
 
   std::shared_ptr<blockmgr::Cache> cache;
@@ -49,7 +92,11 @@ class OffloadSlot::Impl {
   blockmgr::Trail trail = blockmgr::no_trail;
   /// Blocks whose use by this request has been counted.
   std::size_t offered = 0;
+  /// A trail for each block of another group that has been offered, and where to find it.
+  std::vector<blockmgr::Trail> other_trails;
+  std::unordered_map<SequenceHash, std::size_t> other_positions;
   bool looked_up = false;
+  bool reads_ahead = false;
 };
 
 OffloadSlot BlockManager::open_offload(Priority priority) {
@@ -68,35 +115,92 @@ void OffloadSlot::append(std::span<const LocalHash> blocks) { impl_->chain.appen
 
 std::span<const SequenceHash> OffloadSlot::hashes() const { return impl_->chain.hashes; }
 
-CacheHit OffloadSlot::match(std::size_t first, std::size_t end) {
+SequenceHash OffloadSlot::hash_of(GroupBlock block) const { return impl_->leaf_of(block).hash; }
+
+std::vector<Tier> OffloadSlot::locate(std::size_t first, std::size_t end) const {
+  std::vector<Tier> tiers;
+  const Lock lock = impl_->lock();
+  for (std::size_t i = first; i < std::min(end, hashes().size()); ++i) {
+    const LowerBlock source = impl_->cache->find_below(hashes()[i]);
+    if (source.node == blockmgr::no_node) break;
+    tiers.push_back(source.tier);
+  }
+  return tiers;
+}
+
+std::vector<std::optional<Tier>> OffloadSlot::locate(std::span<const GroupBlock> blocks) const {
+  const auto leaves = impl_->leaves_of(blocks);
+  std::vector<std::optional<Tier>> tiers;
+  tiers.reserve(leaves.size());
+  const Lock lock = impl_->lock();
+  for (const blockmgr::Leaf& leaf : leaves) {
+    const LowerBlock source = impl_->cache->find_below(leaf.hash);
+    tiers.push_back(source.node == blockmgr::no_node ? std::nullopt : std::optional(source.tier));
+  }
+  return tiers;
+}
+
+CacheHit OffloadSlot::match(std::size_t first, std::size_t end, std::span<const GroupBlock> others) {
   blockmgr::Cache& cache = *impl_->cache;
   end = std::min(end, hashes().size());
+  const auto leaves = impl_->leaves_of(others);
   const Lock lock = impl_->lock();
   impl_->unpin_matched();
   if (!std::exchange(impl_->looked_up, true)) cache.tiers.requested_blocks += end - std::min(end, first);
   CacheHit hit;
-  for (std::size_t i = first; i < end; ++i) {
-    const LowerBlock source = cache.find_below(impl_->chain.hashes[i]);
-    if (source.node == blockmgr::no_node) break;
+  const auto pin = [&](SequenceHash hash) {
+    const LowerBlock source = cache.find_below(hash);
+    if (source.node == blockmgr::no_node) return false;
     cache.tiers.pool(source.tier).pin(source.node);
     impl_->matched.push_back(source);
     ++(source.tier == Tier::host ? hit.host_blocks : hit.disk_blocks);
+    return true;
+  };
+  for (std::size_t i = first; i < end; ++i) {
+    if (!pin(hashes()[i])) return hit;
     hit.tokens += cache.block_size;
+  }
+  for (const blockmgr::Leaf& leaf : leaves) {
+    if (!pin(leaf.hash)) break;
   }
   return hit;
 }
 
+void OffloadSlot::read_ahead(std::size_t end, std::span<const GroupBlock> others) {
+  const auto leaves = impl_->leaves_of(others);
+  const Lock lock = impl_->lock();
+  impl_->stop_reading_ahead();
+  impl_->reads_ahead = true;
+  impl_->cache->read_ahead.add(impl_.get(), impl_->chain.run(0, std::min(end, hashes().size())), leaves,
+                               impl_->priority);
+}
+
+HostLoan OffloadSlot::lend(std::span<const BlockId> device_blocks) {
+  Lock lock = impl_->lock();
+  const auto wanted = impl_->matched | std::views::take(device_blocks.size());
+  if (std::ranges::count(wanted, Tier::disk, &LowerBlock::tier) > 0) {
+    throw std::invalid_argument("only blocks in the host tier can be lent");
+  }
+  const std::vector<LowerBlock> sources = impl_->take_matched(lock, device_blocks);
+  TierStats& counters = impl_->cache->tiers.counters(Tier::host);
+  counters.hits += sources.size();
+  counters.onboarded += sources.size();
+  lock.unlock();
+  const auto unpin = [cache = impl_->cache, sources](void*) {
+    const Lock held(cache->tiers.mutex);
+    for (const LowerBlock& source : sources) cache->tiers.pool(source.tier).unpin(source.node);
+    cache->tiers.changed.notify_all();
+  };
+  HostLoan loan{.pins = std::shared_ptr<void>(nullptr, unpin)};
+  for (const LowerBlock& source : sources) loan.blocks.push_back(source.block);
+  return loan;
+}
+
 void OffloadSlot::load(std::span<const BlockId> device_blocks) {
   blockmgr::Cache& cache = *impl_->cache;
-  cache.check_device_blocks(device_blocks);
-  if (device_blocks.size() > impl_->matched.size()) {
-    throw std::invalid_argument(
-        fmt::format("cannot load {} blocks: {} were matched", device_blocks.size(), impl_->matched.size()));
-  }
   Lock lock = impl_->lock();
   if (impl_->load->unfinished > 0) throw std::invalid_argument("the slot is still loading: wait() first");
-  cache.offloader.reclaim(lock, device_blocks);
-  impl_->unpin_matched(device_blocks.size());
+  const std::vector<LowerBlock> sources = impl_->take_matched(lock, device_blocks);
   *impl_->load = {.unfinished = device_blocks.size(), .good = device_blocks.size()};
   const auto done = [load = impl_->load, &tiers = cache.tiers](const blockmgr::Job& job, std::size_t first) {
     const auto failed = std::ranges::find(job.copies, false, &blockmgr::Copy::arrived);
@@ -105,7 +209,7 @@ void OffloadSlot::load(std::span<const BlockId> device_blocks) {
     tiers.counters(job.from).hits += arrived;
     load->unfinished -= job.copies.size();
   };
-  cache.onboard(std::exchange(impl_->matched, {}), {}, device_blocks, done);
+  cache.onboard(sources, {}, device_blocks, done);
 }
 
 bool OffloadSlot::loading() const {
@@ -128,10 +232,33 @@ void OffloadSlot::store(std::size_t first, std::span<const BlockId> device_block
   }
   const std::size_t end = first + device_blocks.size();
   const Lock lock = impl_->lock();
+  impl_->stop_reading_ahead();
   if (impl_->generation != cache.tiers.generation()) return;
   const std::size_t counted = impl_->offered - std::min(impl_->offered, first);
   cache.offloader.offer({impl_->chain.run(first, end), device_blocks, impl_->priority, counted}, impl_->trail);
   impl_->offered = std::max(impl_->offered, end);
+}
+
+void OffloadSlot::store(std::span<const GroupBlock> blocks, std::span<const BlockId> device_blocks) {
+  blockmgr::Cache& cache = *impl_->cache;
+  cache.check_device_blocks(device_blocks);
+  if (blocks.size() != device_blocks.size()) {
+    throw std::invalid_argument(
+        fmt::format("cannot store {} blocks from {} device blocks", blocks.size(), device_blocks.size()));
+  }
+  const auto leaves = impl_->leaves_of(blocks);
+  const Lock lock = impl_->lock();
+  if (impl_->generation != cache.tiers.generation()) return;
+  cache.offloader.pause();
+  for (std::size_t i = 0; i < leaves.size(); ++i) {
+    const blockmgr::Leaf& leaf = leaves[i];
+    const auto [entry, is_new] = impl_->other_positions.emplace(leaf.hash, impl_->other_trails.size());
+    if (is_new) impl_->other_trails.push_back(blockmgr::no_trail);
+    const blockmgr::Run run{hashes()[leaf.parent], {&leaf.local, 1}, {&leaf.hash, 1}};
+    cache.offloader.offer({run, device_blocks.subspan(i, 1), impl_->priority, is_new ? 0U : 1U},
+                          impl_->other_trails[entry->second]);
+  }
+  cache.offloader.resume();
 }
 
 void OffloadSlot::release() { impl_->release(); }

@@ -63,9 +63,9 @@ void Offloader::enqueue(Lane& lane, const Offer& offer, std::size_t wanted, Node
     pool[node].pending = true;
     pool.pin(node);
     const BlockId block = offer.device_blocks.empty() ? no_block : offer.device_blocks[i];
-    if (lane.tier == Tier::host) ++use_of(block).readers;
+    if (lane.tier == Tier::host) ++use_of(lane.tier, block).readers;
     if (queue == nullptr) queue = &lane.queues[offer.priority];
-    queue->push_back({node, block, block == no_block ? 0 : use_of(block).version});
+    queue->push_back({node, block, block == no_block ? 0 : use_of(lane.tier, block).version});
     ++lane.queued;
   }
   pool.unpin(std::exchange(trail, node));
@@ -90,6 +90,7 @@ bool Offloader::start_job(Lane& lane) {
   BlockPool& targets = tiers_.pool(lane.tier);
   BlockPool& host = tiers_.pool(Tier::host);
   Job job{.to = lane.tier};
+  std::vector<Queued> taken;
   bool waits_for_host = false;
   while (lane.queued > 0 && job.copies.size() < max_job_blocks) {
     const Queued next = lane.queues.begin()->second.front();
@@ -100,8 +101,8 @@ bool Offloader::start_job(Lane& lane) {
       if (waits_for_host) break;
       source = no_node;
     }
-    const bool on_device = lane.tier == Tier::host ||
-                           (next.device_block != no_block && use_of(next.device_block).version == next.device_version);
+    const bool on_device =
+        next.device_block != no_block && use_of(lane.tier, next.device_block).version == next.device_version;
     const bool parent_lost =
         target.parent != no_node && !targets[target.parent].held() && !targets[target.parent].pending;
     if ((source == no_node && !on_device) || parent_lost || target.held() || job.copies.size() >= targets.available() ||
@@ -110,11 +111,13 @@ bool Offloader::start_job(Lane& lane) {
       continue;
     }
     const Tier from = source == no_node ? Tier::device : Tier::host;
+    const bool direct_write = from == Tier::device && lane.tier == Tier::disk;
     if (!job.copies.empty() && from != job.from) break;
+    if (direct_write && job.copies.size() == max_direct_write_blocks) break;
     job.from = from;
-    pop(lane);
+    taken.push_back(pop(lane));
     host.pin(source);
-    if (from == Tier::device && lane.tier == Tier::disk) ++use_of(next.device_block).readers;
+    if (direct_write) ++use_of(lane.tier, next.device_block).readers;
     job.copies.push_back({source, next.target, source == no_node ? next.device_block : host[source].block});
   }
   if (job.copies.empty()) return !waits_for_host;
@@ -122,9 +125,14 @@ bool Offloader::start_job(Lane& lane) {
   std::vector<BlockId> room;
   tiers_.take(lane.tier, job.copies.size(), room);
   for (std::size_t i = 0; i < room.size(); ++i) job.copies[i].to = room[i];
+  if (lane.tier == Tier::host) {
+    job.source_intact = [this, taken = std::move(taken)](std::size_t i) {
+      return use_of(Tier::host, taken[i].device_block).version == taken[i].device_version;
+    };
+  }
   job.done = [this, &lane](const Job& done) {
     for (const Copy& copy : done.copies) {
-      if (done.from == Tier::device) --use_of(copy.from).readers;
+      if (done.from == Tier::device) --use_of(lane.tier, copy.from).readers;
     }
     --lane.jobs;
     pump();
@@ -145,7 +153,7 @@ Offloader::Queued Offloader::pop(Lane& lane) {
 
 void Offloader::drop_next(Lane& lane) {
   const Queued next = pop(lane);
-  if (lane.tier == Tier::host) --use_of(next.device_block).readers;
+  if (lane.tier == Tier::host) --use_of(lane.tier, next.device_block).readers;
   BlockPool& pool = tiers_.pool(lane.tier);
   pool[next.target].pending = false;
   pool.unpin(next.target);
@@ -164,10 +172,21 @@ void Offloader::resume() {
   pump();
 }
 
-void Offloader::reclaim(Lock& lock, std::span<const BlockId> device_blocks) {
+void Offloader::reclaim(Lock& lock, std::span<const BlockId> device_blocks, std::optional<Duration> patience) {
   if (device_uses_.empty()) return;
-  for (const BlockId block : device_blocks) ++use_of(block).version;
-  for (const BlockId block : device_blocks) tiers_.changed.wait(lock, [&] { return use_of(block).readers == 0; });
+  for (const BlockId block : device_blocks) ++use_of(Tier::disk, block).version;
+  const Time deadline = patience ? Clock::now() + *patience : Time{};
+  for (const BlockId block : device_blocks) {
+    DeviceUse& use = use_of(Tier::host, block);
+    const auto unread = [&] { return use.readers == 0; };
+    if (!patience) {
+      tiers_.changed.wait(lock, unread);
+    } else if (!tiers_.changed.wait_until(lock, deadline, unread)) {
+      ++use.version;
+    }
+    // The disk would record overwritten bytes as valid, and serve them after a restart.
+    tiers_.changed.wait(lock, [&] { return use_of(Tier::disk, block).readers == 0; });
+  }
 }
 
 }  // namespace kvatlas::blockmgr

@@ -1,7 +1,7 @@
 // Copies computed blocks to the host and disk tiers. Blocks go by priority and then in order of arrival, in batches.
 //
 // A queued block has a pending node in its target tier, so it is never queued twice. A device block is not reused until
-// its copy to the host has ended, which takes microseconds. Nothing waits for the disk: a block that has been evicted
+// its copy to the host has ended, which takes microseconds, or has been given up. Nothing waits for the disk: a block that has been evicted
 // from the tiers above before its turn is not written.
 #pragma once
 
@@ -15,7 +15,11 @@ namespace kvatlas::blockmgr {
 
 inline constexpr std::size_t max_queued_offloads = std::size_t{1} << 18;
 inline constexpr std::size_t max_job_blocks = 256;
+/// A write from the device to the disk cannot be given up, so these batches are small enough to wait for.
+inline constexpr std::size_t max_direct_write_blocks = 16;
 inline constexpr std::size_t max_offload_jobs = 4;
+/// How long an engine's scheduler waits for copies to the host.
+inline constexpr std::chrono::seconds engine_patience{1};
 
 /// The last node of a request's chain in each lower tier, which the request pins. Those blocks then start to age when
 /// the request ends, as its device blocks do.
@@ -41,12 +45,15 @@ class Offloader {
   void offer(const Offer& offer, Trail& trail);
   void release(Trail& trail);
 
-  /// Returns once no offload will read these device blocks. It may unlock meanwhile.
-  void reclaim(Lock& lock, std::span<const BlockId> device_blocks);
+  /// Returns once these device blocks may be overwritten. It may unlock meanwhile. After `patience`, it gives up their
+  /// copies to the host, whose bytes are then thrown away.
+  void reclaim(Lock& lock, std::span<const BlockId> device_blocks, std::optional<Duration> patience = {});
 
   bool idle() const { return lanes_[0].queued + lanes_[1].queued == 0; }
   bool writing_to_disk() const { return lanes_[1].jobs > 0; }
   void drop_queued();
+  /// Starts the offloads that can start.
+  void pump();
   /// Between pause() and resume(), offloads are queued but not started. Pauses may nest.
   void pause() { ++pauses_; }
   void resume();
@@ -55,6 +62,7 @@ class Offloader {
   struct Queued {
     NodeId target;
     BlockId device_block;
+    /// DeviceUse::version for this lane, when the block was queued.
     std::uint32_t device_version;
   };
   struct Lane {
@@ -63,25 +71,27 @@ class Offloader {
     std::size_t queued = 0;
     std::size_t jobs = 0;
   };
+  /// What one lane does with one device block.
   struct DeviceUse {
-    /// Changes when the block is reclaimed.
+    /// Changes when the lane may no longer rely on the block's bytes.
     std::uint32_t version = 0;
     std::uint32_t readers = 0;
   };
 
   std::size_t admitted_to_disk(const Offer& offer);
   void enqueue(Lane& lane, const Offer& offer, std::size_t wanted, NodeId& trail);
-  void pump();
   /// False if the lane's next block has to wait for its copy to the host.
   bool start_job(Lane& lane);
   Queued pop(Lane& lane);
   void drop_next(Lane& lane);
-  DeviceUse& use_of(BlockId block) { return device_uses_[static_cast<std::size_t>(block)]; }
+  DeviceUse& use_of(Tier lane, BlockId block) {
+    return device_uses_[static_cast<std::size_t>(block)][lane == Tier::host ? 0 : 1];
+  }
 
   TierPools& tiers_;
   Courier& courier_;
   std::array<Lane, 2> lanes_{Lane{Tier::host}, Lane{Tier::disk}};
-  std::vector<DeviceUse> device_uses_;
+  std::vector<std::array<DeviceUse, 2>> device_uses_;
   std::optional<UseFilter> filter_;
   std::size_t pauses_ = 0;
 };

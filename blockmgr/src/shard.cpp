@@ -88,18 +88,27 @@ struct Shard::Plan {
   /// The blocks that are left out of the transfer.
   CopyResult refused;
   std::uint64_t generation = 0;
+
+  bool only_checks() const { return order.from == Tier::disk && order.to == Tier::disk; }
+  bool writes_to_disk() const { return order.to == Tier::disk && !only_checks(); }
 };
+
+gpu::Fence Shard::after_compute() const {
+  const gpu::Storage& device = *storage(Tier::device);
+  return device.memory() == gpu::Memory::device ? gpu::Fence(compute_stream_, device.device()) : gpu::Fence();
+}
 
 gpu::Transfer Shard::prepare(Plan& plan) {
   const CopyOrder& order = plan.order;
   gpu::Transfer transfer{.from = storage(order.from), .to = storage(order.to)};
-  if (!transfer.from || !transfer.to || order.from == order.to) {
+  if (!transfer.from || !transfer.to || (order.from == order.to && !plan.only_checks())) {
     throw std::invalid_argument("the worker has no such pair of tiers");
   }
+  if (plan.only_checks()) transfer.to = nullptr;
   if (index_) plan.generation = index_->generation();
   for (std::uint32_t position = 0; position < order.blocks.size(); ++position) {
     const BlockCopy& block = order.blocks[position];
-    if (order.to == Tier::disk) index_->erase(block.to);
+    if (plan.writes_to_disk()) index_->erase(block.to);
     if (order.from == Tier::disk) {
       const std::optional<std::uint64_t> checksum = index_->checksum(block.from, block.key);
       if (!checksum) {
@@ -112,10 +121,7 @@ gpu::Transfer Shard::prepare(Plan& plan) {
     plan.positions.push_back(position);
     transfer.blocks.push_back({static_cast<std::uint32_t>(block.from), static_cast<std::uint32_t>(block.to)});
   }
-  const gpu::Storage& device = *storage(Tier::device);
-  if ((order.from == Tier::device || order.to == Tier::device) && device.memory() == gpu::Memory::device) {
-    transfer.after = gpu::Fence(compute_stream_, device.device());
-  }
+  if (order.from == Tier::device || order.to == Tier::device) transfer.after = after_compute();
   return transfer;
 }
 
@@ -127,11 +133,25 @@ CopyResult Shard::conclude(const Plan& plan, const gpu::TransferResult& result) 
     if (std::ranges::binary_search(result.failed, i)) {
       outcome.failed.push_back(plan.positions[i]);
       if (plan.order.from == Tier::disk) index_->erase_damaged(block.from, block.key);
-    } else if (plan.order.to == Tier::disk) {
+    } else if (plan.writes_to_disk()) {
       index_->record(block.to, block.key, result.checksums[i], plan.generation);
     }
   }
+  if (plan.order.to <= plan.order.from && result.started) {
+    // Reads overlap, and the time that they share must count only once.
+    const Time now = Clock::now();
+    const Time earlier_end = read_until_[static_cast<std::size_t>(plan.order.from)].exchange(now);
+    outcome.read_time = now - std::clamp(earlier_end, std::min(*result.started, now), now);
+  }
   return outcome;
+}
+
+gpu::Completion Shard::load_layers(std::vector<gpu::BlockMove> blocks, gpu::LayerRange layers) {
+  return engine_.submit({.from = storage(Tier::host),
+                         .to = storage(Tier::device),
+                         .blocks = std::move(blocks),
+                         .layers = layers,
+                         .after = after_compute()});
 }
 
 std::optional<gpu::Completion> Shard::copy(CopyOrder order, const std::function<void(CopyResult)>& done,

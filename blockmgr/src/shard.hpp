@@ -29,6 +29,8 @@ class Shard {
   std::optional<gpu::Completion> copy(CopyOrder order, const std::function<void(CopyResult)>& done,
                                       std::optional<Time> deadline = {});
 
+  gpu::Completion load_layers(std::vector<gpu::BlockMove> blocks, gpu::LayerRange layers);
+
   std::vector<SavedBlock> saved() const { return index_ ? index_->saved() : std::vector<SavedBlock>(); }
   void clear() {
     if (index_) index_->clear();
@@ -40,11 +42,14 @@ class Shard {
   void open_disk(const TierWorkerOptions& options, std::uint32_t blocks);
   gpu::Transfer prepare(Plan& plan);
   CopyResult conclude(const Plan& plan, const gpu::TransferResult& result);
+  gpu::Fence after_compute() const;
 
   std::optional<PrivateFile> block_file_;
   std::optional<DiskIndex> index_;
   std::array<std::shared_ptr<gpu::Storage>, tier_count> tiers_;
   std::atomic<gpu::Stream> compute_stream_{};
+  /// When the last read from each tier ended.
+  std::array<std::atomic<Time>, tier_count> read_until_{};
   /// Declared last, so that its transfers end before the other members are destroyed.
   gpu::TransferEngine engine_;
 };

@@ -25,6 +25,11 @@ TierWorker::~TierWorker() = default;
 
 void TierWorker::set_compute_stream(gpu::Stream stream) { impl_->shard.set_compute_stream(stream); }
 std::shared_ptr<gpu::Storage> TierWorker::host() const { return impl_->shard.storage(Tier::host); }
+
+gpu::Completion TierWorker::load_layers(std::vector<gpu::BlockMove> blocks, gpu::LayerRange layers) {
+  return impl_->shard.load_layers(std::move(blocks), layers);
+}
+
 std::uint32_t TierWorker::capacity(Tier tier) const { return impl_->shard.capacity(tier); }
 std::vector<SavedBlock> TierWorker::saved() { return impl_->shard.saved(); }
 void TierWorker::clear() { impl_->shard.clear(); }

@@ -34,6 +34,7 @@ Started start_slice(Job& job, Slice slice) {
   try {
     if (waits_on_cpu(job)) job.transfer().after.event()->wait();
     job.check_not_cancelled();
+    job.note_start();
     const auto& from = static_cast<const MemoryStorage&>(*job.transfer().from);
     const auto& to = static_cast<const MemoryStorage&>(*job.transfer().to);
     const Fence& after = job.transfer().after;

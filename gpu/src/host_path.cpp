@@ -51,7 +51,7 @@ class HostMove {
     } else if (!from_ && serves_as_slots(to_) && !job_.transfer().deadline) {
       // A read cannot be recalled, so only a transfer without a deadline may read straight into its destination.
       for (std::uint32_t i = 0; i < slice_.count; ++i) read(i, to_->runs().front().at(moves_[i].to));
-    } else if (!to_ && serves_as_slots(from_)) {
+    } else if (job_.writes_to_disk() && serves_as_slots(from_)) {
       for (std::uint32_t i = 0; i < slice_.count; ++i) write(i, from_->runs().front().at(moves_[i].from));
     } else {
       const Storage* on_device = from_ && from_->on_device() ? from_ : to_ && to_->on_device() ? to_ : nullptr;
@@ -59,7 +59,7 @@ class HostMove {
           bounce_buffer(slice_.count * slot_bytes(job_), on_device), slot_bytes(job_), {0, layout_.block_bytes()}};
       const std::vector<BlockMove> arrived = fill(slots);
       job_.check_deadline();
-      drain(slots, arrived);
+      if (job_.transfer().to) drain(slots, arrived);
     }
   }
 
@@ -144,7 +144,7 @@ class HostMove {
 std::uint32_t blocks_per_task(const Job& job, std::uint32_t threads) {
   const Transfer& transfer = job.transfer();
   std::size_t blocks = std::min(task_bytes / slot_bytes(job), max_task_blocks);
-  if (transfer.from->memory() == Memory::disk || transfer.to->memory() == Memory::disk) {
+  if (transfer.from->memory() == Memory::disk || job.writes_to_disk()) {
     blocks = std::min(blocks, transfer.blocks.size() / threads);  // a disk is fastest with many requests in flight
   }
   return static_cast<std::uint32_t>(std::max<std::size_t>(blocks, 1));
@@ -155,6 +155,7 @@ void move_on_host(Job& job, Slice slice) {
     job.check_not_cancelled();
     if (const EventPtr& fence = job.transfer().after.event()) fence->wait();
     job.check_deadline();
+    job.note_start();
     HostMove(job, slice).run();
   } catch (const std::exception& error) {
     job.fail(slice, error.what());

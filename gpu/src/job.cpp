@@ -34,7 +34,7 @@ Job::Job(Transfer transfer, std::shared_ptr<EngineState> engine)
       layers_(transfer_.layers.value_or(LayerRange{0, transfer_.from->layout().layers()})),
       range_(content_range(transfer_.from->layout(), layers_)),
       unfinished_blocks_(block_count_) {
-  if (transfer_.to->memory() == Memory::disk) result_.checksums.resize(block_count_);
+  if (writes_to_disk()) result_.checksums.resize(block_count_);
   ++engine_->unfinished_jobs;
 }
 
@@ -48,6 +48,11 @@ void Job::check_deadline() const {
   if (transfer_.deadline && Clock::now() >= *transfer_.deadline) {
     throw std::runtime_error("the transfer missed its deadline");
   }
+}
+
+void Job::note_start() {
+  const std::lock_guard lock(mutex_);
+  if (!result_.started) result_.started = Clock::now();
 }
 
 void Job::set_last_event(EventPtr event) {

@@ -46,6 +46,7 @@ class Job {
   Slice all() const { return {0, block_count_}; }
   LayerRange layers() const { return layers_; }
   ContentRange range() const { return range_; }
+  bool writes_to_disk() const { return transfer_.to && transfer_.to->memory() == Memory::disk; }
 
   void cancel() { cancelled_ = true; }
   /// Throws std::runtime_error if no more blocks should begin to move.
@@ -53,6 +54,8 @@ class Job {
   /// Throws std::runtime_error once the deadline has passed. Call it after any wait, just before writing.
   void check_deadline() const;
 
+  /// Says that blocks begin to move. The first call counts.
+  void note_start();
   /// Says that the whole job is over once `event` passes, so that waiters need not wait for a thread to notice.
   void set_last_event(EventPtr event);
   void set_checksum(std::uint32_t position, std::uint64_t checksum) { result_.checksums[position] = checksum; }

@@ -29,11 +29,13 @@ void check_layers(const Layout& from, const Layout& to, const std::optional<Laye
 }
 
 void check_blocks(const Transfer& transfer) {
-  const std::uint32_t source_blocks = transfer.from->layout().blocks(), target_blocks = transfer.to->layout().blocks();
+  const std::uint32_t source_blocks = transfer.from->layout().blocks();
   std::vector<std::uint32_t> written;
   written.reserve(transfer.blocks.size());
   for (const BlockMove move : transfer.blocks) {
     if (move.from >= source_blocks) refuse("the source has no block {}, only {} blocks", move.from, source_blocks);
+    if (!transfer.to) continue;
+    const std::uint32_t target_blocks = transfer.to->layout().blocks();
     if (move.to >= target_blocks) refuse("the target has no block {}, only {} blocks", move.to, target_blocks);
     written.push_back(move.to);
   }
@@ -48,8 +50,10 @@ void check_blocks(const Transfer& transfer) {
 }
 
 void check(const Transfer& transfer) {
-  if (!transfer.from || !transfer.to) refuse("it needs a source and a target");
-  check_layers(transfer.from->layout(), transfer.to->layout(), transfer.layers);
+  if (!transfer.from || (!transfer.to && transfer.from->memory() != Memory::disk)) {
+    refuse("it needs a source and a target");
+  }
+  check_layers(transfer.from->layout(), (transfer.to ? transfer.to : transfer.from)->layout(), transfer.layers);
   check_blocks(transfer);
   if (transfer.checksums.empty()) return;
   if (transfer.from->memory() != Memory::disk) refuse("checksums are checked only when the source is on disk");
@@ -69,17 +73,17 @@ class TransferEngine::Impl {
 
   std::shared_ptr<Job> start(Transfer transfer) {
     auto job = std::make_shared<Job>(std::move(transfer), state_);
-    const Storage &from = *job->transfer().from, &to = *job->transfer().to;
+    const Storage* const to = job->transfer().to.get();
     const std::uint32_t blocks = job->all().count;
     if (blocks == 0) {
       job->finish(0);
     } else if (state_->unfinished_jobs > options_.max_transfers) {
       job->fail(job->all(), fmt::format("{} transfers are already in flight", options_.max_transfers));
       job->finish(blocks);
-    } else if (DevicePath::serves(from, to)) {
-      (to.memory() == Memory::device ? to_device_ : from_device_).start(job);
+    } else if (to != nullptr && DevicePath::serves(*job->transfer().from, *to)) {
+      (to->memory() == Memory::device ? to_device_ : from_device_).start(job);
     } else {
-      Executor& queue = to.memory() == Memory::disk ? disk_writes_ : host_loads_;
+      Executor& queue = job->writes_to_disk() ? disk_writes_ : host_loads_;
       const std::uint32_t step = blocks_per_task(*job, options_.threads);
       for (std::uint32_t first = 0; first < blocks; first += step) {
         run_on(queue, [job, slice = Slice{first, std::min(step, blocks - first)}] { move_on_host(*job, slice); });

@@ -94,17 +94,19 @@ std::string encode(const Report& report) {
   for (const SavedBlock& block : report.saved) add_block(words, {block.id, {}, block.key});
   const auto& [device, host, disk] = report.capacity;
   return pack(report.group, report.rank, report.ranks, device, host, disk, report.now.count(), report.oldest_copy,
-              report.answers, report.result.failed, report.result.error, words);
+              report.answers, report.result.failed, report.result.error, report.result.read_time.count(), words);
 }
 
 Report decode_report(std::string_view bytes) {
   Report report;
   auto& [device, host, disk] = report.capacity;
   WorkerTime::rep now = 0;
+  std::chrono::nanoseconds::rep read_time = 0;
   Words words;
   unpack(bytes, report.group, report.rank, report.ranks, device, host, disk, now, report.oldest_copy, report.answers,
-         report.result.failed, report.result.error, words);
+         report.result.failed, report.result.error, read_time, words);
   report.now = WorkerTime(now);
+  report.result.read_time = std::chrono::nanoseconds(read_time);
   for (const BlockCopy& block : blocks_of(words)) report.saved.push_back({block.from, block.key});
   return report;
 }

@@ -71,6 +71,15 @@ struct TierStats {
   std::uint64_t failed = 0;
 };
 
+/// How quickly a lower tier is read. `timed_blocks / seconds` is its rate since the start.
+struct ReadStats {
+  /// Only batches of 8 blocks or more are timed, since a smaller one shows latency and not a rate.
+  std::uint64_t timed_blocks = 0;
+  double seconds = 0;
+  /// Blocks that are being read now.
+  std::uint64_t pending_blocks = 0;
+};
+
 class BlockManager {
  public:
   /// Throws std::invalid_argument for bad options.
@@ -89,6 +98,7 @@ class BlockManager {
   /// Starts a request of an engine that keeps its own device cache. Throws std::logic_error unless device_blocks is 0.
   OffloadSlot open_offload(Priority priority = 0);
   /// An engine with its own device cache calls this before it overwrites blocks. It waits for offloads that read them.
+  /// After a second it gives up those to the host tier, and waits only for the few disk writes that have begun.
   void reclaim(std::span<const BlockId> device_blocks);
 
   /// How much of a chain is cached. Changes nothing.
@@ -113,6 +123,9 @@ class BlockManager {
 
   std::uint32_t block_size() const;
   TierStats stats(Tier tier) const;
+  ReadStats read_stats(Tier tier) const;
+  /// Starts reading and checking up to this many of the disk's blocks, so that read_stats() has a rate to show.
+  void measure_disk(std::size_t blocks);
   /// The statistics of every tier in Prometheus's text format.
   std::string metrics() const;
   /// The publisher that the manager made, or null.

@@ -1,12 +1,34 @@
 // One request of an engine that keeps its own device cache, as vLLM does. The engine names the device blocks, and
 // the manager runs the tiers below them.
 //
+// A model with sliding windows or recurrent layers has several cache groups, each with blocks of its own. The slot's
+// chain is then that of a full-attention group, and a block of any other group is kept beside the chain's block in
+// which it ends. Every block must take the same bytes on the device, as in vLLM, whose groups share one pool.
+//
 // One thread at a time may use a slot. Dropping it releases all that it pins; its transfers go on.
 #pragma once
 
 #include <kvatlas/blockmgr/slot.hpp>
 
+#include <optional>
+#include <vector>
+
 namespace kvatlas {
+
+inline constexpr std::uint32_t max_cache_groups = 256;
+
+/// A block of a cache group other than the chain's.
+struct GroupBlock {
+  std::uint32_t group = 0;
+  /// The number of the request's tokens up to the block's end.
+  std::size_t end = 0;
+};
+
+/// Blocks of the host tier, which stay as they are while a copy of `pins` lives.
+struct HostLoan {
+  std::vector<BlockId> blocks;
+  std::shared_ptr<void> pins;
+};
 
 class OffloadSlot {
  public:
@@ -19,13 +41,28 @@ class OffloadSlot {
   /// Valid until the next change.
   std::span<const SequenceHash> hashes() const;
 
-  /// The blocks from `first` up to `end` that the lower tiers hold without a gap. They are pinned until the
-  /// next match(), load() or release().
-  CacheHit match(std::size_t first, std::size_t end);
+  /// The name of another group's block in the events. Throws std::invalid_argument if the chain does not reach it.
+  SequenceHash hash_of(GroupBlock block) const;
+
+  /// The nearest lower tier that holds each block from `first` on, up to `end` or a gap. It pins nothing.
+  std::vector<Tier> locate(std::size_t first, std::size_t end) const;
+  /// The same for blocks of other groups, gaps included.
+  std::vector<std::optional<Tier>> locate(std::span<const GroupBlock> blocks) const;
+
+  /// The blocks from `first` up to `end`, followed by `others`, that the lower tiers hold without a gap. They are
+  /// pinned until the next match(), load() or release(). The hit's `tokens` counts only the chain.
+  CacheHit match(std::size_t first, std::size_t end, std::span<const GroupBlock> others = {});
+
+  /// Starts copying to the host tier what only the disk holds of the first `end` blocks and of `others`, for a request
+  /// that has to wait anyway. What has not begun is given up by load(), lend(), store() and release().
+  void read_ahead(std::size_t end, std::span<const GroupBlock> others = {});
 
   /// Starts loading the first matched blocks, one into each of `device_blocks`, which the engine must leave alone
   /// until loading() is false. Throws std::invalid_argument if fewer were matched, or if a load is under way.
   void load(std::span<const BlockId> device_blocks);
+  /// As load(), but the engine makes the copies itself, with TierWorker::load_layers(). Throws std::invalid_argument
+  /// unless the blocks were matched in the host tier.
+  HostLoan lend(std::span<const BlockId> device_blocks);
   bool loading() const;
   /// Waits for the last load, and returns how many of its blocks arrived before the first that did not.
   std::size_t wait();
@@ -33,6 +70,9 @@ class OffloadSlot {
   /// Says that the blocks from `first` on are computed and lie in `device_blocks`, and queues them for the lower
   /// tiers. See BlockManager::reclaim(). Nothing is stored by a slot that was opened before a reset.
   void store(std::size_t first, std::span<const BlockId> device_blocks);
+
+  /// The same for blocks of other groups. Store the chain's blocks first.
+  void store(std::span<const GroupBlock> blocks, std::span<const BlockId> device_blocks);
 
   /// Unpins everything, and keeps the chain.
   void release();

@@ -4,6 +4,7 @@
 
 #include <kvatlas/blockmgr/block.hpp>
 
+#include <chrono>
 #include <functional>
 #include <optional>
 #include <string>
@@ -25,6 +26,7 @@ struct BlockCopy {
   BlockKey key;
 };
 
+/// An order from the disk to the disk only reads and checks its blocks.
 struct CopyOrder {
   Tier from = Tier::device;
   Tier to = Tier::host;
@@ -35,6 +37,9 @@ struct CopyResult {
   /// The positions in CopyOrder::blocks that did not arrive.
   std::vector<std::uint32_t> failed;
   std::string error;
+  /// How long a read from a lower tier took, without its wait for earlier reads and for the compute stream. It is 0 if
+  /// it was not measured.
+  std::chrono::nanoseconds read_time{};
 };
 
 /// A block that an earlier run left on disk.

@@ -69,6 +69,10 @@ class TierWorker final : public TierStorage {
   /// The host tier's memory; null if there is none.
   std::shared_ptr<gpu::Storage> host() const;
 
+  /// Starts copying some layers of host blocks to the device, so that a model can run its first layers while the later
+  /// ones arrive. The blocks come from OffloadSlot::lend(). Throws std::invalid_argument for ids that are not there.
+  gpu::Completion load_layers(std::vector<gpu::BlockMove> blocks, gpu::LayerRange layers);
+
   std::uint32_t capacity(Tier tier) const override;
   std::vector<SavedBlock> saved() override;
   void copy(CopyOrder order, std::function<void(CopyResult)> done) override;

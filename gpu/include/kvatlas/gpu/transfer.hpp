@@ -45,6 +45,7 @@ struct LayerRange {
 
 struct Transfer {
   std::shared_ptr<Storage> from;
+  /// It may be null if `from` is on disk. The blocks are then read and checked, and go nowhere.
   std::shared_ptr<Storage> to;
   /// No block may be written twice, or both read and written.
   std::vector<BlockMove> blocks;
@@ -66,6 +67,8 @@ struct TransferResult {
   std::string error;
   /// When writing to disk: the checksum of each block. A whole block's is the wrapping sum over its layer ranges.
   std::vector<std::uint64_t> checksums;
+  /// When the first block began to move, after any wait in a queue. Only Completion::then() is sure to report it.
+  std::optional<std::chrono::steady_clock::time_point> started;
 
   bool ok() const { return failed.empty(); }
 };
