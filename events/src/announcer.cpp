@@ -83,6 +83,7 @@ void Announcer::set_info(const SourceInfo& info) {
     apply(clear);
   }
   set_load(info.running_requests, info.waiting_requests);
+  set_rates(info.rates);
   if (std::exchange(info_, info) == info) return;
   snapshots_.clear();  // they carry the old info
   heartbeat();

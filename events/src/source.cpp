@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <simdjson.h>
 
+#include <cmath>
 #include <stdexcept>
 
 #include "events/block_hashing.hpp"
@@ -29,7 +30,17 @@ void validate(const SourceKey& key) {
   check_text("worker id", key.worker, 1, max_name_bytes);
 }
 
+void validate(const Rates& rates) {
+  for (const auto& [name, rate] : {std::pair{"prefill", rates.prefill_tokens_per_s},
+                                   {"host", rates.host_tokens_per_s},
+                                   {"disk", rates.disk_tokens_per_s}}) {
+    if (std::isfinite(rate) && rate >= 0) continue;
+    throw std::invalid_argument(fmt::format("the {} rate is {}, but must be 0 or more tokens a second", name, rate));
+  }
+}
+
 void validate(const SourceInfo& info) {
+  validate(info.rates);
   if (info.block_size != 0) check_block_size(info.block_size);
   check_text("worker's URL", info.url, 0, max_text_bytes);
   check_text("problem text", info.problem, 0, max_text_bytes);

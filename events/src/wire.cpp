@@ -15,6 +15,8 @@ constexpr std::uint8_t has_proof = 1;
 constexpr std::uint8_t in_engine = 1;
 constexpr std::uint8_t history_complete = 2;
 constexpr std::uint8_t wants_prompts = 4;
+/// This is the device's bit. The next two are those of the host and the disk.
+constexpr std::uint8_t needs_resume_points = 8;
 constexpr std::uint8_t served = 1;
 constexpr std::uint8_t has_cached_tokens = 2;
 
@@ -40,8 +42,12 @@ std::uint8_t flag(bool set, std::uint8_t bit) { return set ? bit : 0; }
 std::string encode_info(const Message& message) {
   const SourceInfo& info = message.info;
   std::string bytes;
-  put<std::uint8_t>(bytes, flag(info.in_engine, in_engine) | flag(info.history_complete, history_complete) |
-                               flag(message.wants_prompts, wants_prompts));
+  std::uint8_t flags = flag(info.in_engine, in_engine) | flag(info.history_complete, history_complete) |
+                       flag(message.wants_prompts, wants_prompts);
+  for (std::size_t tier = 0; tier < tier_count; ++tier) {
+    flags |= flag(info.needs_resume_points[tier], needs_resume_points << tier);
+  }
+  put(bytes, flags);
   put(bytes, info.block_size);
   put(bytes, info.capacity_blocks);
   put(bytes, info.group_blocks);
@@ -49,6 +55,8 @@ std::string encode_info(const Message& message) {
   put(bytes, info.waiting_requests);
   put_text(bytes, info.url);
   put_text(bytes, info.problem);
+  static_assert(sizeof(Rates) == 12, "it is copied as it is");
+  if (info.rates != Rates{}) put(bytes, info.rates);
   return bytes;
 }
 
@@ -66,6 +74,10 @@ void read_info(Reader reader, Message& message) {
   info.waiting_requests = reader.get<std::uint32_t>();
   info.url = reader.get_text();
   info.problem = reader.get_text();
+  info.rates = reader.rest().empty() ? Rates{} : reader.get<Rates>();
+  for (std::size_t tier = 0; tier < tier_count; ++tier) {
+    info.needs_resume_points[tier] = (flags & needs_resume_points << tier) != 0;
+  }
 }
 
 void put_chunk_id(std::string& bytes, const ChunkId& id) {

@@ -83,7 +83,9 @@ std::vector<Overlap> Pool::match(std::span<const LocalHash> hashes) const {
 void Catalog::publish_pool(const PoolKey& key, Pool pool) {
   pool.block_sizes_.clear();
   pool.lookahead_block_size_ = 0;
+  pool.needs_resume_points_ = false;
   for (const auto& source : pool.sources_) {
+    pool.needs_resume_points_ |= source->needs_resume_points_;
     const std::uint32_t size = source->block_size();
     if (size != 0 && std::ranges::count(pool.block_sizes_, size) == 0) pool.block_sizes_.push_back(size);
     if (size != 0 && source->feed() == FeedKind::dynamo) pool.lookahead_block_size_ = size;

@@ -88,6 +88,11 @@ void CatalogSource::set_info(const SourceInfo& info) {
   if (old.group_blocks != info.group_blocks) {
     write([&](Index::Source& blocks) { blocks.set_group_blocks(info.group_blocks); });
   }
+  if (old.needs_resume_points != info.needs_resume_points) {
+    write([&](Index::Source& blocks) { blocks.set_needs_resume_points(info.needs_resume_points); });
+    needs_resume_points_ = info.needs_resume_points != std::array<bool, tier_count>{};
+  }
+  old.rates = info.rates;
   old.running_requests = info.running_requests;
   old.waiting_requests = info.waiting_requests;
   old.problem = info.problem;
@@ -123,7 +128,9 @@ SourceVitals CatalogSource::vitals() const {
           counts_.blocks,
           info_.capacity_blocks,
           counts_.removed_blocks,
-          counts_.clears + replacements_};
+          counts_.clears + replacements_,
+          info_.rates,
+          needs_resume_points_};
 }
 
 }  // namespace kvatlas

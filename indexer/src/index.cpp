@@ -121,11 +121,20 @@ class Index::Shared::IndexedSource final : public EditableSource {
     shared_->tree.move_source(writer_.source->slot(), writer_.source->slot(), entry_);
   }
 
+  void set_needs_resume_points(const std::array<bool, tier_count>& tiers) override {
+    const std::lock_guard guard(shared_->writer_mutex);
+    entry_.needs_resume_points = tiers;
+    shared_->tree.move_source(writer_.source->slot(), writer_.source->slot(), entry_);
+  }
+
   SourceCounts counts() const override {
     const std::lock_guard guard(shared_->writer_mutex);
     const SourceBlocks& source = *writer_.source;
     SourceCounts counts = earlier_;
-    counts.blocks = source.held_blocks();
+    for (std::size_t tier = 0; tier < tier_count; ++tier) {
+      counts.blocks[tier] = source.held_blocks()[tier] - source.resume_points()[tier];
+      counts.resume_points += source.resume_points()[tier];
+    }
     counts.orphan_blocks = source.orphans().size();
     counts.digest = source.digest();
     add_totals(counts, source, 1);

@@ -1,6 +1,7 @@
 // The readers' side of the tree: the walk that scores every source.
 #include <algorithm>
 #include <shared_mutex>
+#include <utility>
 
 #include "prefetch.hpp"
 #include "run_tree.hpp"
@@ -37,6 +38,7 @@ class Tally {
     scratch_.first_row += scratch_.rows.size() + 1;
     if (scratch_.rows.size() < sources.size()) scratch_.rows.resize(sources.size());
     scratch_.in_lower_tiers.clear();
+    scratch_.matched.clear();
   }
 
   // These take a run of which `length` blocks match, and return whether some source holds all of those.
@@ -72,23 +74,89 @@ class Tally {
   }
 
   /// Lower tiers serve only whole groups of blocks.
-  void finish() {
-    if (scratch_.in_lower_tiers.empty()) return;
+  void cut_to_whole_groups() {
     for (const SourceSlot slot : scratch_.in_lower_tiers) {
       Match& match = *match_of(slot);
       const auto& group_blocks = sources_[static_cast<std::size_t>(slot)].group_blocks;
       match.host = std::max(match.device, match.host - match.host % group_blocks[1]);
       match.disk = std::max(match.host, match.disk - match.disk % std::max(group_blocks[1], group_blocks[2]));
     }
+  }
+
+  /// Cuts the scores of hybrid models' sources back to their last resume points. `holds_at(blocks)` must return the
+  /// holds on the resume point after that many blocks of the prompt. It is called with `depth` and then ever fewer.
+  template <typename HoldsAt>
+  void cut_to_resume_points(std::uint32_t depth, HoldsAt holds_at) {
+    std::vector<Resumption>& found = scratch_.resumptions;
+    found.assign(matches_.size(), {});
+    std::size_t open = 0;
+    for (const SourceSlot slot : scratch_.matched) {
+      const RunTree::SourceEntry& source = sources_[static_cast<std::size_t>(slot)];
+      if (!source.is_hybrid()) continue;
+      found[match_of(slot) - matches_.data()].source = &source;
+      ++open;
+    }
+    for (; depth > 0 && open > 0; --depth) {
+      for (const Hold& hold : holds_at(depth)) {
+        const Match* const match = match_of(slot_of(hold.holder));
+        if (match == nullptr || hold.begin != 0) continue;
+        Resumption& own = found[match - matches_.data()];
+        const std::array held{match->device, match->host, match->disk};
+        const bool was_open = own.source != nullptr && own.blocks[0] == 0;
+        // A point in host memory also ends a prefix that is partly on disk. One on the device serves the device alone.
+        const auto first = static_cast<std::size_t>(tier_of(hold.holder));
+        for (std::size_t tier = first; tier < (first == 0 ? 1 : tier_count); ++tier) {
+          if (own.blocks[tier] == 0 && depth <= held[tier]) own.blocks[tier] = depth;
+        }
+        if (was_open && own.blocks[0] != 0) --open;
+      }
+    }
+    for (std::size_t row = 0; row < found.size(); ++row) {
+      if (found[row].source != nullptr) cut(matches_[row], found[row]);
+    }
+  }
+
+  void drop_empty() {
     std::erase_if(matches_, [](const Match& match) { return match.disk == 0; });
+  }
+  bool used_lower_tiers() const { return !scratch_.in_lower_tiers.empty(); }
+
+  /// Call it after start() if cut_to_resume_points() is to follow.
+  void note_sources(std::span<const Hold> holds) {
+    for (std::size_t at = 0; at < holds.size();) {
+      const SourceSlot slot = slot_of(next_slot(holds, at).front().holder);
+      if (match_of(slot) != nullptr) scratch_.matched.push_back(slot);
+    }
   }
 
  private:
+  /// For each tier, the last resume point within a source's prefix. `source` is null if it needs none.
+  struct Resumption {
+    const RunTree::SourceEntry* source = nullptr;
+    std::array<std::uint32_t, tier_count> blocks{};
+  };
+
+  static void cut(Match& match, const Resumption& points) {
+    std::array scores{match.device, match.host, match.disk};
+    std::uint32_t held_above = 0;
+    std::uint32_t score_above = 0;
+    for (std::size_t tier = 0; tier < tier_count; ++tier) {
+      // A tier without resume points counts for what it adds to the prefix.
+      const std::uint32_t added = scores[tier] > held_above ? scores[tier] : 0;
+      held_above = scores[tier];
+      score_above = std::max(score_above, points.source->needs_resume_points[tier] ? points.blocks[tier] : added);
+      scores[tier] = score_above;
+    }
+    match = {match.source, scores[0], scores[1], scores[2]};
+  }
+
   struct Scratch {
     /// By slot: first_row plus its place among the matches. Smaller numbers are left from earlier lookups.
     std::vector<std::uint64_t> rows;
     std::uint64_t first_row = 0;
     std::vector<SourceSlot> in_lower_tiers;
+    std::vector<SourceSlot> matched;
+    std::vector<Resumption> resumptions;
   };
 
   static Scratch& own_scratch() {
@@ -175,6 +243,7 @@ bool RunTree::match(std::span<const LocalHash> hashes, std::vector<Match>& match
   const std::uint32_t now = clock_.load(std::memory_order_relaxed);
   std::uint32_t depth = 0;
   bool walking = true;
+  const Run* last = nullptr;
   for (const Run* run = branch(&root_, 0, hashes.front()); run != nullptr && walking;) {
     prefetch_below(*run);
     prefetch_bytes(run->holds.all().data(), std::min(run->holds.all().size_bytes(), first_blocks_bytes));
@@ -184,10 +253,19 @@ bool RunTree::match(std::span<const LocalHash> hashes, std::vector<Match>& match
     const Run* const next = depth + length < hashes.size() ? branch(run, length, hashes[depth + length]) : nullptr;
     if (next != nullptr) prefetch_bytes(next, 2 * Arena::line_bytes);
     walking = depth == 0 ? tally.start(run->holds.all(), length) : tally.go_on(run->holds.all(), depth, length);
+    if (depth == 0 && hybrid_sources_ > 0) tally.note_sources(run->holds.all());
     depth += length;
-    run = next;
+    last = std::exchange(run, next);
   }
-  tally.finish();
+  tally.cut_to_whole_groups();
+  if (hybrid_sources_ > 0) {
+    tally.cut_to_resume_points(depth, [&](std::uint32_t blocks) {
+      while (last->depth >= blocks) last = last->parent;
+      const Run* const point = branch(last, blocks - last->depth, resume_hash);
+      return point != nullptr ? point->holds.all() : std::span<const Hold>();
+    });
+  }
+  if (hybrid_sources_ > 0 || tally.used_lower_tiers()) tally.drop_empty();
   return walking && depth == hashes.size();
 }
 

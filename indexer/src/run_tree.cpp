@@ -49,8 +49,9 @@ void RunTree::free_slot(SourceSlot slot) {
 
 void RunTree::move_source(SourceSlot from, SourceSlot to, const SourceEntry& entry) {
   const std::lock_guard guard(lock_);
-  sources_[static_cast<std::size_t>(from)] = {};
+  hybrid_sources_ -= std::exchange(sources_[static_cast<std::size_t>(from)], {}).is_hybrid() ? 1 : 0;
   sources_[static_cast<std::size_t>(to)] = entry;
+  hybrid_sources_ += entry.is_hybrid() ? 1 : 0;
 }
 
 Stretch RunTree::follow(Place place, std::span<const StoredBlock> blocks) {
@@ -58,7 +59,9 @@ Stretch RunTree::follow(Place place, std::span<const StoredBlock> blocks) {
   if (place.offset == place.run->size || place.run->locals[place.offset] != first) {
     Run* const existing = branch(place.run, place.offset, first);
     if (existing == nullptr) {
-      const bool at_end = place.offset == place.run->size && place.run != &root_ && place.offset < Run::max_blocks;
+      if (blocks.size() > 1 && blocks.back().local == resume_hash) blocks = blocks.first(blocks.size() - 1);
+      const bool at_end = place.offset == place.run->size && place.run != &root_ && place.offset < Run::max_blocks &&
+                          first != resume_hash;
       blocks = blocks.first(std::min<std::size_t>(blocks.size(), Run::max_blocks - (at_end ? place.offset : 0)));
       return at_end ? append(place.run, blocks) : add_branch(place, blocks);
     }
@@ -119,7 +122,9 @@ Stretch RunTree::add_branch(Place place, std::span<const StoredBlock> blocks) {
 
   const std::lock_guard guard(lock_);
   branches_.insert(run);
-  if (!crowded) {
+  if (run->starts_with_resume_point()) {
+    place.run->fork_bits |= 1U << place.offset % 32;
+  } else if (!crowded) {
     place.run->newest_branch = run;
     place.run->fork_bits |= 1U << place.offset % 32;
     if (Run* const above = place.run->parent; above != nullptr && above->newest_branch == place.run) {

@@ -3,7 +3,9 @@
 // A run is a flat array of consecutive blocks, so a lookup pays a cache miss for each branch and not for each block.
 // Runs never split: a branch hangs off (run, offset), and so the place of a held block never changes.
 //
-// Invariant: a run is exactly as long as its furthest hold or branch needs, and is freed when it needs no block.
+// Invariants: a run is exactly as long as its furthest hold or branch needs, and is freed when it needs no block. A
+// resume point (events/resume_point.hpp) at the end of a chain starts a run of its own, so it never interrupts a
+// prompt's.
 //
 // match() may be called from any thread at any time. Every other method is for the one writer, which reads freely and
 // takes the lock only to change what lookups read.
@@ -11,6 +13,7 @@
 
 #include <tsl/robin_set.h>
 
+#include <kvatlas/events/resume_point.hpp>
 #include <kvatlas/indexer/index.hpp>
 
 #include "arena.hpp"
@@ -29,6 +32,8 @@ struct alignas(Arena::line_bytes) Run {
     std::uint32_t offset;
     std::uint32_t branches;
   };
+
+  bool starts_with_resume_point() const { return first == resume_hash; }
 
   // What a lookup reads comes first.
   LocalHash* locals = nullptr;
@@ -75,7 +80,10 @@ class RunTree {
   struct SourceEntry {
     SourceId id{};
     bool visible = false;
+    std::array<bool, tier_count> needs_resume_points{};
     std::array<std::uint32_t, tier_count> group_blocks{1, 1, 1};
+
+    bool is_hybrid() const { return needs_resume_points[0] || needs_resume_points[1] || needs_resume_points[2]; }
   };
 
   /// Returns whether some source holds all of `hashes`, so that more of them could lengthen a match.
@@ -147,6 +155,7 @@ class RunTree {
   // Each slot keeps part of its hash, so that only the right run is read.
   tsl::robin_set<Run*, BranchHash, BranchEqual, std::allocator<Run*>, true> branches_;
   std::vector<SourceEntry> sources_;
+  std::uint32_t hybrid_sources_ = 0;
   // It ticks once in many stored blocks, so that lookups seldom have to write a run's time.
   std::atomic<std::uint32_t> clock_{1};
 

@@ -72,6 +72,7 @@ bool SourceBlocks::prepare(std::optional<BlockName> parent, std::span<const Stor
 void SourceBlocks::hold_stretch(Tier tier, Stretch stretch) {
   if (stretch.begin == stretch.end) return;
   const Holder holder = holder_of(slot_, tier);
+  if (stretch.run->starts_with_resume_point() && stretch.begin == 0) ++resume_points_[static_cast<std::size_t>(tier)];
   const Holds& holds = stretch.run->holds;
   if (holds.overlaps({holder, stretch.begin, stretch.end})) {
     for (std::uint32_t offset = stretch.begin; offset < stretch.end; ++offset) {
@@ -82,6 +83,8 @@ void SourceBlocks::hold_stretch(Tier tier, Stretch stretch) {
 }
 
 void SourceBlocks::release_stretch(Tier tier, Stretch stretch) {
+  if (stretch.begin == stretch.end) return;
+  if (stretch.run->starts_with_resume_point() && stretch.begin == 0) --resume_points_[static_cast<std::size_t>(tier)];
   const Holder holder = holder_of(slot_, tier);
   for (std::uint32_t offset = stretch.begin; offset < stretch.end && !aliases_.empty(); ++offset) {
     const auto alias = aliases_.find({stretch.run, offset, tier});
@@ -234,6 +237,7 @@ std::vector<Run*> SourceBlocks::held_runs() const {
 void SourceBlocks::release_all() {
   for (Run* run : held_runs()) tree_.release_all(slot_, run);
   names_.clear();
+  resume_points_ = {};
   aliases_ = decltype(aliases_)();
 }
 

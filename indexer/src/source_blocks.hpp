@@ -26,6 +26,8 @@ class SourceBlocks final : public Resolver {
   SourceSlot slot() const { return slot_; }
   void dump(EventBatch& events) const override;
   std::size_t memory_bytes() const;
+  /// How many of each tier's held blocks are resume points.
+  const std::array<std::uint64_t, tier_count>& resume_points() const { return resume_points_; }
 
   /// Appends the warmth of each page.
   void list_warmth(std::vector<Warmth>& warmths) const;
@@ -61,6 +63,7 @@ class SourceBlocks final : public Resolver {
   NameTable names_;
   /// For a block that the source holds under several names, the number of names beyond the first.
   FlatMap<Spot, std::uint32_t> aliases_;
+  std::array<std::uint64_t, tier_count> resume_points_{};
   std::uint64_t forgotten_blocks_ = 0;
 };
 

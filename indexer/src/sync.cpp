@@ -149,7 +149,7 @@ void Sync::verify(Stream& stream, const std::optional<wire::Proof>& proof) {
   if (!proof) return;
   CatalogSource& source = *stream.claim->source;
   const SourceCounts counts = source.counts();
-  const wire::Proof own{counts.digest, counts.blocks[0] + counts.blocks[1] + counts.blocks[2]};
+  const wire::Proof own{counts.digest, counts.blocks[0] + counts.blocks[1] + counts.blocks[2] + counts.resume_points};
   // The digest does not cover ancestors that have gone, so a source that once was wrong stays in doubt until it has
   // been built anew, even if it matches again.
   const bool matches = own == *proof && counts.orphan_blocks == 0 && !stream.lost_events;
@@ -205,6 +205,7 @@ void Sync::describe(Stream& stream, const SourceInfo& info) {
   if (old == info) return;
   source.set_info(info);
   stream.history_complete = info.history_complete;
+  old.rates = info.rates;
   old.running_requests = info.running_requests;
   old.waiting_requests = info.waiting_requests;
   if (old != info && observer_ != nullptr) observer_->described(source);

@@ -6,7 +6,10 @@
 
 #include <kvatlas/transport/publisher.hpp>
 
+#include <mutex>
+
 #include "events/engine/normaliser.hpp"
+#include "events/engine/resume_points.hpp"
 
 namespace kvatlas::blockmgr {
 
@@ -23,18 +26,31 @@ class MergedSource final : public EventSink {
 
   Publisher& publisher() { return publisher_; }
 
-  void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override {
-    publisher_.stored(tier, parent, blocks);
-  }
-  void stored_by_name(Tier tier, std::span<const BlockName> names) override { publisher_.stored_by_name(tier, names); }
-  void removed(Tier tier, std::span<const BlockName> names) override { publisher_.removed(tier, names); }
+  /// For a hybrid model, call this before any event, with the groups that are not of full attention. The next two
+  /// methods take their blocks in the lower tiers, and `group` is a position in this list. Such a block has the name of
+  /// the full-attention block that ends where it ends.
+  void set_cache_groups(std::span<const CacheGroup> groups);
+  void group_stored(Tier tier, std::uint32_t group, std::span<const BlockName> names);
+  void group_removed(Tier tier, std::uint32_t group, std::span<const BlockName> names);
+
+  void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override;
+  void stored_by_name(Tier tier, std::span<const BlockName> names) override;
+  void removed(Tier tier, std::span<const BlockName> names) override;
   /// Must not run at the same time as read_engine_events().
   void cleared() override;
 
  private:
+  /// Applies a change of the lower tiers to `resume_points_`, and announces what follows from it.
+  template <typename Change>
+  void track(Change change);
+
+  const std::uint32_t block_size_;
   Normaliser normaliser_;
   EventBatch batch_;
   std::string problem_;
+  bool device_needs_resume_points_ = false;
+  std::mutex mutex_;  // guards resume_points_, and is taken before the publisher's locks
+  ResumePoints resume_points_;
   Publisher publisher_;
 };
 

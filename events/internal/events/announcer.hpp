@@ -28,9 +28,10 @@ class Announcer {
   void edit(const std::function<void(Resolver&)>& change);
   /// Asks routers to report the prompts that they send to this source, and passes the reports to `listener`.
   void listen_for_prompts(PromptListener listener);
-  /// Sends a heartbeat at once if more than the load changed.
+  /// Sends a heartbeat at once if more than the load and the rates changed.
   void set_info(const SourceInfo& info);
   void set_load(std::uint32_t running_requests, std::uint32_t waiting_requests);
+  void set_rates(const Rates& rates) { info_.rates = rates; }
 
   /// Sends a heartbeat if one is due, and lets old snapshots go. Returns when the next one is due.
   Time tick(Time now);

@@ -12,9 +12,11 @@ namespace kvatlas {
 namespace {
 
 constexpr std::string_view magic = "KVATLASR";
-/// Version 2 adds the inferred prefixes. Without any, version 1 is written, which every release can read.
+/// Version 2 adds the inferred prefixes, and version 3 a hybrid model's other cache groups. The lowest version that can
+/// hold the state is written, so that as many releases as possible can read it.
 constexpr std::uint64_t plain_version = 1;
-constexpr std::uint64_t latest_version = 2;
+constexpr std::uint64_t inferring_version = 2;
+constexpr std::uint64_t latest_version = 3;
 constexpr std::uint64_t none = ~std::uint64_t{0};
 constexpr std::size_t word_bytes = sizeof(std::uint64_t);
 
@@ -177,13 +179,15 @@ std::string encode_checkpoint(const EngineOptions& options, const StreamPosition
                               const std::function<void(EventSink&)>& dump) {
   const std::vector<Inference> inferences = inferred.inferences();
   Writer writer;
-  writer.put(inferences.empty() ? plain_version : latest_version);
+  const bool hybrid = normaliser.resume_points.active();
+  writer.put(hybrid ? latest_version : inferences.empty() ? plain_version : inferring_version);
   for (const std::uint64_t word : option_words(options)) writer.put(word);
   writer.put(position.next_sequence, position.complete, position.rank ? *position.rank : none,
              position.fingerprints.size());
   for (const std::uint64_t fingerprint : position.fingerprints) writer.put(fingerprint);
   write_normaliser(writer, normaliser);
-  if (!inferences.empty()) write_inferences(writer, inferences);
+  if (hybrid || !inferences.empty()) write_inferences(writer, inferences);
+  if (hybrid) writer.put_list(normaliser.resume_points.save());
   dump(writer);
   if (!inferences.empty()) writer.removed(Tier::device, inferred.names());
   writer.put(hash_bytes(writer.bytes));
@@ -222,6 +226,7 @@ Checkpoint decode_checkpoint(std::string_view bytes, const EngineOptions& option
   for (std::uint64_t& fingerprint : position.fingerprints) fingerprint = reader.word();
   read_normaliser(reader, checkpoint.normaliser);
   if (version > plain_version) checkpoint.inferences = read_inferences(reader);
+  if (version > inferring_version) checkpoint.normaliser.resume_points.load(reader.list<std::uint64_t>());
   read_blocks(reader, checkpoint.blocks);
   return checkpoint;
 }

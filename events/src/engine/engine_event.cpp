@@ -25,6 +25,7 @@ enum class EngineEventDecoder::Field : std::uint8_t {
   cache_salt,
   locality,
   owner,
+  rates,
   unknown,
 };
 
@@ -90,6 +91,7 @@ EngineEventDecoder::Field EngineEventDecoder::field_named(std::string_view key) 
   if (key == "kv_cache_spec_sliding_window") return Field::sliding_window;
   if (key == "cache_salt") return Field::cache_salt;
   if (key == "locality") return Field::locality;
+  if (key == "kvatlas_rates") return Field::rates;
   return key == "ownership" ? Field::owner : Field::unknown;
 }
 
@@ -173,8 +175,12 @@ bool EngineEventDecoder::read_value(Field field, MsgpackReader& reader) {
     case Field::group_kind:
       return assign(event_.group_kind, reader.string());
     case Field::sliding_window:
-      event_.has_sliding_window = true;
+      if (assign(event_.sliding_window, reader.uint32())) return true;
+      event_.sliding_window = 0;
       break;
+    case Field::rates:
+      event_.packed_rates = reader.skip();
+      return true;
     case Field::cache_salt:
       return assign(event_.cache_salt, reader.string());
     case Field::locality:

@@ -17,7 +17,7 @@ struct EngineEvent {
   /// A known field has the wrong type, or a required one is missing.
   bool malformed = false;
   bool has_lora_id = false;
-  bool has_sliding_window = false;
+  std::optional<std::uint32_t> sliding_window;
   std::uint32_t block_size = 0;
   std::optional<std::uint32_t> group;
   std::optional<BlockName> parent;
@@ -33,6 +33,8 @@ struct EngineEvent {
   /// The undecoded msgpack of `block_hashes` and of `extra_keys`.
   std::string_view packed_names;
   std::string_view packed_extra_keys;
+  /// The same of `kvatlas_rates`, which the kvatlas connector puts in a removal of no blocks.
+  std::string_view packed_rates;
 };
 
 class EngineEventDecoder {

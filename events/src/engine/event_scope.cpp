@@ -26,8 +26,17 @@ std::optional<Tier> tier_of_medium(std::string_view medium) {
   return std::nullopt;
 }
 
+std::optional<CacheGroup> window_or_state_group(const EngineEvent& event) {
+  const std::string_view kind = event.group_kind;
+  if (kind == "mamba") return CacheGroup{event.block_size, 0};
+  if (kind == "sliding_window" || kind == "sliding_window_mla" || (kind.empty() && event.sliding_window)) {
+    return CacheGroup{event.block_size, event.sliding_window.value_or(0)};
+  }
+  return std::nullopt;
+}
+
 bool in_full_attention_group(const EngineEvent& event, Tier tier, NormaliserState& state) {
-  const bool described = !event.group_kind.empty() || event.has_sliding_window;
+  const bool described = !event.group_kind.empty() || event.sliding_window;
   const bool described_as_full = is_full_attention(event.group_kind);
   if (!event.group) return !described || described_as_full;
   const std::uint32_t group = *event.group;

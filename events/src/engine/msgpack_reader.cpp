@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <limits>
 
 #include "base/decode_error.hpp"
@@ -110,6 +111,13 @@ std::optional<std::uint32_t> MsgpackReader::uint32() {
   if (number && *number <= std::numeric_limits<std::uint32_t>::max()) return static_cast<std::uint32_t>(*number);
   at_ = start;
   return std::nullopt;
+}
+
+std::optional<double> MsgpackReader::number() {
+  if (take_if(0xca)) return std::bit_cast<float>(big_endian<std::uint32_t>());
+  if (take_if(0xcb)) return std::bit_cast<double>(big_endian<std::uint64_t>());
+  const auto whole = integer();
+  return whole ? std::optional(static_cast<double>(static_cast<std::int64_t>(*whole))) : std::nullopt;
 }
 
 bool MsgpackReader::uint32s(std::span<std::uint32_t> out) {

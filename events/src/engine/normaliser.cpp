@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "base/decode_error.hpp"
 #include "event_scope.hpp"
@@ -25,6 +26,23 @@ BlockName name_in_group(BlockName name, std::uint32_t place, std::uint32_t group
   return name_of(sequence_hash(static_cast<SequenceHash>(name), LocalHash{place}));
 }
 
+// Reads {"prefill": ..., "host": ..., "disk": ...}. Whatever is not a rate counts as not measured.
+Rates read_rates(std::string_view packed) {
+  Rates rates;
+  MsgpackReader reader(packed);
+  for (std::uint32_t pairs = reader.map().value_or(0); pairs > 0; --pairs) {
+    const auto key = reader.string();
+    if (!key) reader.skip();
+    const auto number = reader.number();
+    if (!number) reader.skip();
+    const float rate = number > 0 && number < std::numeric_limits<float>::max() ? static_cast<float>(*number) : 0;
+    if (key == "prefill") rates.prefill_tokens_per_s = rate;
+    if (key == "host") rates.host_tokens_per_s = rate;
+    if (key == "disk") rates.disk_tokens_per_s = rate;
+  }
+  return rates;
+}
+
 // Scratch space. It is shared by all the normalisers of a thread, so that it stays in the processor's cache.
 struct Buffers {
   EngineEventDecoder decoder;
@@ -42,6 +60,36 @@ class Normaliser::Impl {
   }
 
   void read(std::string_view payload, EventBatch& out) {
+    state.resume_points.count_copies(options_.counts_copies());
+    const auto announce_resume_points = [&] {
+      if (ResumePoints* points = hybrid()) points->flush(block_size(), out);
+    };
+    try {
+      read_events(payload, out);
+    } catch (const DecodeError&) {
+      announce_resume_points();
+      throw;
+    }
+    announce_resume_points();
+  }
+
+  std::uint32_t block_size() const { return options_.block_size != 0 ? options_.block_size : state.engine_block_size; }
+
+  void forget_blocks() {
+    state.keyed_blocks.clear();
+    state.resume_points.cleared();
+    recent_ = {};
+  }
+
+  NormaliserState state;
+  SkipCounts skipped;
+  std::uint64_t clears = 0;
+
+ private:
+  /// Null unless the model has sliding-window or Mamba groups. It must then get each event that `out_` gets.
+  ResumePoints* hybrid() { return state.resume_points.active() ? &state.resume_points : nullptr; }
+
+  void read_events(std::string_view payload, EventBatch& out) {
     static thread_local Buffers buffers;
     buffers_ = &buffers;
     out_ = &out;
@@ -57,24 +105,12 @@ class Normaliser::Impl {
       }
       if (const auto reason = apply(event, tier)) {
         skipped.add(*reason);
-      } else if (event.type == Type::removed && widest == 1) {
+      } else if (event.type == Type::removed && widest == 1 && hybrid() == nullptr) {
         left -= read_like_removals(reader.since(start), event.packed_names, *tier, left, reader);
       }
     }
   }
 
-  std::uint32_t block_size() const { return options_.block_size != 0 ? options_.block_size : state.engine_block_size; }
-
-  void forget_blocks() {
-    state.keyed_blocks.clear();
-    recent_ = {};
-  }
-
-  NormaliserState state;
-  SkipCounts skipped;
-  std::uint64_t clears = 0;
-
- private:
   std::uint32_t& group_of(Tier tier) { return state.group_blocks[static_cast<std::size_t>(tier)]; }
 
   // How many of the source's blocks each block of the event spans; 0 if it is no whole number.
@@ -91,13 +127,40 @@ class Normaliser::Impl {
       return std::nullopt;
     }
     if (event.malformed) return Skip::malformed_event;
+    if (!event.packed_rates.empty()) {
+      state.rates = read_rates(event.packed_rates);
+      if (event.names.empty()) return std::nullopt;
+    }
     if (!tier) return Skip::unknown_medium;
     if (event.locality == "REMOTE" || (description_of(options_.kind).owners_are_remote && !event.owner.empty())) {
       return Skip::other_owner;
     }
-    if (!in_full_attention_group(event, *tier, state)) return Skip::other_cache_group;
+    if (!in_full_attention_group(event, *tier, state)) return apply_to_other_group(event, *tier);
     if (event.type == Type::stored) return store(event, *tier);
     remove(event.names, *tier);
+    return std::nullopt;
+  }
+
+  // These groups leave blocks out of their stores, so the tokens cannot be paired with the names, and are not read.
+  std::optional<Skip> apply_to_other_group(const EngineEvent& event, Tier tier) {
+    if (!event.group) return Skip::other_cache_group;
+    ResumePoints& points = state.resume_points;
+    if (auto group = window_or_state_group(event); group && group->block_size <= max_block_size) {
+      // The engine's first batch may have begun with the full-attention group.
+      if (!points.active()) out_->play(points);
+      if (tier != Tier::device) group->block_size = 0;
+      points.follow(*event.group, *group);
+    }
+    if (!points.follows(*event.group)) return Skip::other_cache_group;
+    if (event.type == Type::removed) {
+      points.group_removed(tier, *event.group, event.names);
+      return std::nullopt;
+    }
+    // vLLM's offloading connector gives no size for a window's blocks. It stores as many at once as of full attention.
+    if (tier != Tier::device && event.block_size == 0 && smallest_offload_ != 0) {
+      points.set_offload_span(smallest_offload_);
+    }
+    points.group_stored(tier, *event.group, event.names);
     return std::nullopt;
   }
 
@@ -108,6 +171,7 @@ class Normaliser::Impl {
       return forget_blocks();
     }
     out_->cleared_tier(Tier::device);
+    state.resume_points.cleared_tier(Tier::device);
     recent_ = {};
     for (auto& [name, keyed] : state.keyed_blocks) keyed.copies[static_cast<std::size_t>(Tier::device)] = 0;
     std::erase_if(state.keyed_blocks, [](const auto& entry) { return std::ranges::max(entry.second.copies) == 0; });
@@ -115,11 +179,13 @@ class Normaliser::Impl {
 
   void remove(std::span<const BlockName> names, Tier tier) {
     const std::uint32_t group = group_of(tier);
-    BlockName* slot = out_->add_removed(tier, names.size() * group).data();
+    const std::span<BlockName> removed = out_->add_removed(tier, names.size() * group);
+    BlockName* slot = removed.data();
     for (const BlockName name : names) {
       for (std::uint32_t place = group; place-- > 0;) *slot++ = name_in_group(name, place, group);
       if (!state.keyed_blocks.empty()) release_keyed(name, tier);
     }
+    if (ResumePoints* points = hybrid()) points->removed(tier, removed);
   }
 
   // vLLM evicts thousands of blocks in events that differ only in their one 64-bit hash. Those that follow `packed`
@@ -162,6 +228,9 @@ class Normaliser::Impl {
       if (event.group != state.leading_group) return Skip::other_cache_group;
     }
     if (span > 1) group_of(tier) = span;
+    if (const auto blocks = static_cast<std::uint32_t>(event.names.size() * span); tier != Tier::device) {
+      if (smallest_offload_ == 0 || blocks < smallest_offload_) smallest_offload_ = blocks;
+    }
     if (by_name || lacks_its_keys(event, tier)) return store_by_name(event.names, tier, span);
     return store_tokens(event, tier, span);
   }
@@ -186,7 +255,10 @@ class Normaliser::Impl {
 
   std::optional<Skip> store_by_name(std::span<const BlockName> names, Tier tier, std::uint32_t span) {
     std::optional<Skip> reason;
-    if (span == 1) out_->stored_by_name(tier, names);
+    if (span == 1) {
+      out_->stored_by_name(tier, names);
+      if (ResumePoints* points = hybrid()) points->stored_by_name(tier, names);
+    }
     for (const BlockName& name : names) {
       if (span > 1) {
         std::optional<BlockName> parent;
@@ -254,6 +326,7 @@ class Normaliser::Impl {
     for (const BlockName name : names) {
       for (std::uint32_t place = 0; place < span; ++place) *slot++ = {name_in_group(name, place, span), *local++};
     }
+    if (ResumePoints* points = hybrid()) points->stored(tier, parent, blocks);
     return blocks;
   }
 
@@ -272,6 +345,8 @@ class Normaliser::Impl {
 
   const EngineOptions options_;
   RecentBlocks recent_;
+  /// The fewest blocks in any store to a lower tier; 0 before the first.
+  std::uint32_t smallest_offload_ = 0;
   // Set for the length of read().
   Buffers* buffers_ = nullptr;
   EventBatch* out_ = nullptr;
@@ -285,6 +360,8 @@ void Normaliser::read(std::string_view payload, EventBatch& out) { impl_->read(p
 void Normaliser::describe(SourceInfo& info) const {
   if (impl_->block_size() != 0) info.block_size = impl_->block_size();
   info.group_blocks = impl_->state.group_blocks;
+  info.needs_resume_points = impl_->state.resume_points.needed();
+  info.rates = impl_->state.rates;
 }
 
 void Normaliser::forget_blocks() { impl_->forget_blocks(); }

@@ -1,5 +1,7 @@
 #include "events/learning/cache_learner.hpp"
 
+#include <kvatlas/events/resume_point.hpp>
+
 #include <algorithm>
 
 namespace kvatlas {
@@ -60,6 +62,7 @@ class CacheLearner::Observer final : public EventSink {
   Observer(CacheLearner& learner, Time now) : learner_(learner), now_(now) {}
 
   void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override {
+    if (!blocks.empty() && blocks.back().local == resume_hash) blocks = blocks.first(blocks.size() - 1);
     if (tier != Tier::device || blocks.empty()) return;
     learner_.matcher_.stored(parent.has_value(), blocks, now_);
     // Stores that continue one chain arrive as one, so any of the blocks may be the end of an inferred prefix.

@@ -108,6 +108,7 @@ class Publisher::Impl {
       const std::lock_guard queue_guard(queue_mutex_);
       std::swap(queue_, taken_);
       announcer_.set_load(info_.running_requests, info_.waiting_requests);
+      announcer_.set_rates(info_.rates);
     }
     announcer_.set_max_message_bytes(nats_.max_payload());
     announcer_.apply(taken_);
@@ -229,6 +230,12 @@ void Publisher::set_load(std::uint32_t running_requests, std::uint32_t waiting_r
   const std::lock_guard guard(impl_->queue_mutex_);
   impl_->info_.running_requests = running_requests;
   impl_->info_.waiting_requests = waiting_requests;
+}
+
+void Publisher::set_rates(const Rates& rates) {
+  validate(rates);
+  const std::lock_guard guard(impl_->queue_mutex_);
+  impl_->info_.rates = rates;
 }
 
 bool Publisher::flush(std::chrono::milliseconds timeout) {

@@ -71,6 +71,9 @@ struct SourceVitals {
   std::uint64_t removed_blocks = 0;
   /// How often all its blocks were forgotten or replaced, which `removed_blocks` does not count.
   std::uint64_t resets = 0;
+  Rates rates;
+  /// Its model is a hybrid, so a hit must end at a resume point.
+  bool needs_resume_points = false;
 };
 
 class Catalog;
@@ -98,7 +101,7 @@ class CatalogSource {
 
   SourceInfo info() const;
   /// A change from one known block size to another empties the source. The catalog's version rises if anything but
-  /// the load or the problem text changed.
+  /// the load, the rates or the problem text changed.
   void set_info(const SourceInfo& info);
 
   /// `state` reads as trimmed while trimmed() holds and no recovery is under way.
@@ -129,6 +132,7 @@ class CatalogSource {
   const FeedKind feed_;
   const bool count_copies_;
   std::atomic<std::uint32_t> block_size_{0};
+  std::atomic<bool> needs_resume_points_{false};
   std::atomic<bool> closed_{false};
 
   mutable std::mutex write_mutex_;  // taken before mutex_
@@ -168,6 +172,8 @@ class Pool {
   /// Whether one list of hashes can match every source. If not, only a match by tokens finds them all.
   bool hashes_alike() const { return block_sizes_.size() <= 1 && lookahead_block_size_ == 0; }
   std::uint32_t lookahead_block_size() const { return lookahead_block_size_; }
+  /// Whether some source's hits must end at a resume point.
+  bool needs_resume_points() const { return needs_resume_points_; }
 
  private:
   friend class Catalog;
@@ -179,6 +185,7 @@ class Pool {
   std::vector<std::uint32_t> block_sizes_;
   /// The block size of the sources whose hashes may cover the next token too; 0 if there are none.
   std::uint32_t lookahead_block_size_ = 0;
+  bool needs_resume_points_ = false;
 };
 
 struct CatalogLimits {

@@ -19,6 +19,16 @@ struct SourceKey {
   friend auto operator<=>(const SourceKey&, const SourceKey&) = default;
 };
 
+/// How fast a worker gets a prompt's KV onto its device: by computing it, or by loading it from a lower tier. Routers
+/// price a hit in a lower tier by these. A rate that has not been measured is 0.
+struct Rates {
+  float prefill_tokens_per_s = 0;
+  float host_tokens_per_s = 0;
+  float disk_tokens_per_s = 0;
+
+  friend bool operator==(const Rates&, const Rates&) = default;
+};
+
 /// What a source says about itself in each heartbeat.
 struct SourceInfo {
   /// Tokens in a block, or 0 while that is unknown. If it changes, the source's blocks are forgotten.
@@ -38,6 +48,9 @@ struct SourceInfo {
   bool history_complete = true;
   /// Something that an operator should hear about, with its remedy; empty if all is well.
   std::string problem;
+  Rates rates;
+  /// The tiers in which a hit must end at a resume point, as with a hybrid model. See resume_point.hpp.
+  std::array<bool, tier_count> needs_resume_points{};
 
   friend bool operator==(const SourceInfo&, const SourceInfo&) = default;
 };
@@ -45,5 +58,6 @@ struct SourceInfo {
 /// Throws std::invalid_argument, naming the field, if a value is outside its limits.
 void validate(const SourceKey& key);
 void validate(const SourceInfo& info);
+void validate(const Rates& rates);
 
 }  // namespace kvatlas

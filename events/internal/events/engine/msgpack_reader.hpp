@@ -34,6 +34,8 @@ class MsgpackReader {
   }
   /// An integer from 0 to 2^32 - 1.
   std::optional<std::uint32_t> uint32();
+  /// A float of either width, or an integer that fits in 64 signed bits.
+  std::optional<double> number();
 
   std::optional<std::string_view> string() {
     const std::uint8_t tag = peek();

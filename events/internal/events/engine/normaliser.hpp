@@ -25,7 +25,8 @@ class Normaliser {
   /// Throws DecodeError if the payload is no such batch; the events before the fault have been appended.
   void read(std::string_view payload, EventBatch& out);
 
-  /// Sets the block size and the tiers' group sizes as known so far. Give them to the sink before the events.
+  /// Sets the block size, the tiers' group sizes, the need for resume points and the rates, as known so far. Give them
+  /// to the sink before the events.
   void describe(SourceInfo& info) const;
 
   /// Forgets the blocks. Call it when the sink is cleared for a reason that is not in the events.

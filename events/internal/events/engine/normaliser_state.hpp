@@ -2,10 +2,13 @@
 #pragma once
 
 #include <kvatlas/events/hashing.hpp>
+#include <kvatlas/events/source.hpp>
 
 #include <array>
 #include <bitset>
 #include <unordered_map>
+
+#include "events/engine/resume_points.hpp"
 
 namespace kvatlas {
 
@@ -33,7 +36,13 @@ struct NormaliserState {
   /// block in all of them.
   std::optional<std::uint32_t> leading_group;
 
+  /// Follows the sliding-window and Mamba groups.
+  ResumePoints resume_points;
+
   std::unordered_map<BlockName, KeyedBlock> keyed_blocks;
+
+  /// The latest that the engine announced. It repeats them, so checkpoints leave them out.
+  Rates rates;
 };
 
 }  // namespace kvatlas

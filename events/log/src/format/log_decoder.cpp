@@ -97,6 +97,7 @@ void read_source(dom::object line, LogRecord& record) {
   record.count_copies = maybe<bool>(line, "count_copies").value_or(false);
   read_tiers(line, "capacity_blocks", info.capacity_blocks);
   read_tiers(line, "group_blocks", info.group_blocks);
+  read_tiers(line, "needs_resume_points", info.needs_resume_points);
   info.history_complete = maybe<bool>(line, "history_complete").value_or(true);
   info.url = maybe<std::string_view>(line, "url").value_or("");
   validate(info);

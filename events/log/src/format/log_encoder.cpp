@@ -88,6 +88,9 @@ std::string encode_log_record(const LogRecord& record) {
       line["capacity_blocks"] = record.info.capacity_blocks;
       line["group_blocks"] = record.info.group_blocks;
       line["history_complete"] = record.info.history_complete;
+      if (record.info.needs_resume_points != SourceInfo().needs_resume_points) {
+        line["needs_resume_points"] = record.info.needs_resume_points;
+      }
       if (!record.info.url.empty()) line["url"] = record.info.url;
       break;
     case LogRecord::Kind::snapshot:

@@ -18,7 +18,8 @@ namespace kvatlas {
 enum class SourceId : std::uint32_t {};
 
 /// A source's longest unbroken prefix, in blocks. `device` is the prefix on the device; `host` continues it through
-/// host memory; `disk` continues that through host memory or disk. So device <= host <= disk.
+/// host memory; `disk` continues that through host memory or disk. So device <= host <= disk. In a tier that needs
+/// resume points (events/resume_point.hpp), the prefix is cut back to the last of them.
 struct Match {
   SourceId source;
   std::uint32_t device = 0;
@@ -36,7 +37,7 @@ struct SourceOptions {
 };
 
 struct SourceCounts {
-  /// The blocks that each tier holds now, without the orphans.
+  /// The blocks that each tier holds now, without the orphans and the resume points.
   std::array<std::uint64_t, tier_count> blocks{};
   /// Blocks that wait for an unknown parent now.
   std::uint64_t orphan_blocks = 0;
@@ -56,6 +57,9 @@ struct SourceCounts {
   std::uint64_t refused_stores = 0;
   /// Blocks forgotten to stay within the memory limit.
   std::uint64_t trimmed_blocks = 0;
+
+  /// The resume points that the tiers hold now.
+  std::uint64_t resume_points = 0;
 };
 
 /// A copy of an Index is another handle on the same one.
@@ -96,6 +100,9 @@ class Index::Source : public EventSink {
 
   /// Says that each tier keeps blocks in aligned groups of this many, and serves only whole groups.
   virtual void set_group_blocks(const std::array<std::uint32_t, tier_count>& group_blocks) = 0;
+
+  /// Says in which tiers a hit must end at a resume point.
+  virtual void set_needs_resume_points(const std::array<bool, tier_count>& /*tiers*/) {}
 
   virtual SourceCounts counts() const = 0;
 };

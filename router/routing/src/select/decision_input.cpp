@@ -21,6 +21,12 @@ bool still_held(const History::Visit& visit, std::uint32_t tokens, bool text_onl
   return capacity == 0 || tokens + newer * (index_knows ? 4 : 1) <= capacity;
 }
 
+/// A hybrid model continues from the end of an earlier prompt, but not from just any prefix of it.
+bool could_resume(const History::Step& step, const History::Visit& visit, const Prompt& prompt) {
+  if (!visit.source->vitals.needs_resume_points || prompt.text_only) return true;
+  return step.whole && visit.ends_prompt && step.blocks * prompt.block_size < prompt.length;
+}
+
 }  // namespace
 
 std::uint32_t DecisionInput::tokens_of(const History::Step& step) const {
@@ -59,7 +65,7 @@ void DecisionInput::compare_with_index(std::uint64_t decision, const SelectorOpt
     for (const History::Visit& visit : step.node->visits) {
       const SourceStats& source = *visit.source;
       if (source.decision != decision || visit.served <= source.reset) continue;
-      if (now - *visit.served < options.provisional_ttl) continue;
+      if (now - *visit.served < options.provisional_ttl || !could_resume(step, visit, *prompt)) continue;
       candidates[source.position].due = &visit;
       candidates[source.position].due_tokens = tokens_of(step);
     }
@@ -70,7 +76,9 @@ void DecisionInput::compare_with_index(std::uint64_t decision, const SelectorOpt
     const std::uint64_t removed_since = at.source->vitals.removed_blocks - at.due->removed_blocks;
     // Some engines keep a prompt's last block only if the reply goes on.
     if (missing_blocks == 0 && at.disk_tokens > 0) at.source->note_agreement(true);
-    if (missing_blocks > removed_since + 1) at.source->note_agreement(false);
+    // The removal of one resume point can explain the loss of any number of blocks.
+    const bool explained = at.source->vitals.needs_resume_points && removed_since > 0;
+    if (missing_blocks > removed_since + 1 && !explained) at.source->note_agreement(false);
   }
 }
 
@@ -82,6 +90,7 @@ void DecisionInput::add_history(std::uint64_t decision, const SelectorOptions& o
       if (visit.source->decision != decision) continue;
       CandidateState& candidate = candidates[visit.source->position];
       if (visit.active > 0) candidate.in_use_tokens = tokens;
+      if (!could_resume(step, visit, *prompt)) continue;
       if (tokens <= candidate.disk_tokens || !still_held(visit, tokens, prompt->text_only, now, options)) continue;
       candidate.device_tokens = candidate.host_tokens = candidate.disk_tokens = tokens - tokens % block_size(candidate);
     }

@@ -1,14 +1,16 @@
 // The default policy. It prices a choice by the delay that it causes, to this request and to all others, in units of
 // the time to prefill one token. Its constants are ratios: every scale comes from the traffic.
+#include <algorithm>
+
 #include "policy.hpp"
 #include "prefix_prices.hpp"
 
 namespace kvatlas::routing {
 namespace {
 
-/// What loading a token from a lower tier costs, as a share of computing it again.
-constexpr double host_cost = 0.1;
-constexpr double disk_cost = 0.4;
+/// What loading a token from a lower tier costs, as a share of computing it again, at a source that announces no rates.
+constexpr double usual_host_cost = 0.1;
+constexpr double usual_disk_cost = 0.4;
 /// Each request in a batch slows the others by about one part in this many.
 constexpr double batch_parts = 32;
 /// In an idle pool, a token written into a far busier cache than the others costs this much.
@@ -59,6 +61,13 @@ double price_of_company(const DecisionInput& input, const Overview& all) {
   return std::clamp(rate * pool.decode_s.value() / (all.mean_requests + batch_parts), prompt / 64, prompt);
 }
 
+/// What loading a token at this rate costs. It is never more than computing the token, which a worker can do instead.
+double load_cost(const DecisionInput& input, const Rates& rates, double load_rate, double usual_cost) {
+  if (load_rate == 0) return usual_cost;
+  const double prefill_rate = rates.prefill_tokens_per_s > 0 ? rates.prefill_tokens_per_s : input.pool->prefill_rate();
+  return prefill_rate > 0 ? std::min(prefill_rate / load_rate, 1.0) : usual_cost;
+}
+
 bool is_flooded_newcomer(const DecisionInput& input, const Overview& all, const CandidateState& at) {
   const SourceStats& source = *at.source;
   // Where all caches are about as young, as after a reset of the fleet, none draws more than its share.
@@ -96,7 +105,9 @@ void add_default_costs(const DecisionInput& input, CostTable& costs) {
     const double batch = slowness * requests * (company + fresh_tokens / batch_parts);
     const double pace = std::clamp((slowness - 1) * (fresh_tokens + company), -most_pull, most_pull);
     const double recompute = best_price - disk;
-    const double lower_tiers = host_cost * (host - device) + disk_cost * (disk - host);
+    const Rates& rates = at.match->vitals.rates;
+    const double lower_tiers = load_cost(input, rates, rates.host_tokens_per_s, usual_host_cost) * (host - device) +
+                               load_cost(input, rates, rates.disk_tokens_per_s, usual_disk_cost) * (disk - host);
     const double eviction = churn > 0 ? space * churn / (churn + all.mean_churn) : 0;
     const double warming = is_flooded_newcomer(input, all, at) ? barred : 0;
     costs.add(position, wait + batch + pace + recompute + lower_tiers + eviction + warming,

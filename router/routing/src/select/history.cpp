@@ -54,7 +54,7 @@ void History::find(const Prompt& prompt, const PoolStats& pool, std::vector<Step
     if (node.parent != parent || node.hashes.front() != hashes[blocks]) return;
     const auto differs = std::ranges::mismatch(node.hashes, hashes.subspan(blocks)).in1;
     blocks += differs - node.hashes.begin();
-    path.push_back({&node, blocks});
+    path.push_back({&node, blocks, differs == node.hashes.end()});
     if (differs != node.hashes.end()) return;
     parent = &node;
   }
@@ -92,6 +92,7 @@ Node* History::begin(const Prompt& prompt, std::span<const Step> path, const std
     }
     if (visit->active++ == 0) source->own.decode_blocks += node->hashes.size();
     ++visit->pending;
+    visit->ends_prompt |= node == last;
     visit->announced_blocks = source->announced_blocks;
     visit->removed_blocks = source->vitals.removed_blocks;
   }
@@ -148,6 +149,7 @@ Node* History::split(Node& node, std::size_t head_blocks) {
            .visits = node.visits,
            .active = node.active,
            .served = node.served};
+  for (Visit& visit : head->visits) visit.ends_prompt = false;
   node.hashes = std::vector<LocalHash>(middle, node.hashes.end());
   if (head->active == 0) head->place = idle_.insert(std::next(node.place), head);
   bytes_ += size_of(node) + size_of(*head);

@@ -27,6 +27,8 @@ class History {
     /// How many blocks it had announced and removed when it was last sent these blocks.
     std::uint64_t announced_blocks = 0;
     std::uint64_t removed_blocks = 0;
+    /// A prompt that it was sent ended here, which is where a hybrid model keeps a resume point.
+    bool ends_prompt = false;
   };
 
   struct Node {
@@ -52,6 +54,8 @@ class History {
   struct Step {
     Node* node;
     std::size_t blocks;
+    /// All the node's blocks match.
+    bool whole;
   };
 
   explicit History(std::size_t max_bytes) : max_bytes_(max_bytes) {}

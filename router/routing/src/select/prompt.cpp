@@ -20,10 +20,18 @@ std::uint32_t saturated(std::uint64_t count) {
   return static_cast<std::uint32_t>(std::min<std::uint64_t>(count, std::numeric_limits<std::uint32_t>::max()));
 }
 
+// An engine always computes a prompt's last token. With resume points the hit may then be far shorter, and not just by
+// one block, so the lookup has to leave that block out.
+std::span<const LocalHash> usable(const Pool& pool, const Prompt& prompt, std::uint32_t block_size,
+                                  std::span<const LocalHash> hashes) {
+  const bool ends_with_block = !hashes.empty() && hashes.size() * block_size == prompt.length;
+  return pool.needs_resume_points() && ends_with_block ? hashes.first(hashes.size() - 1) : hashes;
+}
+
 std::vector<Overlap> match_each_form(const Pool& pool, const Prompt& prompt) {
   std::vector<Overlap> overlaps;
   const auto match = [&](std::uint32_t block_size, std::span<const LocalHash> hashes) {
-    std::ranges::copy_if(pool.match(hashes), std::back_inserter(overlaps),
+    std::ranges::copy_if(pool.match(usable(pool, prompt, block_size, hashes)), std::back_inserter(overlaps),
                          [&](const Overlap& overlap) { return overlap.block_size == block_size; });
   };
   match(prompt.block_size, prompt.hashes);
@@ -38,8 +46,10 @@ std::vector<Overlap> find_overlaps(const Pool& pool, const Prompt& prompt) {
   if (prompt.text_only) return {};
   if (!prompt.other_forms.empty()) return match_each_form(pool, prompt);
   const bool tokens_suffice = !prompt.tokens.empty() && prompt.first_token == 0 && prompt.images.empty();
-  if (!pool.hashes_alike() && tokens_suffice) return pool.match(prompt.tokens, prompt.seed);
-  return pool.match(prompt.hashes);
+  if (!pool.hashes_alike() && tokens_suffice) {
+    return pool.match(prompt.tokens.first(prompt.tokens.size() - (pool.needs_resume_points() ? 1 : 0)), prompt.seed);
+  }
+  return pool.match(usable(pool, prompt, prompt.block_size, prompt.hashes));
 }
 
 }  // namespace

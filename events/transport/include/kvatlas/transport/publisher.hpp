@@ -67,6 +67,8 @@ class Publisher final : public EventSink {
   void set_info(const SourceInfo& info);
   /// Goes out with the next heartbeat.
   void set_load(std::uint32_t running_requests, std::uint32_t waiting_requests);
+  /// Goes out with the next heartbeat. Throws std::invalid_argument for a rate that is negative or not finite.
+  void set_rates(const Rates& rates);
 
   /// Waits until the broker has every earlier event. False if it had not within the time.
   bool flush(std::chrono::milliseconds timeout);
