@@ -1,76 +1,24 @@
-// What the vLLM connector needs: a manager below an engine's own device cache, with its events.
+// What an engine's connector needs: a manager below the engine's own device cache, with its events.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
-#include <mutex>
-
-#include "blockmgr/merged_source.hpp"
+#include "connector_events.hpp"
 #include "tiers.hpp"
 
 namespace kvatlas::python {
 namespace {
 
-/// What happened ("stored", "removed" or "cleared"), where, and to which sequence hashes.
-using Change = std::tuple<std::string, Tier, std::vector<std::uint64_t>>;
-
-/// Passes the manager's events to the publisher, and keeps them for Python, as far as each is wanted.
-class TierEvents final : public EventSink {
- public:
-  TierEvents(const PublisherOptions& publishing, bool keep) : keep_(keep) {
-    if (!publishing.nats.url.empty()) source.emplace(publishing);
-  }
-
-  std::optional<blockmgr::MergedSource> source;
-
-  std::vector<Change> take() {
-    const std::scoped_lock lock(mutex_);
-    return std::exchange(changes_, {});
-  }
-
-  bool has_changes() {
-    const std::scoped_lock lock(mutex_);
-    return !changes_.empty();
-  }
-
- private:
-  void stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) override {
-    if (source) source->stored(tier, parent, blocks);
-    std::vector<BlockName> names;
-    for (const StoredBlock& block : blocks) names.push_back(block.name);
-    note("stored", tier, names);
-  }
-
-  void stored_by_name(Tier tier, std::span<const BlockName> names) override {
-    if (source) source->stored_by_name(tier, names);
-    note("stored", tier, names);
-  }
-
-  void removed(Tier tier, std::span<const BlockName> names) override {
-    if (source) source->removed(tier, names);
-    note("removed", tier, names);
-  }
-
-  void cleared() override {
-    if (source) source->cleared();
-    for (const Tier tier : {Tier::host, Tier::disk}) note("cleared", tier, {});
-  }
-
-  void note(const char* kind, Tier tier, std::span<const BlockName> names) {
-    if (!keep_) return;
-    const std::scoped_lock lock(mutex_);
-    changes_.emplace_back(kind, tier, to_numbers(names));
-  }
-
-  bool keep_;
-  std::mutex mutex_;
-  std::vector<Change> changes_;
-};
+using Ids = std::vector<std::uint32_t>;
+/// Blocks of other cache groups than the chain's: the group, and the tokens up to the block's end.
+using Others = std::vector<std::pair<std::uint32_t, std::size_t>>;
 
 struct Offloading {
-  Offloading(BlockManagerOptions options, const PublisherOptions& publishing, bool keep_events)
-      : events(publishing, keep_events), manager((options.events = &events, options)) {}
+  Offloading(BlockManagerOptions options, const PublisherOptions& publishing, const OtherGroups& groups,
+             bool keep_events)
+      : events(publishing, groups, keep_events), manager((options.events = &events, options)) {}
 
-  TierEvents events;
+  ConnectorEvents events;
   BlockManager manager;
 };
 
@@ -85,7 +33,7 @@ struct Request {
 void make_offloader(Offloader* self, Tiers& tiers, std::int64_t block_size, bool disk_filter, bool keep_events,
                     const std::string& nats, const std::string& name_space, const std::string& model,
                     const std::string& worker, const std::string& routing_group, std::uint32_t dp_rank,
-                    const std::string& url) {
+                    const std::string& url, const OtherGroups& groups) {
   const BlockManagerOptions options{
       .block_size = to_block_size(block_size), .storage = tiers.share_exclusively(), .disk_filter = disk_filter};
   auto publishing = PublisherOptions::from_environment();
@@ -97,7 +45,7 @@ void make_offloader(Offloader* self, Tiers& tiers, std::int64_t block_size, bool
   for (std::size_t tier = 0; tier < tier_count; ++tier) {
     publishing.info.capacity_blocks[tier] = options.storage->capacity(static_cast<Tier>(tier));
   }
-  new (self) Offloader(make_released<Offloading>(options, publishing, keep_events));
+  new (self) Offloader(make_released<Offloading>(options, publishing, groups, keep_events));
 }
 
 std::vector<BlockId> to_block_ids(const std::vector<std::uint32_t>& numbers) {
@@ -105,6 +53,28 @@ std::vector<BlockId> to_block_ids(const std::vector<std::uint32_t>& numbers) {
   ids.reserve(numbers.size());
   for (const std::uint32_t number : numbers) ids.push_back(BlockId{number});
   return ids;
+}
+
+std::vector<GroupBlock> to_group_blocks(const Others& others) {
+  std::vector<GroupBlock> blocks;
+  blocks.reserve(others.size());
+  for (const auto& [group, end] : others) blocks.push_back({group, end});
+  return blocks;
+}
+
+nb::bytes locate(const Request& self, std::size_t first, std::size_t end) {
+  const std::vector<Tier> tiers = self.slot.locate(first, end);
+  static_assert(sizeof(Tier) == 1);
+  return nb::bytes(tiers.data(), tiers.size());
+}
+
+nb::bytes locate_group(const Request& self, std::uint32_t group, std::size_t block_size, std::size_t first,
+                       std::size_t end) {
+  std::vector<GroupBlock> blocks;
+  for (std::size_t block = first; block < end; ++block) blocks.push_back({group, (block + 1) * block_size});
+  std::string tiers;
+  for (const auto tier : self.slot.locate(blocks)) tiers += static_cast<char>(tier.value_or(Tier::device));
+  return nb::bytes(tiers.data(), tiers.size());
 }
 
 std::vector<std::uint64_t> append(Request& self, const Integers& integers, const Text& lora_name,
@@ -122,14 +92,40 @@ std::vector<std::uint64_t> append(Request& self, const Integers& integers, const
 }
 
 void bind_offload_slot(nb::module_& module) {
-  using Ids = std::vector<std::uint32_t>;
   const nb::call_guard<WithoutGil> released;
-  nb::class_<Request>(module, "OffloadSlot", "One request of the vLLM connector.")
+  nb::class_<HostLoan>(module, "HostLoan", "Blocks of the host tier, which stay as they are while this object lives.")
+      .def_prop_ro("blocks", [](const HostLoan& self) {
+        Ids ids;
+        for (const BlockId block : self.blocks) ids.push_back(static_cast<std::uint32_t>(block));
+        return ids;
+      });
+  nb::class_<Request>(module, "OffloadSlot", "One request of a connector.")
       .def("append", append, "tokens"_a, "lora_name"_a.none(), "cache_salt"_a.none(), "keys"_a,
            "Adds whole blocks, some with further keys, and returns their sequence hashes.")
       .def(
-          "match", [](Request& self, std::size_t first, std::size_t end) { return self.slot.match(first, end); },
-          "first"_a, "end"_a)
+          "hash_of",
+          [](const Request& self, std::uint32_t group, std::size_t end) {
+            return static_cast<std::uint64_t>(self.slot.hash_of({group, end}));
+          },
+          "group"_a, "end"_a)
+      .def("locate", locate, "first"_a, "end"_a, "The value of each block's tier, up to the first that none holds.")
+      .def("locate_group", locate_group, "group"_a, "block_size"_a, "first"_a, "end"_a,
+           "The value of each block's tier, or 0 if none holds it.")
+      .def(
+          "match",
+          [](Request& self, std::size_t first, std::size_t end, const Others& others) {
+            return self.slot.match(first, end, to_group_blocks(others));
+          },
+          "first"_a, "end"_a, "others"_a = Others())
+      .def(
+          "read_ahead",
+          [](Request& self, std::size_t end, const Others& others) {
+            self.slot.read_ahead(end, to_group_blocks(others));
+          },
+          "end"_a, "others"_a)
+      .def(
+          "lend", [](Request& self, const Ids& blocks) { return self.slot.lend(to_block_ids(blocks)); }, "blocks"_a,
+          released)
       .def(
           "load", [](Request& self, const Ids& blocks) { self.slot.load(to_block_ids(blocks)); }, "blocks"_a, released)
       .def_prop_ro("loading", [](const Request& self) { return self.slot.loading(); })
@@ -139,16 +135,73 @@ void bind_offload_slot(nb::module_& module) {
           "store",
           [](Request& self, std::size_t first, const Ids& blocks) { self.slot.store(first, to_block_ids(blocks)); },
           "first"_a, "blocks"_a)
+      .def(
+          "store_others",
+          [](Request& self, const Others& others, const Ids& blocks) {
+            self.slot.store(to_group_blocks(others), to_block_ids(blocks));
+          },
+          "others"_a, "blocks"_a)
       .def("release", [](Request& self) { self.slot.release(); });
+}
+
+/// A copy from the host tier to the device, in stages of whole layers.
+class LayerLoad {
+ public:
+  /// `stages` has the number of layers in each.
+  LayerLoad(const Tiers& tiers, const Ids& host, const Ids& device, const Ids& stages) {
+    const auto worker = std::dynamic_pointer_cast<TierWorker>(tiers.share());
+    if (!worker) throw std::invalid_argument("only a Worker can load by layer");
+    if (host.size() != device.size()) throw std::invalid_argument("each host block needs one device block");
+    std::vector<gpu::BlockMove> moves;
+    moves.reserve(host.size());
+    for (std::size_t i = 0; i < host.size(); ++i) moves.push_back({host[i], device[i]});
+    const WithoutGil released;
+    std::uint32_t first = 0;
+    for (const std::uint32_t layers : stages) {
+      stages_.push_back(worker->load_layers(moves, {first, layers}));
+      first += layers;
+    }
+  }
+
+  /// Call it without the GIL.
+  void wait(std::size_t stage, std::chrono::milliseconds timeout) const {
+    const auto result = stages_.at(stage).wait_for(timeout);
+    if (result && result->ok()) return;
+    for (const gpu::Completion& other : stages_) other.cancel();
+    throw std::runtime_error("kvatlas cannot copy blocks from host memory to the GPU: " +
+                             (result ? result->error : "the copy took longer than transfer_timeout_s"));
+  }
+
+  bool ready() const { return std::ranges::all_of(stages_, &gpu::Completion::ready); }
+
+ private:
+  std::vector<gpu::Completion> stages_;
+};
+
+void bind_layer_load(nb::module_& module) {
+  nb::class_<LayerLoad>(module, "LayerLoad", "A copy from the host tier to the device, in stages of whole layers.")
+      .def(nb::init<const Tiers&, const Ids&, const Ids&, const Ids&>(), "worker"_a, "host_blocks"_a, "device_blocks"_a,
+           "stages"_a)
+      .def(
+          "wait",
+          [](const LayerLoad& self, std::size_t stage, double timeout) {
+            const auto limit = to_duration(timeout);
+            const WithoutGil released;
+            self.wait(stage, limit);
+          },
+          "stage"_a, "timeout"_a, "Raises RuntimeError if the stage fails or is late.")
+      .def_prop_ro("ready", &LayerLoad::ready);
 }
 
 }  // namespace
 
 void bind_connector(nb::module_& module) {
   bind_offload_slot(module);
-  nb::class_<Offloader> type(module, "Offloader", "The vLLM connector's block manager and publisher.");
+  bind_layer_load(module);
+  nb::class_<Offloader> type(module, "Offloader", "A connector's block manager and publisher.");
   type.def("__init__", make_offloader, "tiers"_a, "block_size"_a, nb::kw_only(), "disk_filter"_a, "keep_events"_a,
-           "nats"_a, "namespace"_a, "model"_a, "worker"_a, "routing_group"_a, "dp_rank"_a, "url"_a)
+           "nats"_a, "namespace"_a, "model"_a, "worker"_a, "routing_group"_a, "dp_rank"_a, "url"_a,
+           "groups"_a = OtherGroups())
       .def(
           "open",
           [](const Offloader& self, Priority priority) {
@@ -165,6 +218,29 @@ void bind_connector(nb::module_& module) {
       .def("reset", [](const Offloader& self) { self.call([](Offloading& own) { own.manager.reset(); }); })
       .def(
           "stats", [](const Offloader& self, Tier tier) { return self.share()->manager.stats(tier); }, "tier"_a)
+      .def(
+          "read_stats",
+          [](const Offloader& self, Tier tier) {
+            const ReadStats stats = self.share()->manager.read_stats(tier);
+            return std::tuple(stats.timed_blocks, stats.seconds, stats.pending_blocks);
+          },
+          "tier"_a, "The blocks whose reads were timed, the seconds that they took, and the blocks being read now.")
+      .def(
+          "measure_disk", [](const Offloader& self, std::size_t blocks) { self.share()->manager.measure_disk(blocks); },
+          "blocks"_a)
+      .def(
+          "drain",
+          [](const Offloader& self, double timeout) {
+            const auto limit = to_duration(timeout);
+            return self.call([&](Offloading& own) { return own.manager.drain(limit); });
+          },
+          "timeout"_a)
+      .def(
+          "set_rates",
+          [](const Offloader& self, float prefill, float host, float disk) {
+            if (auto& source = self.share()->events.source) source->publisher().set_rates({prefill, host, disk});
+          },
+          "prefill"_a, "host"_a, "disk"_a)
       .def("take_events", [](const Offloader& self) { return self.share()->events.take(); })
       .def_prop_ro(
           "events_pending",

@@ -1,20 +1,22 @@
 """The connector that adds host and disk tiers to vLLM, and publishes vLLM's cache to the routers.
 
 Load it in --kv-transfer-config with `"kv_connector": "KvatlasConnector", "kv_connector_module_path": "kvatlas.vllm"`.
+This package only translates. The decisions are made in kvatlas._offload, which other engines' connectors share.
 """
 
 from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    """Imports vLLM only when the connector is asked for, and only after checking its version."""
+    """Imports vLLM only when the connector is asked for, and only after checking that it has what the connector uses."""
     if name != "KvatlasConnector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib.metadata import version
 
-    from kvatlas.vllm._support import check_version
+    from kvatlas.vllm._contract import check_contract, check_overrides
 
-    check_version(version("vllm"))
+    check_contract(version("vllm"))
     from kvatlas.vllm._connector import KvatlasConnector
 
+    check_overrides(KvatlasConnector, version("vllm"))
     return KvatlasConnector

@@ -1,30 +1,10 @@
-"""Derives names from vLLM's configuration.
+"""Says, from vLLM's configuration, what the bytes on disk mean. If either text changes, every disk tier starts empty."""
 
-Some identify the weights and the KV format, so that blocks on disk are reused only where they are valid. The others
-are the folders and addresses that the scheduler and the tensor-parallel ranks must agree on.
-"""
-
-import hashlib
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from kvatlas.vllm._settings import Settings
-
-WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf"}
-
-
-def digest(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
-
-
-def weight_files(location: str) -> list[tuple[str, int, int]]:
-    """Returns the name, size and modification time of each local weight file. A model on a hub has none."""
-    path = Path(location)
-    files = sorted(path.iterdir()) if os.path.isdir(path) else [path]
-    found = [(file.name, file.stat()) for file in files if file.suffix in WEIGHT_SUFFIXES and os.path.isfile(file)]
-    return [(name, status.st_size, status.st_mtime_ns) for name, status in found]
+from kvatlas._offload.groups import CacheGroups
+from kvatlas._offload.identity import weight_files
+from kvatlas._offload.settings import Settings
 
 
 def weights_revision(config: Any, settings: Settings) -> str:
@@ -39,32 +19,13 @@ def weights_revision(config: Any, settings: Settings) -> str:
     return repr((found, model.hf_config.to_json_string(), config.load_config.load_format == "dummy", draft))
 
 
-def kv_format(config: Any, kv_cache_config: Any, vllm_version: str) -> str:
-    model, group = config.model_config, kv_cache_config.kv_cache_groups[0]
+def kv_format(config: Any, kv_cache_config: Any, groups: CacheGroups, vllm_version: str) -> str:
+    model, all_groups = config.model_config, kv_cache_config.kv_cache_groups
     layers = config.compilation_config.static_forward_context
-    backends = [layers[name].get_attn_backend().get_name() for name in group.layer_names if name in layers]
+    names = [name for group in groups.all for name in all_groups[group.index].layer_names]
+    backends = [layers[name].get_attn_backend().get_name() for name in names if name in layers]
     types = (model.dtype, model.quantization, config.cache_config.cache_dtype)
-    return repr((vllm_version, types, kv_cache_config.kv_cache_layout, group.block_size, backends))
-
-
-def disk_dir(config: Any, settings: Settings) -> str:
-    """Each data-parallel rank gets a subfolder, because the ranks share their settings but not their caches."""
-    return os.path.join(settings.disk_dir, f"dp-{config.parallel_config.data_parallel_index}")
-
-
-def group_name(config: Any) -> str:
-    return str(config.kv_transfer_config.engine_id)
-
-
-def socket_folder(config: Any) -> Path:
-    return Path(tempfile.gettempdir()) / f"kvatlas-{os.getuid()}-{digest(group_name(config)):016x}"
-
-
-def leader_address(config: Any, settings: Settings) -> str:
-    rank = config.parallel_config.data_parallel_index
-    if not settings.leader_address:
-        return f"ipc://{socket_folder(config)}/leader"
-    host, _, port = settings.leader_address.rpartition(":")
-    if settings.leader_address.startswith("tcp://") and port.isdigit():
-        return f"{host}:{int(port) + rank}"
-    return f"{settings.leader_address}-{rank}" if rank else settings.leader_address
+    text = repr((vllm_version, types, kv_cache_config.kv_cache_layout, groups.chain.block_size, backends))
+    for group in groups.all if len(all_groups) > 1 else ():
+        text += repr((group.index, group.kind, group.span, list(all_groups[group.index].kv_cache_specs.items())))
+    return text

@@ -5,13 +5,16 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-from kvatlas._core import Offloader, Tier
+from kvatlas._offload.tiers import Tiers
 
-# The metric name and help text for each field of a tier's statistics. They match those of BlockManager::metrics().
+SECONDS_BETWEEN_REPORTS = 0.25
+
+# The metric name and help text for each of Tiers.statistics(). They match those of BlockManager::metrics().
 GAUGES = {
     "capacity": ("capacity_blocks", "Blocks that the tier can hold."),
     "cached": ("cached_blocks", "Registered blocks, in use or not."),
     "available": ("available_blocks", "Blocks that are free or evictable."),
+    "tokens_per_second": ("tokens_per_second", "The measured rate of loading from the tier, or of prefill."),
 }
 COUNTERS = {
     "evicted": ("evicted_blocks_total", "Blocks evicted to make room."),
@@ -19,6 +22,7 @@ COUNTERS = {
     "offloaded": ("offloaded_blocks_total", "Blocks copied in from a higher tier."),
     "offloads_dropped": ("dropped_offloads_total", "Offloads into the tier that were given up."),
     "failed": ("failed_blocks_total", "Copies into or out of the tier that failed."),
+    "passed_over": ("passed_over_blocks_total", "Blocks in the tier that were computed, because that was quicker."),
 }
 
 
@@ -41,24 +45,28 @@ class TierStatistics(KVConnectorStats):  # type: ignore[misc]
             merged[key] = value + (merged.get(key, 0) if key.split()[1] in COUNTERS else 0)
         return TierStatistics(merged)
 
-    def reduce(self) -> dict[str, int]:
+    def reduce(self) -> dict[str, float]:
         return dict(self.data)
 
 
 class StatisticsReader:
-    def __init__(self, offloader: Offloader) -> None:
-        self._offloader = offloader
-        self._last: dict[str, int] = {}
+    def __init__(self, tiers: Tiers) -> None:
+        self._tiers = tiers
+        self._last: dict[tuple[str, str], float] = {}
+        self._due = 0.0
 
-    def changes(self) -> TierStatistics | None:
-        data = {}
-        for tier in (Tier.HOST, Tier.DISK):
-            statistics = self._offloader.stats(tier)
-            for field in (*GAUGES, *COUNTERS) if statistics.capacity else ():
-                key, value = f"{tier.name.lower()} {field}", getattr(statistics, field)
-                if value != self._last.get(key):
-                    data[key] = value - (self._last.get(key, 0) if field in COUNTERS else 0)
-                    self._last[key] = value
+    def changes(self, engine_is_idle: bool) -> TierStatistics | None:
+        """A busy engine asks at every step. For an idle one, this may be the last step for a long time."""
+        now = self._tiers.rates.clock()
+        if now < self._due and not engine_is_idle:
+            return None
+        self._due = now + SECONDS_BETWEEN_REPORTS
+        last, self._last = self._last, self._tiers.statistics()
+        data = {
+            f"{tier} {field}": value - (last.get((tier, field), 0) if field in COUNTERS else 0)
+            for (tier, field), value in self._last.items()
+            if value != last.get((tier, field))
+        }
         return TierStatistics(data) if data else None
 
 
@@ -71,7 +79,7 @@ class TierMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
             for field, (name, text) in table.items()
         }
 
-    def observe(self, transfer_stats_data: dict[str, int], engine_idx: int = 0) -> None:
+    def observe(self, transfer_stats_data: dict[str, float], engine_idx: int = 0) -> None:
         for key, value in transfer_stats_data.items():
             tier, field = key.split()
             metric = self._metrics[field].labels(*self.per_engine_labelvalues[engine_idx], tier)

@@ -1,6 +1,6 @@
-"""The connector's settings.
+"""A connector's settings.
 
-Each is read from `kv_connector_extra_config`, or else from a variable such as KVATLAS_HOST_CACHE_GB for host_cache_gb.
+Each is read from the engine's configuration, or else from a variable such as KVATLAS_HOST_CACHE_GB for host_cache_gb.
 """
 
 import math
@@ -20,6 +20,7 @@ class Settings:
     disk_filter: bool = True
     direct_io: bool = True
     revision: str = ""
+    always_load: bool = False
 
     nats: str = ""
     namespace: str = "default"
