@@ -141,6 +141,12 @@ void BlockPool::take_exactly(std::span<const BlockId> blocks) {
   std::erase_if(free_, [&](BlockId block) { return taken[static_cast<std::size_t>(block)]; });
 }
 
+void BlockPool::take_free_from(BlockId lowest, std::vector<BlockId>& out) {
+  const auto taken = std::ranges::stable_partition(free_, [&](BlockId block) { return block < lowest; });
+  out.insert(out.end(), taken.begin(), taken.end());
+  free_.erase(taken.begin(), taken.end());
+}
+
 void BlockPool::clear() {
   spare_nodes_.clear();
   for (Node& node : nodes_) node.children = 0;

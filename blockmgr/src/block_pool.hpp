@@ -97,6 +97,8 @@ class BlockPool {
   std::span<const BlockName> take(std::size_t count, std::vector<BlockId>& out);
   /// Takes the given blocks, which must be free.
   void take_exactly(std::span<const BlockId> blocks);
+  /// Takes every free block from `lowest` on, and appends it to `out`.
+  void take_free_from(BlockId lowest, std::vector<BlockId>& out);
   void give_back(BlockId block) { free_.push_back(block); }
 
   /// Frees every unpinned node and detaches the others.

@@ -48,6 +48,16 @@ void Courier::report(const Job& job, const CopyResult& result) {
             job.copies.size(), tier_name(job.from), tier_name(job.to), result.error);
 }
 
+void Courier::limit_growth(const Job& job, const CopyResult& result) {
+  BlockPool& disk = tiers_.pool(Tier::disk);
+  if (result.no_room) {
+    BlockId lowest = no_block;
+    for (const Copy& copy : job.copies) lowest = copy.arrived ? lowest : std::min(lowest, copy.to);
+    growth_limit_.refused(lowest, disk, Clock::now());
+  }
+  growth_limit_.tick(disk, Clock::now());
+}
+
 void Courier::finish(Job& job, const CopyResult& result) {
   for (Copy& copy : job.copies) copy.arrived = true;
   for (const std::uint32_t position : result.failed) {
@@ -73,6 +83,7 @@ void Courier::finish(Job& job, const CopyResult& result) {
     tiers_.pool(job.from).unpin(copy.source);
     targets.unpin(copy.target);
   }
+  if (job.to == Tier::disk && storage_) limit_growth(job, result);
   --jobs_under_way_;
   if (job.done) job.done(job);
   tiers_.changed.notify_all();

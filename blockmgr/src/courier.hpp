@@ -6,6 +6,7 @@
 
 #include "base/executor.hpp"
 #include "base/time.hpp"
+#include "growth_limit.hpp"
 #include "tier_pools.hpp"
 
 namespace kvatlas::blockmgr {
@@ -51,12 +52,14 @@ class Courier {
   void start(std::shared_ptr<Job> job);
   void finish(Job& job, const CopyResult& result);
   void report(const Job& job, const CopyResult& result);
+  void limit_growth(const Job& job, const CopyResult& result);
 
   TierPools& tiers_;
   std::shared_ptr<TierStorage> storage_;
   std::size_t jobs_under_way_ = 0;
   bool closed_ = false;
   Time quiet_until_;
+  GrowthLimit growth_limit_;
   Executor thread_{"kvatlas-copy", 1, max_tier_blocks};
 };
 

@@ -74,6 +74,12 @@ CacheHit RequestBlocks::wait(const Chain& chain) {
   return match_;
 }
 
+bool RequestBlocks::wait_for(std::chrono::milliseconds timeout) const {
+  if (loading_.empty()) return true;
+  Lock lock(cache_->tiers.mutex);
+  return cache_->tiers.changed.wait_for(lock, timeout, [&] { return !any_on_its_way(); });
+}
+
 void RequestBlocks::settle(const Chain& chain) {
   TierPools& tiers = cache_->tiers;
   BlockPool& device = tiers.pool(Tier::device);

@@ -21,6 +21,7 @@ class RequestBlocks {
   CacheHit match(const Chain& chain, std::size_t limit);
   bool loading() const;
   CacheHit wait(const Chain& chain);
+  bool wait_for(std::chrono::milliseconds timeout) const;
   bool allocate(std::size_t blocks);
   /// Registers the first `blocks` blocks.
   void commit(const Chain& chain, std::size_t blocks);

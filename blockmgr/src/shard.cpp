@@ -73,6 +73,7 @@ void Shard::open_disk(const TierWorkerOptions& options, std::uint32_t blocks) {
 
   block_file_.emplace(stem + ".blocks");
   block_file_->shrink(blocks * stride);
+  space_.emplace(*block_file_, stride).warn_if_too_small(blocks, options.ranks);
   index_.emplace(stem + ".index", identity_of(options), blocks, block_file_->size() / stride);
   const auto& disk = tiers_[static_cast<std::size_t>(Tier::disk)] =
       gpu::Storage::open_file(block_file_->path(), layout.packed(blocks), {.direct_io = tiers.direct_io});
@@ -88,6 +89,7 @@ struct Shard::Plan {
   /// The blocks that are left out of the transfer.
   CopyResult refused;
   std::uint64_t generation = 0;
+  std::unique_ptr<DiskSpace::Claim> room;
 };
 
 gpu::Transfer Shard::prepare(Plan& plan) {
@@ -97,8 +99,15 @@ gpu::Transfer Shard::prepare(Plan& plan) {
     throw std::invalid_argument("the worker has no such pair of tiers");
   }
   if (index_) plan.generation = index_->generation();
+  if (order.to == Tier::disk) plan.room = std::make_unique<DiskSpace::Claim>(*space_);
   for (std::uint32_t position = 0; position < order.blocks.size(); ++position) {
     const BlockCopy& block = order.blocks[position];
+    if (plan.room && !plan.room->add(static_cast<std::uint32_t>(block.to))) {
+      plan.refused.failed.push_back(position);
+      plan.refused.error = "the disk is nearly full, so the tier has stopped growing";
+      plan.refused.no_room = true;
+      continue;
+    }
     if (order.to == Tier::disk) index_->erase(block.to);
     if (order.from == Tier::disk) {
       const std::optional<std::uint64_t> checksum = index_->checksum(block.from, block.key);
@@ -143,10 +152,14 @@ std::optional<gpu::Completion> Shard::copy(CopyOrder order, const std::function<
     transfer.deadline = deadline;
     completion = engine_.submit(std::move(transfer));
   } catch (const std::exception& error) {
+    plan->room.reset();
     done(total_failure(plan->order.blocks.size(), error.what()));
     return std::nullopt;
   }
-  completion->then([this, plan, done](const gpu::TransferResult& result) { done(conclude(*plan, result)); });
+  completion->then([this, plan, done](const gpu::TransferResult& result) {
+    plan->room.reset();
+    done(conclude(*plan, result));
+  });
   return completion;
 }
 

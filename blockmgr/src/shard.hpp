@@ -5,6 +5,7 @@
 
 #include "base/time.hpp"
 #include "disk/disk_index.hpp"
+#include "disk/disk_space.hpp"
 
 #include <array>
 #include <atomic>
@@ -42,6 +43,7 @@ class Shard {
   CopyResult conclude(const Plan& plan, const gpu::TransferResult& result);
 
   std::optional<PrivateFile> block_file_;
+  std::optional<DiskSpace> space_;
   std::optional<DiskIndex> index_;
   std::array<std::shared_ptr<gpu::Storage>, tier_count> tiers_;
   std::atomic<gpu::Stream> compute_stream_{};

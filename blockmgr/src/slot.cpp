@@ -76,6 +76,8 @@ bool Slot::loading() const { return impl_->blocks.loading(); }
 
 CacheHit Slot::wait() { return impl_->blocks.wait(impl_->chain); }
 
+bool Slot::wait_for(std::chrono::milliseconds timeout) const { return impl_->blocks.wait_for(timeout); }
+
 bool Slot::allocate(std::size_t tokens) {
   wait();
   const std::uint32_t block_size = impl_->blocks.block_size();

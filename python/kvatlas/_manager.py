@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import time
 from collections.abc import Iterable
 
@@ -111,10 +112,17 @@ class BlockManager:
         If a block's tokens are already cached, its handle switches to the cached block. Drop any tensors that were made
         from the handle before this call.
         """
-        chain = list(zip(blocks, local_hashes, strict=True))
-        if any(block and block._manager is not self._manager for block in [parent, *(block for block, _ in chain)]):
-            raise ValueError("a block belongs to another manager")
-        for block, local_hash in chain:
+        if isinstance(blocks, Block):
+            raise TypeError("register takes a sequence of Blocks, not one Block; write [block]")
+        chain, hashes = list(blocks), [operator.index(local_hash) for local_hash in local_hashes]
+        for block in chain if parent is None else [parent, *chain]:
+            if not isinstance(block, Block):
+                raise TypeError(f"register takes Blocks from allocate() or match(), not {type(block).__name__}")
+            if block._manager is not self._manager:
+                raise ValueError("a block belongs to another manager")
+        if len(chain) != len(hashes):
+            raise ValueError(f"there are {len(chain)} blocks for {len(hashes)} local hashes")
+        for block, local_hash in zip(chain, hashes, strict=True):
             self._manager.register(block._handle, parent._handle if parent else None, local_hash, 0)
             parent = block
 

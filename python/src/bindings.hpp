@@ -13,6 +13,8 @@
 #include <memory>
 #include <stdexcept>
 
+#include "fork.hpp"
+
 namespace nb = nanobind;
 
 namespace kvatlas::python {
@@ -47,6 +49,18 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
+/// Lets Ctrl-C end a wait. Call it without the GIL, and only if on_main_thread().
+inline void run_signal_handlers() {
+  const nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+/// Only the main thread runs signal handlers, and a daemon thread must not take the GIL while Python exits.
+inline bool on_main_thread() {
+  const nb::module_ threading = nb::module_::import_("threading");
+  return threading.attr("current_thread")().is(threading.attr("main_thread")());
+}
+
 /// A Python object's share of a C++ object whose calls or destructor may wait, and so must run without the GIL.
 /// Every method needs the GIL. A call that is under way keeps the object alive through close().
 template <typename T>
@@ -56,7 +70,11 @@ class Held {
   Held(Held&&) noexcept = default;
   ~Held() { close(); }
 
+  /// Says that the object cannot work without its threads, so that a forked child gets an error instead of a hang.
+  void needs_threads(bool needs = true) { needs_threads_ = needs; }
+
   void close() {
+    if (!birthplace_.is_this_process()) abandon(object_);
     if (auto last = std::move(object_)) {
       const WithoutGil released;
       last.reset();
@@ -65,6 +83,9 @@ class Held {
 
   const std::shared_ptr<T>& share() const {
     if (!object_) throw std::invalid_argument("this object has been closed");
+    if (needs_threads_ && !birthplace_.is_this_process()) {
+      throw std::runtime_error("this object belongs to the process that this one was forked from; make a new one here");
+    }
     return object_;
   }
 
@@ -79,6 +100,8 @@ class Held {
 
  private:
   std::shared_ptr<T> object_;
+  Birthplace birthplace_;
+  bool needs_threads_ = false;
 };
 
 /// Makes a T without the GIL.

@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <kvatlas/events/resume_point.hpp>
 #include <kvatlas/transport/publisher.hpp>
 
 #include "nats.hpp"
@@ -37,6 +38,13 @@ std::vector<std::uint64_t> stored_tokens(const Sink& self, const Integers& integ
   });
 }
 
+std::uint64_t stored_resume_point(const Sink& self, const Integer& name, Tier tier) {
+  const BlockName block{to_hash(name)};
+  const StoredBlock point = resume_point_after(block);
+  self.call([&](EventSink& sink) { sink.stored(tier, block, {&point, 1}); });
+  return static_cast<std::uint64_t>(point.name);
+}
+
 template <auto method>
 void with_names(const Sink& self, const Integers& names, Tier tier) {
   self.call([named = to_hashes<BlockName>(names), tier](EventSink& sink) { (sink.*method)(tier, named); });
@@ -45,7 +53,8 @@ void with_names(const Sink& self, const Integers& names, Tier tier) {
 struct PythonPublisher : Sink {
   PythonPublisher(const std::optional<Nats>& nats, std::int64_t block_size, const Text& model, const Text& worker,
                   const Text& routing_group, std::optional<std::uint32_t> dp_rank, const Text& url,
-                  std::uint64_t device_blocks, std::uint64_t host_blocks, std::uint64_t disk_blocks, bool count_copies)
+                  std::uint64_t device_blocks, std::uint64_t host_blocks, std::uint64_t disk_blocks, bool count_copies,
+                  bool needs_resume_points)
       : Sink(make_released<Publisher>([&] {
                auto options = PublisherOptions::from_environment();
                if (nats) options.nats = to_nats_options(*nats);
@@ -55,10 +64,13 @@ struct PythonPublisher : Sink {
                options.info.block_size = to_block_size(block_size);
                options.info.url = url.value_or(options.info.url);
                options.info.capacity_blocks = {device_blocks, host_blocks, disk_blocks};
+               options.info.needs_resume_points.fill(needs_resume_points);
                options.count_copies = count_copies;
                return options;
              }()),
-             to_block_size(block_size)) {}
+             to_block_size(block_size)) {
+    needs_threads();
+  }
 
   template <typename Action>
   auto publish(Action action) const {
@@ -87,10 +99,11 @@ void bind_publisher(nb::module_& module) {
   using Self = PythonPublisher;
   nb::class_<Self, Sink> type(module, "Publisher", "Announces one cache's blocks on NATS, without waiting for it.");
   type.def(nb::init<const std::optional<Nats>&, std::int64_t, const Text&, const Text&, const Text&,
-                    std::optional<std::uint32_t>, const Text&, std::uint64_t, std::uint64_t, std::uint64_t, bool>(),
+                    std::optional<std::uint32_t>, const Text&, std::uint64_t, std::uint64_t, std::uint64_t, bool,
+                    bool>(),
            "nats"_a = nb::none(), nb::kw_only(), "block_size"_a, "model"_a = nb::none(), "worker"_a = nb::none(),
            "routing_group"_a = nb::none(), "dp_rank"_a = nb::none(), "url"_a = nb::none(), "device_blocks"_a = 0,
-           "host_blocks"_a = 0, "disk_blocks"_a = 0, "count_copies"_a = false,
+           "host_blocks"_a = 0, "disk_blocks"_a = 0, "count_copies"_a = false, "needs_resume_points"_a = false,
            "An argument that is None comes from its KVATLAS_* environment variable.")
       .def(
           "set_load",
@@ -99,9 +112,18 @@ void bind_publisher(nb::module_& module) {
           },
           "running_requests"_a, "waiting_requests"_a, "Goes out with the next heartbeat.")
       .def(
+          "set_rates",
+          [](const Self& self, float prefill, float host, float disk) {
+            self.publish([=](Publisher& publisher) { publisher.set_rates({prefill, host, disk}); });
+          },
+          nb::kw_only(), "prefill"_a = 0.0, "host"_a = 0.0, "disk"_a = 0.0,
+          "Announces how many tokens a second the worker computes, and loads from each lower tier; 0 if unknown.")
+      .def(
           "flush",
           [](const Self& self, double timeout) {
-            return self.publish([=](Publisher& publisher) { return publisher.flush(to_duration(timeout)); });
+            const auto while_waiting = on_main_thread() ? run_signal_handlers : nullptr;
+            return self.publish(
+                [=](Publisher& publisher) { return publisher.flush(to_duration(timeout), while_waiting); });
           },
           "timeout"_a = 10.0, "Waits until the broker has every earlier event. False if it had not in time.")
       .def("stats",
@@ -129,6 +151,8 @@ void bind_events(nb::module_& module) {
            "tier"_a = Tier::device, "Announces one chain of blocks under the engine's own 64-bit names.")
       .def("stored_by_name", with_names<&EventSink::stored_by_name>, "names"_a, nb::kw_only(), "tier"_a,
            "Says that blocks which another tier holds have entered `tier`.")
+      .def("stored_resume_point", stored_resume_point, "name"_a, nb::kw_only(), "tier"_a = Tier::device,
+           "Says that a hybrid model can continue from the end of this block. Returns a name for removed().")
       .def("removed", with_names<&EventSink::removed>, "names"_a, nb::kw_only(), "tier"_a = Tier::device,
            "Says that blocks have left `tier`.")
       .def(

@@ -89,8 +89,10 @@ std::vector<PythonMatch> match_hashes(const PythonIndex& self, const std::string
 }
 
 Sink add_source(const PythonIndex& self, const std::string& model, const std::string& worker, std::int64_t block_size,
-                std::uint32_t dp_rank, const std::string& routing_group, const std::string& url, bool count_copies) {
-  const SourceInfo info{.block_size = to_block_size(block_size), .url = url};
+                std::uint32_t dp_rank, const std::string& routing_group, const std::string& url, bool count_copies,
+                bool hybrid) {
+  const SourceInfo info{
+      .block_size = to_block_size(block_size), .url = url, .needs_resume_points = {hybrid, hybrid, hybrid}};
   validate(info);
   auto sink = self.call([&](const Sources& sources) {
     auto source = sources.catalog->open({model, routing_group, worker, dp_rank}, FeedKind::log, count_copies);
@@ -131,6 +133,7 @@ void bind_index(nb::module_& module) {
           "__init__",
           [](PythonIndex* self, const std::optional<Nats>& nats) {
             new (self) PythonIndex(make_released<Sources>(nats ? std::optional(to_nats_options(*nats)) : std::nullopt));
+            self->needs_threads(nats.has_value());
           },
           "nats"_a = nb::none(), "With a broker, it finds the publishers there and keeps in step with them.")
       .def("match", match, "model"_a, "tokens"_a, nb::kw_only(), "lora_name"_a = nb::none(),
@@ -139,7 +142,7 @@ void bind_index(nb::module_& module) {
       .def("match_hashes", match_hashes, "model"_a, "local_hashes"_a, nb::kw_only(), "routing_group"_a = "default",
            "The same, from local hashes.")
       .def("add_source", add_source, "model"_a, "worker"_a, nb::kw_only(), "block_size"_a, "dp_rank"_a = 0,
-           "routing_group"_a = "default", "url"_a = "", "count_copies"_a = false,
+           "routing_group"_a = "default", "url"_a = "", "count_copies"_a = false, "needs_resume_points"_a = false,
            "Adds an empty source for the caller to feed, in place of any that had the same name.")
       .def("remove_source", remove_source, "model"_a, "worker"_a, nb::kw_only(), "dp_rank"_a = 0,
            "routing_group"_a = "default", "Drops a source and its blocks. False if there was none.")

@@ -39,17 +39,16 @@ void make_manager(Manager* self, Tiers& tiers, std::int64_t block_size, std::uin
                                     .events = sink.get()};
   const auto made = make_released<ManagerWithSink>(sink, options);
   new (self) Manager({made, &made->manager});
+  self->needs_threads(tiers.has_lower_tiers() || dynamic_cast<Publisher*>(sink.get()) != nullptr);
 }
 
 /// It is used only with the GIL, which is what keeps two threads from registering it at once.
-struct BlockHandle {
-  std::variant<MutableBlock, Block> block;
-};
+using BlockHandle = AbandonedInChild<std::variant<MutableBlock, Block>>;
 
 template <typename Blocks>
 std::vector<BlockHandle> handles_of(Blocks blocks) {
   std::vector<BlockHandle> handles;
-  for (auto& block : blocks) handles.push_back({std::move(block)});
+  for (auto& block : blocks) handles.emplace_back(std::move(block));
   return handles;
 }
 
@@ -61,14 +60,14 @@ std::optional<std::vector<BlockHandle>> allocate(const Manager& self, Tier tier,
 
 void register_block(const Manager& self, BlockHandle& handle, const BlockHandle* parent, const Integer& local_hash,
                     Priority priority) {
-  auto* block = std::get_if<MutableBlock>(&handle.block);
-  const Block* after = parent ? std::get_if<Block>(&parent->block) : nullptr;
+  auto* block = std::get_if<MutableBlock>(&handle.value);
+  const Block* after = parent ? std::get_if<Block>(&parent->value) : nullptr;
   if (!block) throw std::invalid_argument("the block is already registered");
   if (parent && !after) throw std::invalid_argument("the parent is not registered");
   if (after && after->tier() != block->tier()) throw std::invalid_argument("the parent is in another tier");
   const LocalHash local{to_hash(local_hash)};
   BlockManager& manager = *self.share();
-  handle.block = manager.register_block(std::move(*block), after, local, priority);
+  handle.value = manager.register_block(std::move(*block), after, local, priority);
 }
 
 /// Calls on a slot run without the GIL, so it needs a lock of its own.
@@ -96,6 +95,27 @@ auto on_slot(const PythonSlot& self, Args... args) {
   return self.use([&](Slot& slot) { return (slot.*method)(args...); });
 }
 
+/// For the methods that wait for the slot's loads. The interpreter gets a turn ten times a second, so that Ctrl-C
+/// works.
+template <auto method, typename... Args>
+auto on_loaded_slot(const PythonSlot& self, Args... args) {
+  using Result = std::invoke_result_t<decltype(method), Slot&, Args...>;
+  std::conditional_t<std::is_void_v<Result>, std::monostate, Result> result{};
+  const auto attempt = [&](Slot& slot) {
+    if (!slot.wait_for(std::chrono::milliseconds(100))) return false;
+    if constexpr (std::is_void_v<Result>) {
+      (slot.*method)(args...);
+    } else {
+      result = (slot.*method)(args...);
+    }
+    return true;
+  };
+  while (!self.use(attempt)) {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+  return static_cast<Result>(result);
+}
+
 template <auto method>
 std::vector<std::uint64_t> numbers_of_slot(const PythonSlot& self) {
   return self.use([](Slot& slot) { return to_numbers((slot.*method)()); });
@@ -104,9 +124,11 @@ std::vector<std::uint64_t> numbers_of_slot(const PythonSlot& self) {
 PythonSlot open_slot(const Manager& self, const Integers& prompt, const Text& lora_name, const Text& cache_salt,
                      Priority priority) {
   const Tokens tokens(prompt);
-  return PythonSlot(self.call([&](BlockManager& manager) {
+  PythonSlot slot(self.call([&](BlockManager& manager) {
     return std::make_shared<LockedSlot>(manager.open(tokens.span(), {to_seed(lora_name, cache_salt), priority}));
   }));
+  slot.needs_threads();
+  return slot;
 }
 
 void bind_slot(nb::module_& module) {
@@ -119,8 +141,9 @@ void bind_slot(nb::module_& module) {
 
   nb::class_<PythonSlot> type(module, "Slot", "One request's blocks.");
   type.def("match", on_slot<&Slot::match>, "Takes the longest cached prefix. Its blocks in lower tiers start loading.")
-      .def("wait", on_slot<&Slot::wait>, "Waits for the loads, and returns the hit: shorter if one of them failed.")
-      .def("allocate", on_slot<&Slot::allocate, std::size_t>, "tokens"_a,
+      .def("wait", on_loaded_slot<&Slot::wait>,
+           "Waits for the loads, and returns the hit: shorter if one of them failed.")
+      .def("allocate", on_loaded_slot<&Slot::allocate, std::size_t>, "tokens"_a,
            "Makes room for the first `tokens` tokens. False, with nothing changed, if too many blocks are in use.")
       .def(
           "append",
@@ -129,7 +152,7 @@ void bind_slot(nb::module_& module) {
             self.use([&](Slot& slot) { slot.append(tokens.span()); });
           },
           "tokens"_a, "Adds generated tokens.")
-      .def("commit", on_slot<&Slot::commit, std::size_t>, "tokens"_a,
+      .def("commit", on_loaded_slot<&Slot::commit, std::size_t>, "tokens"_a,
            "Says that the first `tokens` tokens are computed, which caches their whole blocks. Read block_ids anew.")
       .def("preempt", on_slot<&Slot::preempt>, "Gives the blocks back and keeps the tokens.")
       .def_prop_ro("loading", on_slot<&Slot::loading>, "Whether wait() would have to wait.")
@@ -172,10 +195,10 @@ void bind_manager(nb::module_& module) {
       .def_prop_ro("id",
                    [](const BlockHandle& self) {
                      return std::visit([](const auto& block) { return static_cast<std::uint32_t>(block.id()); },
-                                       self.block);
+                                       self.value);
                    })
       .def_prop_ro("hash", [](const BlockHandle& self) {
-        const auto* block = std::get_if<Block>(&self.block);
+        const auto* block = std::get_if<Block>(&self.value);
         return block ? std::optional(static_cast<std::uint64_t>(block->hash())) : std::nullopt;
       });
 

@@ -148,25 +148,15 @@ struct Worker : Tiers {
                                                           .leader = leader,
                                                           .group = group})),
         dtype(cache.dtype),
-        layer_shape(cache.layer_shape) {}
+        layer_shape(cache.layer_shape) {
+    needs_threads(has_lower_tiers());
+  }
 
   TierWorker& worker() const { return static_cast<TierWorker&>(*share()); }
 
   nb::dlpack::dtype dtype;
   std::vector<std::size_t> layer_shape;
 };
-
-/// Lets Ctrl-C end a wait. Call it without the GIL.
-void run_signal_handlers() {
-  const nb::gil_scoped_acquire held;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
-/// Only the main thread runs signal handlers, and a daemon thread must not take the GIL while Python exits.
-bool on_main_thread() {
-  const nb::module_ threading = nb::module_::import_("threading");
-  return threading.attr("current_thread")().is(threading.attr("main_thread")());
-}
 
 struct Leader : Tiers {
   Leader(const std::string& address, std::uint32_t ranks, const std::string& group, double start_timeout,
@@ -177,7 +167,9 @@ struct Leader : Tiers {
                               .group = group,
                               .start_timeout = to_duration(start_timeout),
                               .timeout = to_duration(timeout),
-                              .while_waiting = on_main_thread() ? run_signal_handlers : nullptr})) {}
+                              .while_waiting = on_main_thread() ? run_signal_handlers : nullptr})) {
+    needs_threads();
+  }
 };
 
 void bind_memory(nb::module_& module) {

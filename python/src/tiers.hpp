@@ -22,6 +22,8 @@ struct BlockMemory {
 struct Tiers : Held<TierStorage> {
   using Held::Held;
 
+  bool has_lower_tiers() const { return share()->capacity(Tier::host) > 0 || share()->capacity(Tier::disk) > 0; }
+
   /// The storage, for one manager at a time. Throws std::invalid_argument while an earlier share is in use.
   std::shared_ptr<TierStorage> share_exclusively() {
     if (!user_.expired()) throw std::invalid_argument("another block manager uses these tiers; close it first");

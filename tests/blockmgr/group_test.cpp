@@ -177,6 +177,6 @@ TEST_CASE("a message that is cut short or of another version is refused") {
     CHECK_THROWS_AS(blockmgr::decode_command(bytes.substr(0, size)), DecodeError);
   }
   CHECK_THROWS_AS(blockmgr::decode_report(bytes), DecodeError);
-  bytes[1] = 2;
-  CHECK_THROWS_WITH(blockmgr::decode_command(bytes), contains("protocol version 2"));
+  bytes[1] = 99;
+  CHECK_THROWS_WITH(blockmgr::decode_command(bytes), contains("protocol version 99"));
 }

@@ -2,17 +2,40 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <filesystem>
+#include <mutex>
+#include <set>
 #include <system_error>
+#include <utility>
 
 namespace kvatlas::blockmgr {
 namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
+
+/// A lock belongs to every copy of its descriptor, so a forked child closes its copies at once.
+struct LockedFiles {
+  std::mutex mutex;
+  std::set<int*> descriptors;
+};
+
+LockedFiles& locked_files() {
+  // It is never destroyed, because a file may be closed while the process exits.
+  static auto* const files = [] {
+    pthread_atfork([] { locked_files().mutex.lock(); }, [] { locked_files().mutex.unlock(); },
+                   [] {
+                     for (int* descriptor : locked_files().descriptors) close(std::exchange(*descriptor, -1));
+                     locked_files().mutex.unlock();
+                   });
+    return new LockedFiles;
+  }();
+  return *files;
+}
 
 /// Empty if the file is now private and locked.
 std::string why_not_ours(int descriptor) {
@@ -28,16 +51,24 @@ std::string why_not_ours(int descriptor) {
 
 }  // namespace
 
-PrivateFile::PrivateFile(std::string path)
-    : path_(std::move(path)),
-      descriptor_(open(path_.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, S_IRUSR | S_IWUSR)) {
+PrivateFile::PrivateFile(std::string path) : path_(std::move(path)) {
+  const std::lock_guard no_fork(locked_files().mutex);
+  descriptor_ = open(path_.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, S_IRUSR | S_IWUSR);
   const std::string problem = why_not_ours(descriptor_);
-  if (problem.empty()) return;
+  if (problem.empty()) {
+    locked_files().descriptors.insert(&descriptor_);
+    return;
+  }
   if (descriptor_ >= 0) close(descriptor_);
   throw std::runtime_error(fmt::format("the disk tier cannot use {}: {}", path_, problem));
 }
 
-PrivateFile::~PrivateFile() { close(descriptor_); }
+PrivateFile::~PrivateFile() {
+  const std::lock_guard no_fork(locked_files().mutex);
+  locked_files().descriptors.erase(&descriptor_);
+  flock(descriptor_, LOCK_UN);  // a child that has only just been started may still have its copy
+  close(descriptor_);
+}
 
 std::uint64_t PrivateFile::size() const {
   struct stat status{};

@@ -7,7 +7,7 @@
 namespace kvatlas::blockmgr {
 
 /// A file that only its owner can read, locked against other users of it for as long as this object lives. The lock
-/// ends with the process, however that ends.
+/// ends with the process, however that ends. A forked child has no share in it, and finds the file closed.
 class PrivateFile {
  public:
   /// Creates it if it is missing. Throws std::runtime_error if it is locked, a link, or someone else's.
@@ -17,6 +17,7 @@ class PrivateFile {
   PrivateFile& operator=(const PrivateFile&) = delete;
 
   const std::string& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
   std::uint64_t size() const;
 
   /// Leaves alone the part of `bytes` that cannot be read.
@@ -28,7 +29,7 @@ class PrivateFile {
 
  private:
   std::string path_;
-  int descriptor_;
+  int descriptor_ = -1;
 };
 
 /// Creates a folder for its owner alone, and its parents, unless it is there. Throws std::runtime_error.

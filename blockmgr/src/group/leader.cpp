@@ -163,6 +163,7 @@ class TierLeader::Impl {
     result.failed.insert(result.failed.end(), report.result.failed.begin(), report.result.failed.end());
     std::ranges::sort(result.failed);
     result.failed.erase(std::unique(result.failed.begin(), result.failed.end()), result.failed.end());
+    result.no_room |= report.result.no_room;
     if (!report.result.error.empty()) result.error = fmt::format("rank {}: {}", report.rank, report.result.error);
     if (!outcome.saved) {
       outcome.saved = std::move(report.saved);

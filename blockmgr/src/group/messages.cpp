@@ -94,7 +94,7 @@ std::string encode(const Report& report) {
   for (const SavedBlock& block : report.saved) add_block(words, {block.id, {}, block.key});
   const auto& [device, host, disk] = report.capacity;
   return pack(report.group, report.rank, report.ranks, device, host, disk, report.now.count(), report.oldest_copy,
-              report.answers, report.result.failed, report.result.error, words);
+              report.answers, report.result.failed, report.result.error, report.result.no_room, words);
 }
 
 Report decode_report(std::string_view bytes) {
@@ -103,7 +103,7 @@ Report decode_report(std::string_view bytes) {
   WorkerTime::rep now = 0;
   Words words;
   unpack(bytes, report.group, report.rank, report.ranks, device, host, disk, now, report.oldest_copy, report.answers,
-         report.result.failed, report.result.error, words);
+         report.result.failed, report.result.error, report.result.no_room, words);
   report.now = WorkerTime(now);
   for (const BlockCopy& block : blocks_of(words)) report.saved.push_back({block.from, block.key});
   return report;

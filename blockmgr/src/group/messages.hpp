@@ -10,7 +10,7 @@
 
 namespace kvatlas::blockmgr {
 
-inline constexpr std::uint32_t group_protocol_version = 1;
+inline constexpr std::uint32_t group_protocol_version = 2;
 inline constexpr std::chrono::milliseconds status_interval{100};
 
 /// A time on a worker's steady clock, which cannot be compared with any other process's.

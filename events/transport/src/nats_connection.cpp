@@ -238,11 +238,19 @@ bool NatsConnection::publish(std::string subject, std::string data, std::string 
   return true;
 }
 
-bool NatsConnection::flush(std::chrono::milliseconds timeout) {
+bool NatsConnection::flush(std::chrono::milliseconds timeout, const std::function<void()>& while_waiting) {
+  constexpr std::chrono::milliseconds slice{100};
   std::unique_lock lock(impl_->mutex_);
   const std::uint64_t own = ++impl_->flushes_asked_;
   impl_->work_.notify_one();
-  return impl_->flushed_.wait_for(lock, timeout, [&] { return impl_->flushes_done_ >= own; });
+  const auto done = [&] { return impl_->flushes_done_ >= own; };
+  for (; while_waiting && timeout > slice; timeout -= slice) {
+    if (impl_->flushed_.wait_for(lock, slice, done)) return true;
+    lock.unlock();
+    while_waiting();
+    lock.lock();
+  }
+  return impl_->flushed_.wait_for(lock, timeout, done);
 }
 
 bool NatsConnection::connected() const {

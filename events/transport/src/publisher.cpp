@@ -238,11 +238,13 @@ void Publisher::set_rates(const Rates& rates) {
   impl_->info_.rates = rates;
 }
 
-bool Publisher::flush(std::chrono::milliseconds timeout) {
+bool Publisher::flush(std::chrono::milliseconds timeout) { return flush(timeout, nullptr); }
+
+bool Publisher::flush(std::chrono::milliseconds timeout, const std::function<void()>& while_waiting) {
   const auto deadline = Clock::now() + timeout;
-  if (!impl_->nats_.connected() && !impl_->nats_.flush(timeout)) return false;
+  if (!impl_->nats_.connected() && !impl_->nats_.flush(timeout, while_waiting)) return false;
   impl_->caught_up([] {});
-  return impl_->nats_.flush(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()));
+  return impl_->nats_.flush(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()), while_waiting);
 }
 
 void Publisher::dump(EventSink& sink) {

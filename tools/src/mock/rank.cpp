@@ -22,6 +22,7 @@ BlockManagerOptions manager_options(const Options& options, std::uint32_t dp_ran
                              .source = {options.model, options.routing_group, options.worker, dp_rank}};
   validate(publisher.source);
   publisher.info.url = options.url;
+  if (!options.no_delay) publisher.info.rates.prefill_tokens_per_s = static_cast<float>(options.prefill_rate);
   return {.block_size = options.block_size,
           .device_blocks = static_cast<std::uint32_t>(options.cache_tokens / options.block_size),
           .storage = bytes == nullptr ? nullptr : bytes->tiers(),
@@ -100,8 +101,11 @@ void Rank::wake() {
 
 bool Rank::admit(Job& job) {
   if (!job.slot) job.slot = blocks_.open(job.request.prompt, {.seed = job.hash_seed});
+  const Time asked = Clock::now();
   job.slot->match();
-  job.cached_tokens = job.slot->wait().tokens;
+  const CacheHit hit = job.slot->wait();
+  if (hit.host_blocks + hit.disk_blocks > 0) announce_rates(hit, Clock::now() - asked);
+  job.cached_tokens = hit.tokens;
   verify_hit(job);
   // Blocks on their way to a lower tier may be all that stands in the way.
   const auto make_room = [&] { return job.slot->allocate(job.request.prompt.size()); };
@@ -114,6 +118,18 @@ bool Rank::admit(Job& job) {
   stats_.prompt_tokens += job.request.prompt.size();
   stats_.cached_tokens += job.cached_tokens;
   return true;
+}
+
+// A load from both tiers is put down to the disk, which takes most of its time.
+void Rank::announce_rates(const CacheHit& hit, Duration load_time) {
+  if (blocks_.publisher() == nullptr || options_.no_delay) return;
+  Rates rates = blocks_.publisher()->info().rates;
+  const auto tokens =
+      static_cast<double>((hit.disk_blocks > 0 ? hit.disk_blocks : hit.host_blocks) * options_.block_size);
+  const auto measured = static_cast<float>(tokens / to_seconds(std::max<Duration>(load_time, 1us)));
+  float& rate = hit.disk_blocks > 0 ? rates.disk_tokens_per_s : rates.host_tokens_per_s;
+  rate = rate == 0 ? measured : 0.8F * rate + 0.2F * measured;
+  blocks_.publisher()->set_rates(rates);
 }
 
 void Rank::verify_hit(const Job& job) const {

@@ -6,9 +6,11 @@ namespace kvatlas::sim {
 
 Routers::Routers(const Settings& settings, PolicyKind policy)
     : settings_(settings), selector_({.policy = policy, .seed = settings.seed}) {
-  const SourceInfo info{.block_size = settings.block_size,
-                        .capacity_blocks = {settings.cache_tokens / settings.block_size,
-                                            settings.host_cache_tokens / settings.block_size}};
+  const SourceInfo info{
+      .block_size = settings.block_size,
+      .capacity_blocks = {settings.cache_tokens / settings.block_size,
+                          settings.host_cache_tokens / settings.block_size},
+      .rates = {static_cast<float>(settings.prefill_rate), static_cast<float>(settings.host_load_rate)}};
   for (std::size_t worker = 0; worker < settings.workers; ++worker) {
     const auto source = catalog_.open({.model = "m", .worker = fmt::format("{:06}", worker)}, FeedKind::log);
     source->set_info(info);

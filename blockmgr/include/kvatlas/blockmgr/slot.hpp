@@ -13,6 +13,7 @@
 
 #include <kvatlas/blockmgr/block.hpp>
 
+#include <chrono>
 #include <span>
 
 namespace kvatlas {
@@ -46,6 +47,8 @@ class Slot {
   /// Waits for the loads and returns the hit. It is shorter than match() said if a load failed.
   /// allocate() and commit() wait in the same way.
   CacheHit wait();
+  /// Waits until nothing is loading. False if something still is after this time.
+  bool wait_for(std::chrono::milliseconds timeout) const;
 
   /// Makes room for the first `tokens` tokens, which may be more than token_count(), evicting as needed.
   /// False, with nothing changed, if too many blocks are in use.

@@ -35,6 +35,8 @@ struct CopyResult {
   /// The positions in CopyOrder::blocks that did not arrive.
   std::vector<std::uint32_t> failed;
   std::string error;
+  /// Some of them were left out because the disk is nearly full.
+  bool no_room = false;
 };
 
 /// A block that an earlier run left on disk.

@@ -48,7 +48,8 @@ class NatsConnection {
   bool publish(std::string subject, std::string data, std::string reply = {});
 
   /// Waits until the broker has every earlier message and subscription. False if it had not within the time.
-  bool flush(std::chrono::milliseconds timeout);
+  /// `while_waiting` is called ten times a second, and may throw.
+  bool flush(std::chrono::milliseconds timeout, const std::function<void()>& while_waiting = nullptr);
 
   bool connected() const;
   /// Why the last attempt to connect failed, or what the broker last refused; empty if all is well.

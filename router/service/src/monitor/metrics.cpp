@@ -86,6 +86,14 @@ void add_feed(Samples& out, const SourceReport& source, const Labels& labels) {
     if (source.info.capacity_blocks.at(tier) == 0) continue;
     out.add("worker_capacity_blocks", "Blocks that the worker can hold", of_tier, source.info.capacity_blocks.at(tier));
   }
+  const Rates& rates = source.info.rates;
+  for (const auto& [from, rate] : {std::pair{"prefill", rates.prefill_tokens_per_s},
+                                   {"cpu", rates.host_tokens_per_s},
+                                   {"disk", rates.disk_tokens_per_s}}) {
+    if (rate == 0) continue;
+    out.add("worker_tokens_per_second", "How fast the worker says that it computes or loads a prompt",
+            with(labels, "from", from), rate);
+  }
   out.add("worker_orphan_blocks", "Blocks that wait for an unknown parent", labels, counts.orphan_blocks);
   out.add("worker_stored_blocks_total", "Blocks stored", labels, counts.stored_blocks);
   out.add("worker_removed_blocks_total", "Blocks removed", labels, counts.removed_blocks);

@@ -123,6 +123,10 @@ Json rank_json(const SourceReport& source, const Report& report) {
   json["blocks"] = tiers_json(source.counts.blocks);
   json["capacity_blocks"] = tiers_json(source.info.capacity_blocks);
   json["orphan_blocks"] = source.counts.orphan_blocks;
+  json["resume_points"] = source.counts.resume_points;
+  const Rates& rates = source.info.rates;
+  json["tokens_per_s"] = {
+      {"prefill", rates.prefill_tokens_per_s}, {"cpu", rates.host_tokens_per_s}, {"disk", rates.disk_tokens_per_s}};
   json["last_error"] = text_or_null(last_error(source));
   json["last_heard_s"] = age_json(source.status.last_heard, report.now);
   json["last_event_s"] = age_json(source.status.last_event, report.now);

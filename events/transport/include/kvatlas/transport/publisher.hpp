@@ -11,6 +11,7 @@
 #include <kvatlas/transport/nats_options.hpp>
 
 #include <chrono>
+#include <functional>
 #include <memory>
 
 namespace kvatlas {
@@ -72,6 +73,8 @@ class Publisher final : public EventSink {
 
   /// Waits until the broker has every earlier event. False if it had not within the time.
   bool flush(std::chrono::milliseconds timeout);
+  /// The same, but calls `while_waiting` ten times a second. That may throw, to give up.
+  bool flush(std::chrono::milliseconds timeout, const std::function<void()>& while_waiting);
 
   /// Plays events that bring an empty publisher with the same options to this one's state, after every earlier event.
   void dump(EventSink& sink);
