@@ -46,6 +46,27 @@ TEST_CASE("an engine serves while the broker is down, and publishes when it appe
   CHECK(manager.publisher()->stats().blocks == 3);
 }
 
+TEST_CASE("a hybrid model's lower tiers announce a resume point once every group has its part") {
+  const NatsServer broker;
+  blockmgr::MergedSource source(
+      {.nats = {.url = broker.url()}, .source = {.model = "m", .worker = "w"}, .info = {.block_size = 4}});
+  const auto blocks = [&] { return source.publisher().flush(patience) ? source.publisher().stats().blocks : 99; };
+  source.set_cache_groups(std::array{CacheGroup{4, 8}, CacheGroup{4, 0}});
+  CHECK(source.publisher().info().needs_resume_points == std::array{false, true, true});
+
+  const std::vector<LocalHash> locals = chain("ABC");
+  source.group_stored(Tier::host, 1, std::array{name("ABC")});
+  source.stored(Tier::host, {},
+                std::array{StoredBlock{name("A"), locals[0]}, StoredBlock{name("AB"), locals[1]},
+                           StoredBlock{name("ABC"), locals[2]}});
+  source.group_stored(Tier::host, 0, std::array{name("ABC")});
+  CHECK(blocks() == 3);
+  source.group_stored(Tier::host, 0, std::array{name("AB")});
+  CHECK(blocks() == 3 + 1);
+  source.group_removed(Tier::host, 1, std::array{name("ABC")});
+  CHECK(blocks() == 3);
+}
+
 TEST_CASE("an engine's device cache and a manager's tiers are one source, and are cleared apart") {
   const NatsServer broker;
   blockmgr::MergedSource source(

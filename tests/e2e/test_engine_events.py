@@ -172,9 +172,9 @@ def test_an_image_is_hashed_as_dynamo_hashes_it(worker, service):
     assert reply.json["scores"] == {worker.worker: {"0": 4}}
 
 
-@pytest.mark.parametrize("kind", ["sliding_window", "mamba", "chunked_local_attention", None])
+@pytest.mark.parametrize("kind", ["chunked_local_attention", "cross_attention", None])
 @pytest.mark.parametrize("group", [0, 2])
-def test_other_cache_groups_change_no_score(worker, kind, group):
+def test_cache_groups_that_are_not_followed_change_no_score(worker, kind, group):
     other = {"group_idx": group, "kv_cache_spec_kind": kind}
     worker.send(stored([2], A + B, block_size=4, **other), stored([7], C + D, block_size=8, **other))
     worker.send(stored([1, 2], A + B, **FULL), stored([2], [], **other), stored([3], C, parent=2, **other))

@@ -1,6 +1,6 @@
 #include "events/engine/engine_stream.hpp"
 
-#include <kvatlas/events/hashing.hpp>
+#include <kvatlas/events/resume_point.hpp>
 
 #include <algorithm>
 #include <deque>
@@ -238,6 +238,35 @@ TEST_CASE("engine stream: version 1 of the checkpoint stays as it is, and damage
   reader.live(2, batch(3, 1));
   CHECK(reader.copies() == Copies{{1, 1}, {2, 1}, {3, 1}});
   CHECK(reader.last_local == local_hash(std::array<Token, 1>{7}, hash_seed("", "salt")));
+}
+
+// A batch in which a window of two blocks, or else the full-attention group, stores one block of one token.
+std::string hybrid_batch(bool window, std::uint64_t name, std::optional<std::uint64_t> parent) {
+  std::string bytes = batch(name, parent);
+  bytes[bytes.find("BlockStored") - 2] = '\x9c';  // the event has 12 fields
+  bytes.insert(bytes.size() - 1, window ? "\xc0\xc0\xc0\xc0\x01\xaesliding_window\x03"
+                                        : "\xc0\xc0\xc0\xc0\x02\xae"
+                                          "full_attention\xc0");
+  return bytes;
+}
+
+TEST_CASE("engine stream: version 3 of the checkpoint stays readable, and keeps a hybrid model's other groups") {
+  Follower writer(false);
+  writer.live(0, hybrid_batch(false, 1, {}));
+  writer.live(1, hybrid_batch(true, 1, {}));
+  const std::string golden = test::read_file(test::source_path("tests/data/engines/checkpoint-v3.bin"));
+  CHECK(writer.checkpoint() == golden);
+
+  Follower reader(false);
+  REQUIRE(reader.stream.restore(golden, CheckpointOrigin::sibling, reader.now, reader.events));
+  SourceInfo info;
+  reader.stream.describe(info);
+  CHECK(info.needs_resume_points == std::array{true, false, false});
+  const auto point = static_cast<std::uint64_t>(resume_point_after(BlockName{2}).name);
+  reader.live(2, hybrid_batch(false, 2, 1));
+  CHECK_FALSE(reader.copies().contains(point));
+  reader.live(3, hybrid_batch(true, 2, 1));
+  CHECK(reader.copies().contains(point));
 }
 
 TEST_CASE("engine stream: version 2 of the checkpoint stays as it is, and keeps what was inferred") {

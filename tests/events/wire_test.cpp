@@ -1,6 +1,7 @@
 #include "events/wire.hpp"
 
 #include <fmt/core.h>
+#include <kvatlas/events/resume_point.hpp>
 
 #include "base/decode_error.hpp"
 #include "events/announcer.hpp"
@@ -69,6 +70,32 @@ TEST_CASE("wire: reports of prompts have these bytes for good, and reach a publi
   CHECK(received == reports);
   CHECK(as_hex(messages) == read_file(source_path("tests/events/golden/wire-v1-prompts.hex")));
   CHECK_THROWS_AS(wire::decode_report(wire::encode_report(PromptSent{.block_size = 0})), DecodeError);
+}
+
+TEST_CASE("wire: rates and resume points have these bytes for good, and only add to what older routers read") {
+  SourceInfo hybrid = info;
+  hybrid.rates = {.prefill_tokens_per_s = 8000, .host_tokens_per_s = 80000};
+  hybrid.needs_resume_points = {true, false, true};
+  std::vector<std::string> messages;
+  Announcer announcer(key, hybrid, epoch, false, [&](std::string message) { messages.push_back(std::move(message)); });
+  EventBatch events;
+  events.stored(Tier::device, std::nullopt, std::array{chain[0], resume_point_after(chain[0].name)});
+  announcer.apply(events);
+  announcer.heartbeat();
+  CHECK(as_hex(messages) == read_file(source_path("tests/events/golden/wire-v1-hybrid.hex")));
+
+  wire::Message heartbeat;
+  REQUIRE(wire::decode(messages[1], heartbeat));
+  CHECK(heartbeat.info == hybrid);
+  // A feed decodes every message into one object, so nothing may be left over from a newer publisher's.
+  REQUIRE(wire::decode(conversation()[1], heartbeat));
+  CHECK(heartbeat.info == info);
+
+  hybrid.rates.disk_tokens_per_s = 1;
+  announcer.set_info(hybrid);
+  CHECK(messages.size() == 2);  // new rates wait for the next heartbeat
+  heartbeat.info.rates.host_tokens_per_s = -1;
+  CHECK_THROWS_WITH(wire::decode(wire::encode(heartbeat), heartbeat), contains("the host rate is -1"));
 }
 
 TEST_CASE("wire: a batch and a snapshot decode to the state that their proof names") {

@@ -138,7 +138,11 @@ Seeds engine_batches() {
             {"type": "BlockStored", "block_hashes": [3], "token_ids": [], "block_size": 0, "medium": "CPU"},
             {"type": "BlockStored", "block_hashes": [4], "token_ids": [1,300,70000,4], "block_size": 4, "medium": "STORAGE"},
             {"type": "BlockStored", "block_hashes": [1], "token_ids": [1,2,3,4], "block_size": 2, "group_idx": 1,
-             "kv_cache_spec_kind": "sliding_window"},
+             "kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 4},
+            {"type": "BlockStored", "block_hashes": [1, 3], "token_ids": [], "block_size": 0, "medium": "CPU", "group_idx": 1},
+            {"type": "BlockStored", "block_hashes": [3], "token_ids": [], "block_size": 2, "group_idx": 2,
+             "kv_cache_spec_kind": "mamba"},
+            {"type": "BlockRemoved", "block_hashes": [], "kvatlas_rates": {"prefill": 1.5, "host": 9}},
             {"type": "BlockRemoved", "block_hashes": [18446744073709551614], "medium": "GPU", "group_idx": 0}], 0])")),
           msgpack(with_bytes), msgpack(json::parse(R"([1.5, [["AllBlocksCleared"], ["BlockRemoved", [1], "GPU"]]])"))};
 }

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 ENGINE = """
-import json, sys
+import json, shutil, sys
 import numpy
 from kvatlas import BlockManager, KvCache, Tier, TierOptions, Worker
 
@@ -31,30 +31,42 @@ def serve(first):
     return hit
 
 hits = [serve(first) for first in (100, 200, 300, 100)]
-print(json.dumps({"hits": hits, "failed": manager.stats(Tier.DISK).failed}))
+free_bytes = shutil.disk_usage(sys.argv[1]).free
+print(json.dumps({"hits": hits, "failed": manager.stats(Tier.DISK).failed, "free_bytes": free_bytes}))
 """
 
 
-def run_on(mount, folder, env):
+def run_on(mount, folder, env, script='exec "$@"'):
+    """`script` runs with the folder as $0, and with the engine's command as its arguments."""
+
     def inside(*command):
-        script = f'mount {mount} none "$0" && exec "$@"'
-        line = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder, *command]
+        mounted = f'mount {mount} none "$0" && {script}'
+        line = ["unshare", "--map-root-user", "--mount", "sh", "-c", mounted, folder, *command]
         return subprocess.run(line, env=os.environ | env, capture_output=True, text=True)
 
     if inside("true").returncode:
         pytest.skip("this machine does not let users mount file systems")
     result = inside(sys.executable, "-c", ENGINE, folder)
     assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout), result.stderr
+    return json.loads(result.stdout.splitlines()[-1]), result.stderr
 
 
 def test_without_direct_io_the_page_cache_serves(tmp_path, python_env):
     outcome, log = run_on("-t ramfs", tmp_path, python_env)
-    assert outcome == {"hits": [0, 0, 0, 8], "failed": 0}
-    assert "has no direct I/O" in log
+    assert (outcome["hits"], outcome["failed"]) == ([0, 0, 0, 8], 0)
+    assert "has no direct I/O" in log and "larger than its disk" not in log
 
 
-def test_a_full_disk_still_serves_what_it_holds(tmp_path, python_env):
-    outcome, log = run_on("-t tmpfs -o size=100k", tmp_path, python_env)
+def test_a_tier_that_is_larger_than_its_disk_warns_stops_short_of_filling_it_and_keeps_its_blocks(tmp_path, python_env):
+    outcome, log = run_on("-t tmpfs -o size=160k", tmp_path, python_env)
     assert outcome["hits"] == [0, 0, 0, 8] and outcome["failed"] > 0
-    assert "No space left on device" in log
+    assert 4096 <= outcome["free_bytes"] < 4 * 8192
+    assert "larger than its disk: it is set to 0.0005243 GB" in log and "stopped growing" in log
+    assert "No space left on device" not in log
+
+
+def test_a_restart_on_a_disk_that_others_have_filled_serves_what_the_tier_holds(tmp_path, python_env):
+    script = '"$@" && { cat /dev/zero >"$0/filler" 2>/dev/null; exec "$@"; }'
+    outcome, log = run_on("-t tmpfs -o size=1m", tmp_path, python_env, script)
+    assert (outcome["hits"], outcome["failed"], outcome["free_bytes"]) == ([8, 8, 8, 8], 0, 0)
+    assert log.count("larger than its disk") == 1

@@ -61,6 +61,27 @@ def test_a_publisher_reaches_the_router_and_a_python_index_that_starts_late(stag
         publisher.cleared()
 
 
+def test_a_publishers_rates_and_resume_points_reach_the_router(stage):
+    nats = stage.nats()
+    with kvatlas.Publisher(nats.url, model="m", worker="w", block_size=4, needs_resume_points=True) as publisher:
+        names = publisher.stored_tokens(PROMPT)
+        points = [publisher.stored_resume_point(name) for name in names[:2]]
+        publisher.set_rates(prefill=8000, disk=2.5e4)
+        router, index = stage.serve("--nats", nats.url), kvatlas.Index(nats.url)
+        eventually(lambda: scores(index) == [("w", 8, 8, 8)] and index.match("m", PROMPT)[0].state == "exact")
+        publisher.removed(points[1:])
+        eventually(lambda: scores(index) == [("w", 4, 4, 4)])
+
+        def rank():
+            return next((worker["ranks"][0] for worker in router.get("/workers").json), {})
+
+        eventually(lambda: rank().get("tokens_per_s") == {"prefill": 8000, "cpu": 0, "disk": 25000})
+        eventually(lambda: (rank()["blocks"]["gpu"], rank()["resume_points"], rank()["state"]) == (3, 1, "exact"))
+        for bad in (-1, float("nan"), float("inf")):
+            with pytest.raises(ValueError, match="the host rate"):
+                publisher.set_rates(host=bad)
+
+
 def test_a_publisher_takes_its_settings_from_the_environment_and_needs_no_broker(monkeypatch):
     with pytest.raises(ValueError, match="model"):
         kvatlas.Publisher(f"nats://127.0.0.1:{free_port()}", block_size=4)

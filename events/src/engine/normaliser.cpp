@@ -136,14 +136,23 @@ class Normaliser::Impl {
       return Skip::other_owner;
     }
     if (!in_full_attention_group(event, *tier, state)) return apply_to_other_group(event, *tier);
-    if (event.type == Type::stored) return store(event, *tier);
+    // An event that says nothing of groups, as some connectors' do, is about every layer of the model.
+    ResumePoints* const of_every_group = event.group || !event.group_kind.empty() ? nullptr : hybrid();
+    if (event.type == Type::stored) {
+      const auto reason = store(event, *tier);
+      if (!reason && of_every_group != nullptr) {
+        of_every_group->group_stored(*tier, ResumePoints::every_group, event.names);
+      }
+      return reason;
+    }
     remove(event.names, *tier);
+    if (of_every_group != nullptr) of_every_group->group_removed(*tier, ResumePoints::every_group, event.names);
     return std::nullopt;
   }
 
   // These groups leave blocks out of their stores, so the tokens cannot be paired with the names, and are not read.
   std::optional<Skip> apply_to_other_group(const EngineEvent& event, Tier tier) {
-    if (!event.group) return Skip::other_cache_group;
+    if (!event.group || *event.group >= NormaliserState::max_cache_groups) return Skip::other_cache_group;
     ResumePoints& points = state.resume_points;
     if (auto group = window_or_state_group(event); group && group->block_size <= max_block_size) {
       // The engine's first batch may have begun with the full-attention group.

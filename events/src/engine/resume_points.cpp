@@ -125,6 +125,11 @@ void ResumePoints::release(Tier tier, Groups group, std::span<const BlockName> n
 }
 
 void ResumePoints::group_stored(Tier tier, std::uint32_t id, std::span<const BlockName> names) {
+  if (id == every_group && needed()[at(tier)]) {
+    for (const auto& [each, group] : groups_) {
+      for (const BlockName name : names) hold(tier, bit_of(each), find_or_add(name));
+    }
+  }
   const Groups group = bit_of(id);
   if (group == 0) return;
   if (tier != Tier::device && !std::exchange(offloads_groups_, true)) needs_block_size_ = 0;
@@ -132,7 +137,9 @@ void ResumePoints::group_stored(Tier tier, std::uint32_t id, std::span<const Blo
 }
 
 void ResumePoints::group_removed(Tier tier, std::uint32_t id, std::span<const BlockName> names) {
-  if (const Groups group = bit_of(id); group != 0) release(tier, group, names);
+  for (const auto& [each, group] : groups_) {
+    if (id == each || id == every_group) release(tier, bit_of(each), names);
+  }
 }
 
 void ResumePoints::stored(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) {

@@ -82,9 +82,9 @@ def run(stage, kind, variant, allowed_excess=0):
     traffic.report(f"{name}: {exact} of {len(served)} exact, {hits} hits, {events}")
 
 
-@pytest.mark.parametrize(("variant", "allowed_excess"), [("plain", 0), ("bytes", 0), ("hybrid", 1024)])
-def test_vllm(stage, variant, allowed_excess):
-    run(stage, "vllm", variant, allowed_excess)
+@pytest.mark.parametrize("variant", ["plain", "bytes", "hybrid"])
+def test_vllm(stage, variant):
+    run(stage, "vllm", variant)
 
 
 @pytest.mark.parametrize(("variant", "allowed_excess"), [("plain", 0), ("dynamo", 0), ("eagle", 16)])

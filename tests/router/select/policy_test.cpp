@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "tests/router/select/mock_fleet.hpp"
@@ -91,6 +92,42 @@ TEST_CASE("default policy: a device hit beats a host hit, which beats a disk hit
   for (std::size_t worker = 0; worker < 3; ++worker) fleet.store(worker, blocks(1, 64), static_cast<Tier>(worker));
   const std::vector<double> costs = costs_of(fleet.select(blocks(1, 64) + blocks(2, 2)));
   CHECK(std::ranges::adjacent_find(costs, std::greater_equal()) == costs.end());
+}
+
+TEST_CASE("default policy: a lower tier is priced by the rates that its worker announces") {
+  const Tier tier = GENERATE(Tier::host, Tier::disk);
+  const auto rates_of = [&](float prefill, float load) {
+    return tier == Tier::host ? Rates{prefill, load, 0} : Rates{prefill, 0, load};
+  };
+  const std::array rates{Rates{}, rates_of(8000, 400000), rates_of(8000, 10000), rates_of(8000, 100), rates_of(0, 100),
+                         rates_of(8000, 0)};
+  MockFleet fleet(rates.size() + 1);
+  for (std::size_t worker = 0; worker < rates.size(); ++worker) {
+    fleet.sources[worker]->set_info({.block_size = 16, .rates = rates[worker]});
+    fleet.store(worker, blocks(1, 64), tier);
+  }
+  const Decision decision = fleet.select(blocks(1, 64) + blocks(2, 2));
+  const auto term = [&](std::size_t worker, std::string_view name) {
+    return std::ranges::find(decision.costs.at(worker).terms, name, &CostTerm::name)->value;
+  };
+  const double usual = tier == Tier::host ? 0.1 : 0.4;
+  const std::array shares{usual, 0.02, 0.8, 1.0, usual, usual};
+  for (std::size_t worker = 0; worker < rates.size(); ++worker) {
+    CHECK(std::abs(term(worker, "lower_tiers") / term(rates.size(), "recompute") - shares[worker]) < 1e-9);
+  }
+  CHECK(decision.candidate == 1);
+}
+
+TEST_CASE("default policy: before its events come, a hybrid model is expected to hit only where a prompt ended") {
+  MockFleet fleet(1);
+  fleet.sources[0]->set_info({.block_size = 16, .needs_resume_points = {true}});
+  fleet.start(blocks(1, 8) + Tokens{1});
+  CHECK(fleet.select(blocks(1, 8) + blocks(2, 2)).cached_tokens == 8 * 16);
+  CHECK(fleet.select(blocks(1, 6) + blocks(2, 2)).cached_tokens == 0);
+  CHECK(fleet.select(blocks(1, 8)).cached_tokens == 0);
+  fleet.start(blocks(1, 6) + blocks(3, 2));
+  CHECK(fleet.select(blocks(1, 6) + blocks(2, 2)).cached_tokens == 0);
+  CHECK(fleet.select(blocks(1, 8) + blocks(2, 2)).cached_tokens == 8 * 16);
 }
 
 TEST_CASE("default policy: all workers come to serve a system prompt under heavy load") {

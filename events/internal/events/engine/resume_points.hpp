@@ -34,6 +34,9 @@ class ResumePoints final : public EventSink {
   /// Of a longer window, only this many blocks are checked.
   static constexpr std::uint32_t max_window_blocks = 4096;
 
+  /// In place of an id, this stands for all the groups that the tier needs.
+  static constexpr std::uint32_t every_group = ~std::uint32_t{0};
+
   /// Starts to follow a group, under any id that the caller likes, or updates what is known of it.
   void follow(std::uint32_t id, CacheGroup group);
   bool follows(std::uint32_t id) const { return bit_of(id) != 0; }
