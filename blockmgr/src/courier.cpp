@@ -67,6 +67,16 @@ void Courier::count(const Job& job, const CopyResult& result) {
   }
 }
 
+void Courier::limit_growth(const Job& job, const CopyResult& result) {
+  BlockPool& disk = tiers_.pool(Tier::disk);
+  if (result.no_room) {
+    BlockId lowest = no_block;
+    for (const Copy& copy : job.copies) lowest = copy.arrived ? lowest : std::min(lowest, copy.to);
+    growth_limit_.refused(lowest, disk, Clock::now());
+  }
+  growth_limit_.tick(disk, Clock::now());
+}
+
 void Courier::finish(Job& job, const CopyResult& result) {
   for (std::size_t i = 0; i < job.copies.size(); ++i) job.copies[i].arrived = !job.source_intact || job.source_intact(i);
   for (const std::uint32_t position : result.failed) {
@@ -90,6 +100,7 @@ void Courier::finish(Job& job, const CopyResult& result) {
     tiers_.pool(job.from).unpin(copy.source);
     targets.unpin(copy.target);
   }
+  if (job.to == Tier::disk && !job.is_read() && storage_) limit_growth(job, result);
   --jobs_under_way_;
   if (job.done) job.done(job);
   tiers_.changed.notify_all();

@@ -6,6 +6,7 @@
 
 #include "base/executor.hpp"
 #include "base/time.hpp"
+#include "growth_limit.hpp"
 #include "tier_pools.hpp"
 
 namespace kvatlas::blockmgr {
@@ -59,6 +60,7 @@ class Courier {
   void finish(Job& job, const CopyResult& result);
   void count(const Job& job, const CopyResult& result);
   void report(const Job& job, const CopyResult& result);
+  void limit_growth(const Job& job, const CopyResult& result);
 
   TierPools& tiers_;
   std::shared_ptr<TierStorage> storage_;
@@ -66,6 +68,7 @@ class Courier {
   std::array<ReadStats, tier_count> reads_{};
   bool closed_ = false;
   Time quiet_until_;
+  GrowthLimit growth_limit_;
   Executor thread_{"kvatlas-copy", 1, max_tier_blocks};
 };
 

@@ -23,10 +23,11 @@ struct Offloading {
 };
 
 using Offloader = Held<Offloading>;
+using Loan = AbandonedInChild<HostLoan>;
 
 /// Only the scheduler's thread uses it.
 struct Request {
-  OffloadSlot slot;
+  AbandonedInChild<OffloadSlot> slot;
   std::uint32_t block_size;
 };
 
@@ -46,6 +47,7 @@ void make_offloader(Offloader* self, Tiers& tiers, std::int64_t block_size, bool
     publishing.info.capacity_blocks[tier] = options.storage->capacity(static_cast<Tier>(tier));
   }
   new (self) Offloader(make_released<Offloading>(options, publishing, groups, keep_events));
+  self->needs_threads();
 }
 
 std::vector<BlockId> to_block_ids(const std::vector<std::uint32_t>& numbers) {
@@ -63,7 +65,7 @@ std::vector<GroupBlock> to_group_blocks(const Others& others) {
 }
 
 nb::bytes locate(const Request& self, std::size_t first, std::size_t end) {
-  const std::vector<Tier> tiers = self.slot.locate(first, end);
+  const std::vector<Tier> tiers = self.slot.value.locate(first, end);
   static_assert(sizeof(Tier) == 1);
   return nb::bytes(tiers.data(), tiers.size());
 }
@@ -73,7 +75,7 @@ nb::bytes locate_group(const Request& self, std::uint32_t group, std::size_t blo
   std::vector<GroupBlock> blocks;
   for (std::size_t block = first; block < end; ++block) blocks.push_back({group, (block + 1) * block_size});
   std::string tiers;
-  for (const auto tier : self.slot.locate(blocks)) tiers += static_cast<char>(tier.value_or(Tier::device));
+  for (const auto tier : self.slot.value.locate(blocks)) tiers += static_cast<char>(tier.value_or(Tier::device));
   return nb::bytes(tiers.data(), tiers.size());
 }
 
@@ -87,16 +89,16 @@ std::vector<std::uint64_t> append(Request& self, const Integers& integers, const
     LocalHash& local = locals.at(block);
     local = local_hash(tokens.span().subspan(block * self.block_size, self.block_size), seed, extra);
   }
-  self.slot.append(locals);
-  return to_numbers(self.slot.hashes().last(locals.size()));
+  self.slot.value.append(locals);
+  return to_numbers(self.slot.value.hashes().last(locals.size()));
 }
 
 void bind_offload_slot(nb::module_& module) {
   const nb::call_guard<WithoutGil> released;
-  nb::class_<HostLoan>(module, "HostLoan", "Blocks of the host tier, which stay as they are while this object lives.")
-      .def_prop_ro("blocks", [](const HostLoan& self) {
+  nb::class_<Loan>(module, "HostLoan", "Blocks of the host tier, which stay as they are while this object lives.")
+      .def_prop_ro("blocks", [](const Loan& self) {
         Ids ids;
-        for (const BlockId block : self.blocks) ids.push_back(static_cast<std::uint32_t>(block));
+        for (const BlockId block : self.value.blocks) ids.push_back(static_cast<std::uint32_t>(block));
         return ids;
       });
   nb::class_<Request>(module, "OffloadSlot", "One request of a connector.")
@@ -105,7 +107,7 @@ void bind_offload_slot(nb::module_& module) {
       .def(
           "hash_of",
           [](const Request& self, std::uint32_t group, std::size_t end) {
-            return static_cast<std::uint64_t>(self.slot.hash_of({group, end}));
+            return static_cast<std::uint64_t>(self.slot.value.hash_of({group, end}));
           },
           "group"_a, "end"_a)
       .def("locate", locate, "first"_a, "end"_a, "The value of each block's tier, up to the first that none holds.")
@@ -114,34 +116,34 @@ void bind_offload_slot(nb::module_& module) {
       .def(
           "match",
           [](Request& self, std::size_t first, std::size_t end, const Others& others) {
-            return self.slot.match(first, end, to_group_blocks(others));
+            return self.slot.value.match(first, end, to_group_blocks(others));
           },
           "first"_a, "end"_a, "others"_a = Others())
       .def(
           "read_ahead",
           [](Request& self, std::size_t end, const Others& others) {
-            self.slot.read_ahead(end, to_group_blocks(others));
+            self.slot.value.read_ahead(end, to_group_blocks(others));
           },
           "end"_a, "others"_a)
       .def(
-          "lend", [](Request& self, const Ids& blocks) { return self.slot.lend(to_block_ids(blocks)); }, "blocks"_a,
+          "lend", [](Request& self, const Ids& blocks) { return Loan(self.slot.value.lend(to_block_ids(blocks))); }, "blocks"_a,
           released)
       .def(
-          "load", [](Request& self, const Ids& blocks) { self.slot.load(to_block_ids(blocks)); }, "blocks"_a, released)
-      .def_prop_ro("loading", [](const Request& self) { return self.slot.loading(); })
+          "load", [](Request& self, const Ids& blocks) { self.slot.value.load(to_block_ids(blocks)); }, "blocks"_a, released)
+      .def_prop_ro("loading", [](const Request& self) { return self.slot.value.loading(); })
       .def(
-          "wait", [](Request& self) { return self.slot.wait(); }, released)
+          "wait", [](Request& self) { return self.slot.value.wait(); }, released)
       .def(
           "store",
-          [](Request& self, std::size_t first, const Ids& blocks) { self.slot.store(first, to_block_ids(blocks)); },
+          [](Request& self, std::size_t first, const Ids& blocks) { self.slot.value.store(first, to_block_ids(blocks)); },
           "first"_a, "blocks"_a)
       .def(
           "store_others",
           [](Request& self, const Others& others, const Ids& blocks) {
-            self.slot.store(to_group_blocks(others), to_block_ids(blocks));
+            self.slot.value.store(to_group_blocks(others), to_block_ids(blocks));
           },
           "others"_a, "blocks"_a)
-      .def("release", [](Request& self) { self.slot.release(); });
+      .def("release", [](Request& self) { self.slot.value.release(); });
 }
 
 /// A copy from the host tier to the device, in stages of whole layers.

@@ -37,6 +37,8 @@ struct CopyResult {
   /// The positions in CopyOrder::blocks that did not arrive.
   std::vector<std::uint32_t> failed;
   std::string error;
+  /// Some of them were left out because the disk is nearly full.
+  bool no_room = false;
   /// How long a read from a lower tier took, without its wait for earlier reads and for the compute stream. It is 0 if
   /// it was not measured.
   std::chrono::nanoseconds read_time{};
