@@ -78,7 +78,8 @@ void Courier::limit_growth(const Job& job, const CopyResult& result) {
 }
 
 void Courier::finish(Job& job, const CopyResult& result) {
-  for (std::size_t i = 0; i < job.copies.size(); ++i) job.copies[i].arrived = !job.source_intact || job.source_intact(i);
+  for (std::size_t i = 0; i < job.copies.size(); ++i)
+    job.copies[i].arrived = !job.source_intact || job.source_intact(i);
   for (const std::uint32_t position : result.failed) {
     if (position < job.copies.size()) job.copies[position].arrived = false;
   }

@@ -126,16 +126,19 @@ void bind_offload_slot(nb::module_& module) {
           },
           "end"_a, "others"_a)
       .def(
-          "lend", [](Request& self, const Ids& blocks) { return Loan(self.slot.value.lend(to_block_ids(blocks))); }, "blocks"_a,
-          released)
+          "lend", [](Request& self, const Ids& blocks) { return Loan(self.slot.value.lend(to_block_ids(blocks))); },
+          "blocks"_a, released)
       .def(
-          "load", [](Request& self, const Ids& blocks) { self.slot.value.load(to_block_ids(blocks)); }, "blocks"_a, released)
+          "load", [](Request& self, const Ids& blocks) { self.slot.value.load(to_block_ids(blocks)); }, "blocks"_a,
+          released)
       .def_prop_ro("loading", [](const Request& self) { return self.slot.value.loading(); })
       .def(
           "wait", [](Request& self) { return self.slot.value.wait(); }, released)
       .def(
           "store",
-          [](Request& self, std::size_t first, const Ids& blocks) { self.slot.value.store(first, to_block_ids(blocks)); },
+          [](Request& self, std::size_t first, const Ids& blocks) {
+            self.slot.value.store(first, to_block_ids(blocks));
+          },
           "first"_a, "blocks"_a)
       .def(
           "store_others",

@@ -94,7 +94,8 @@ std::string encode(const Report& report) {
   for (const SavedBlock& block : report.saved) add_block(words, {block.id, {}, block.key});
   const auto& [device, host, disk] = report.capacity;
   return pack(report.group, report.rank, report.ranks, device, host, disk, report.now.count(), report.oldest_copy,
-              report.answers, report.result.failed, report.result.error, report.result.no_room, report.result.read_time.count(), words);
+              report.answers, report.result.failed, report.result.error, report.result.no_room,
+              report.result.read_time.count(), words);
 }
 
 Report decode_report(std::string_view bytes) {

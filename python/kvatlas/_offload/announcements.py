@@ -66,7 +66,9 @@ class Announcer(Generic[Name, Details]):
         held = self._held[tier]
         new = [block for block in dict.fromkeys(blocks) if block in self._described and held.get(block, 0) is None]
         # Children go before their parents, as in an eviction.
-        out += [(tier, name, None) for block in new[::-1] if (name := self._in_doubt.pop((tier, block), None)) is not None]
+        out += [
+            (tier, name, None) for block in new[::-1] if (name := self._in_doubt.pop((tier, block), None)) is not None
+        ]
         for block in new:
             name, details = self._described[block]
             held[block] = name

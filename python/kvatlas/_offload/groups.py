@@ -38,7 +38,9 @@ class CacheGroups:
         self.all = list(groups)
         chain = next((group for group in self.all if group.kind == "full"), None)
         if chain is None:
-            raise ValueError("none of its layers has full attention, and the tiers keep the others' blocks beside those")
+            raise ValueError(
+                "none of its layers has full attention, and the tiers keep the others' blocks beside those"
+            )
         if any(group.index >= MAX_GROUPS for group in self.all):
             raise ValueError(f"its KV cache has more than {MAX_GROUPS} groups")
         self.chain = chain

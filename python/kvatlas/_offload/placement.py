@@ -42,7 +42,9 @@ class Placement:
         if private:
             self._socket_folder.mkdir(mode=0o700, exist_ok=True)
             if self._socket_folder.lstat().st_uid != os.getuid():
-                raise PermissionError(f"{self._socket_folder} belongs to another user; remove it, or set leader_address")
+                raise PermissionError(
+                    f"{self._socket_folder} belongs to another user; remove it, or set leader_address"
+                )
         try:
             yield
         finally:

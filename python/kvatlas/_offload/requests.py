@@ -77,4 +77,6 @@ class Tracked:
         if first == 0 and self.adapter_key is not None and (key := self.adapter_key.result(0)) is not None:
             keys.setdefault(0, []).append(key)
         tokens = array("I", request.tokens(first * size, blocks * size))
-        self.hashes += self.slot.append(tokens, request.adapter[0] if request.adapter else None, request.cache_salt, keys)
+        self.hashes += self.slot.append(
+            tokens, request.adapter[0] if request.adapter else None, request.cache_salt, keys
+        )

@@ -88,7 +88,11 @@ class Stores:
         tracked, handed_out = store.tracked, self._handed_out_in_step
         first = tracked.stored_blocks
         # A block that looks full may hold the KV of rejected draft tokens, so store only the settled blocks.
-        ids = store.block_ids[first - store.first : tracked.settled_blocks() - store.first] if first >= store.first else []
+        ids = (
+            store.block_ids[first - store.first : tracked.settled_blocks() - store.first]
+            if first >= store.first
+            else []
+        )
         ids = ids[: next((i for i, block in enumerate(ids) if handed_out[block] > store.step), len(ids))]
         end = first + len(ids)
         limit = end * self._groups.chain.block_size

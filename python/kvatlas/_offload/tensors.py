@@ -92,7 +92,9 @@ def prove_round_trip(cache: KvCache, groups: Sequence[Layers], timeout: float) -
 def _round_trip(offloader: Offloader, token: int, layers: Layers, blocks: int, timeout: float) -> None:
     source, target = 0, blocks - 1
     watched = sorted({source, source + 1, target - 1, target})
-    views = {name: layer.view(INTEGERS[layer.element_size()]).unflatten(0, (blocks, -1)) for name, layer in layers.items()}
+    views = {
+        name: layer.view(INTEGERS[layer.element_size()]).unflatten(0, (blocks, -1)) for name, layer in layers.items()
+    }
     # Slices, since some of PyTorch's indexing kernels cannot address a cache of many gigabytes.
     before = [(view[block], view[block].clone()) for view in views.values() for block in watched]
     dice = torch.Generator(next(iter(views.values())).device).manual_seed(token)

@@ -94,7 +94,9 @@ class Tiers:
     def statistics(self) -> dict[tuple[str, str], float]:
         """The value of each statistic, by its tier and its name."""
         values: dict[tuple[str, str], float] = {
-            (source, "tokens_per_second"): round(rate) for source, rate in self.rates.tokens_per_second().items() if rate
+            (source, "tokens_per_second"): round(rate)
+            for source, rate in self.rates.tokens_per_second().items()
+            if rate
         }
         for tier, passed_over in self._passed_over.items():
             statistics, name = self.offloader.stats(tier), tier.name.lower()

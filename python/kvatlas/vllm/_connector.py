@@ -45,7 +45,9 @@ class KvatlasConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._config, transfer, parallel = vllm_config, self._kv_transfer_config, vllm_config.parallel_config
         settings = read_settings(transfer.kv_connector_extra_config)
         self._groups = check_engine(vllm_config, kv_cache_config, settings)
-        self._placement = Placement(settings, str(transfer.engine_id), parallel.world_size, parallel.data_parallel_index)
+        self._placement = Placement(
+            settings, str(transfer.engine_id), parallel.world_size, parallel.data_parallel_index
+        )
         self._rank: Rank | None = None
         self._tiers: Tiers | None = None
         if role == KVConnectorRole.SCHEDULER:
@@ -141,7 +143,9 @@ class KvatlasConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         self._events.read_device_events()
-        return self._scheduler.build_step(scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or ())
+        return self._scheduler.build_step(
+            scheduler_output.num_scheduled_tokens, scheduler_output.preempted_req_ids or ()
+        )
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.step_returned(connector_output.kv_connector_worker_meta, connector_output.invalid_block_ids)

@@ -58,7 +58,9 @@ def _check_deployment(config: Any, settings: Settings) -> None:
     if parallel.distributed_executor_backend == "external_launcher":
         raise ValueError("with external_launcher every rank has a scheduler of its own")
     if parallel.nnodes_within_dp > 1 and not settings.leader_address.startswith("tcp://"):
-        raise ValueError("its ranks are on several hosts, so set leader_address to tcp://HOST:PORT on the scheduler's host")
+        raise ValueError(
+            "its ranks are on several hosts, so set leader_address to tcp://HOST:PORT on the scheduler's host"
+        )
 
 
 def check_pages(group: Any, layers: dict[str, Any], blocks: int) -> None:

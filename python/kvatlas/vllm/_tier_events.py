@@ -64,7 +64,9 @@ class TierEvents:
                     events.append(BlockRemoved(block_hashes=[], medium=MEDIA[tier], group_idx=name.group))
             else:
                 in_chain = name.group == self._chain.index
-                if not (goes_on and isinstance(last, BlockStored) and in_chain and last.block_hashes[-1] == details.parent):
+                if not (
+                    goes_on and isinstance(last, BlockStored) and in_chain and last.block_hashes[-1] == details.parent
+                ):
                     events.append(self._empty_store(tier, name.group, details))
                 if in_chain:
                     events[-1].token_ids.extend(array("I", details.tokens))

@@ -1,7 +1,7 @@
 """Lets vLLM's own wheel, which has only CUDA kernels, serve on a CPU.
 
 vLLM has a CPU model runner for machines without Triton. This module selects it, and supplies in plain PyTorch the
-dozen compiled kernels that it calls, for greedy sampling without draft tokens. All else is vLLM's: the server, the
+compiled kernels that it calls, for greedy sampling without draft tokens. All else is vLLM's: the server, the
 scheduler, the block pool, the KV tensors and the connector plumbing. It is slow, so timings mean nothing.
 """
 
@@ -87,6 +87,39 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_sta
         blocks = block_table[row, : -(-length // key_cache.shape[2])].long()
         keys, values = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
         visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
+        if rest["sliding_window"] > 0:
+            visible &= torch.arange(length) > torch.arange(length - (end - start), length)[:, None] - rest["sliding_window"]
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
             query[start:end].transpose(0, 1), keys, values, visible, scale=rest["scale"], enable_gqa=True
         ).transpose(0, 1)
+
+
+def causal_conv1d_update_cpu_vec(x, conv_state, weight, bias, activation, indices, *_):
+    places = indices.flatten().long()
+    window = torch.cat([conv_state[places], x[:, :, None]], dim=-1)
+    conv_state[places] = window[:, :, 1:]
+    result = (window * weight).sum(-1) + (0 if bias is None else bias)
+    return torch.nn.functional.silu(result) if activation else result
+
+
+def mamba_step(state, x, dt, decay, inward, outward):
+    """One token of Mamba 2, for one request. `state` is [heads, head size, state size], with one group of B and C."""
+    state.mul_(torch.exp(dt * decay)[:, None, None]).add_((dt[:, None] * x)[:, :, None] * inward[0])
+    return state @ outward[0]
+
+
+def mamba_chunk_scan_fwd_cpu(out, states, x, dt, decay, inward, outward, skip, _z, starts, chunk_states, chunk_starts):
+    chunk_ending_at = {} if chunk_states is None else {end: i for i, end in enumerate(chunk_starts[1:].tolist())}
+    for row, _, start, end in rows(torch.arange(len(states)), starts):
+        for at in range(start, end):
+            out[at] = mamba_step(states[row], x[at], dt[at], decay, inward[at], outward[at]) + skip[:, None] * x[at]
+            if at + 1 in chunk_ending_at:
+                chunk_states[chunk_ending_at[at + 1]] = states[row]
+
+
+def selective_state_update_cpu(states, x, dt, decay, inward, outward, skip, _z, bias, _softplus, source, target, *rest):
+    out, dt = rest[1], torch.nn.functional.softplus(dt + bias)
+    target = source if target is None else target
+    for row, (before, after) in enumerate(zip(source.flatten().tolist(), target.flatten().tolist(), strict=True)):
+        states[after] = states[before]
+        out[row] = mamba_step(states[after], x[row], dt[row, :, 0], decay[:, 0, 0], inward[row], outward[row]) + skip * x[row]

@@ -1,12 +1,10 @@
-"""The parts of the vLLM connector that need no vLLM. `./run check connector` covers the rest."""
-
-from types import SimpleNamespace
+"""A connector's settings, and how it tells weights and adapters apart."""
 
 import pytest
-from kvatlas.vllm._adapters import AdapterKeys
-from kvatlas.vllm._identity import leader_address, weight_files
-from kvatlas.vllm._settings import Settings, read_settings
-from kvatlas.vllm._support import check_version
+from kvatlas._offload.adapters import AdapterKeys
+from kvatlas._offload.identity import weight_files
+from kvatlas._offload.placement import Placement
+from kvatlas._offload.settings import Settings, read_settings
 
 
 def test_a_setting_wins_over_its_variable(monkeypatch):
@@ -34,16 +32,8 @@ def test_a_bad_setting_is_refused_by_name(config, cause):
         read_settings(config)
 
 
-def test_another_vllm_release_is_refused():
-    check_version("0.35.1rc1+cu130")
-    for version in ("0.10.2", "0.36.0"):
-        with pytest.raises(RuntimeError, match=f"supports vLLM 0.35, not {version}"):
-            check_version(version)
-
-
 def test_data_parallel_ranks_have_addresses_of_their_own():
-    config = SimpleNamespace(parallel_config=SimpleNamespace(data_parallel_index=2))
-    assert leader_address(config, Settings(leader_address="tcp://[::1]:7000")) == "tcp://[::1]:7002"
+    assert Placement(Settings(leader_address="tcp://[::1]:7000"), "e", dp_rank=2).leader_address == "tcp://[::1]:7002"
 
 
 def test_new_weights_in_the_same_folder_are_noticed(tmp_path):
@@ -54,14 +44,16 @@ def test_new_weights_in_the_same_folder_are_noticed(tmp_path):
 
 
 def test_only_the_first_adapter_of_a_name_has_plain_hashes_even_after_a_restart(tmp_path):
+    def key(keys, path):
+        return keys.key("sql", path).result(60)
+
     record = tmp_path / "adapters.json"
-    first, second = (SimpleNamespace(lora_name="sql", lora_path=path) for path in ("org/one", "org/two"))
-    assert AdapterKeys(record, cache_is_empty=True).key(first) is None
+    assert key(AdapterKeys(record, cache_is_empty=True), "org/one") is None
     restarted = AdapterKeys(record, cache_is_empty=False)
-    assert (restarted.key(second) is None, restarted.key(first) is None) == (False, True)
+    assert (key(restarted, "org/two") is None, key(restarted, "org/one") is None) == (False, True)
 
     record.write_text("{damaged")
     unsure = AdapterKeys(record, cache_is_empty=False)
-    assert len({None, unsure.key(first), unsure.key(second)}) == 3
+    assert len({None, key(unsure, "org/one"), key(unsure, "org/two")}) == 3
     unsure.forget()
-    assert unsure.key(second) is None
+    assert key(unsure, "org/two") is None
