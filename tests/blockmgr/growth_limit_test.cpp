@@ -50,7 +50,8 @@ TEST_CASE_METHOD(ShortDisk, "a brief shortage of disk space costs no stored bloc
   CHECK(evicted == 0);
 }
 
-TEST_CASE_METHOD(ShortDisk, "in a lasting shortage the tier works as a smaller one, and grows again once there is room") {
+TEST_CASE_METHOD(ShortDisk,
+                 "in a lasting shortage the tier works as a smaller one, and grows again once there is room") {
   offload_for(70s);
   CHECK(offload_for(600s) >= 589);
   CHECK(pool.cached() == 4);

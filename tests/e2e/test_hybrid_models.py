@@ -41,7 +41,9 @@ def test_every_hit_of_a_recorded_vllm_is_predicted(stage, engines, name, route):
 def test_a_hit_needs_a_whole_window_and_a_state_in_one_tier(stage, engines, route):
     engine = engines()
     worker = follow(stage, engine, route)
-    engine.send(stored([1, 2, 3, 4], PROMPT, **FULL), stored([1, 2, 3], PROMPT, **WINDOW), stored([2, 3], PROMPT, **MAMBA))
+    engine.send(
+        stored([1, 2, 3, 4], PROMPT, **FULL), stored([1, 2, 3], PROMPT, **WINDOW), stored([2, 3], PROMPT, **MAMBA)
+    )
     until_tiers(worker, 12, 12, 12)
     assert select(worker.service, A + B + C)["cached_tokens"] == 8  # the last token is always computed
     assert (worker.status()["blocks"]["gpu"], worker.status()["resume_points"]) == (4, 2)

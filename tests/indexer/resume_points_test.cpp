@@ -105,7 +105,8 @@ class HybridCache {
     }
     const BlockName last = name_at(prompt, blocks);
     bool in_this_tier = false;
-    for (std::uint32_t group = 0; group <= others_.size(); ++group) in_this_tier |= has(static_cast<Tier>(tier), group, last);
+    for (std::uint32_t group = 0; group <= others_.size(); ++group)
+      in_this_tier |= has(static_cast<Tier>(tier), group, last);
     return (serves(tier, 0, last) && in_this_tier) || (tier == 2 && can_resume(1, prompt, blocks));
   }
 
@@ -145,7 +146,7 @@ class HybridCache {
   EventBatch events_;
   /// The second gets the same events but is not told that it needs resume points, like a router of an older release.
   std::array<std::unique_ptr<Index::Source>, 2> sources_{index.add_source(hybrid, {.count_copies = true}),
-                                                        index.add_source(plain, {.count_copies = true})};
+                                                         index.add_source(plain, {.count_copies = true})};
 };
 
 TEST_CASE("a hybrid model's score is its last resume point, in every tier and across checkpoints") {

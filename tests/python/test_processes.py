@@ -55,7 +55,9 @@ def command(stage, nats, program):
 
 
 def run(stage, env, program):
-    result = subprocess.run(command(stage, stage.nats(), program), env=os.environ | env, capture_output=True, timeout=150)
+    result = subprocess.run(
+        command(stage, stage.nats(), program), env=os.environ | env, capture_output=True, timeout=150
+    )
     assert result.returncode == 0, result.stderr.decode()
 
 
@@ -143,7 +145,9 @@ def test_ctrl_c_ends_a_flush_whether_the_broker_is_absent_or_frozen(stage):
 def test_ctrl_c_ends_every_call_that_waits_for_a_slots_loads(stage, python_env):
     address = f"ipc://{stage.folder}/leader"
     worker = f"Worker(KvCache(**{SHAPE}), TierOptions(host_blocks=8), leader={address!r})"
-    rank = stage.start(sys.executable, "-c", f"import signal; from kvatlas import *; w = {worker}; signal.pause()", env=python_env)
+    rank = stage.start(
+        sys.executable, "-c", f"import signal; from kvatlas import *; w = {worker}; signal.pause()", env=python_env
+    )
     with kvatlas.Leader(address, ranks=1, timeout=600) as leader, kvatlas.BlockManager(leader, block_size=4) as manager:
         for prompt in (range(13), range(100, 113)):
             with manager.open(prompt) as slot:

@@ -99,8 +99,8 @@ TEST_CASE("default policy: a lower tier is priced by the rates that its worker a
   const auto rates_of = [&](float prefill, float load) {
     return tier == Tier::host ? Rates{prefill, load, 0} : Rates{prefill, 0, load};
   };
-  const std::array rates{Rates{}, rates_of(8000, 400000), rates_of(8000, 10000), rates_of(8000, 100), rates_of(0, 100),
-                         rates_of(8000, 0)};
+  const std::array rates{Rates{},          rates_of(8000, 400000), rates_of(8000, 10000), rates_of(8000, 100),
+                         rates_of(0, 100), rates_of(8000, 0)};
   MockFleet fleet(rates.size() + 1);
   for (std::size_t worker = 0; worker < rates.size(); ++worker) {
     fleet.sources[worker]->set_info({.block_size = 16, .rates = rates[worker]});
