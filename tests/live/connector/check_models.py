@@ -39,7 +39,7 @@ class Worker(Server):
         )
         self.routers = [
             stage.serve("--nats", nats.url),
-            stage.serve("--model", model, "--worker", f"id=w,url={self.url},events={events}"),
+            stage.serve("--model", model, "--workers", f"w={self.url}+{events}"),
         ]
 
     def wait_until_ready(self):

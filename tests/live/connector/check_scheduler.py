@@ -3,6 +3,7 @@
 import os
 import random
 
+import kvatlas.vllm
 import pytest
 import torch
 from harness import eventually
@@ -11,16 +12,33 @@ from kvatlas.vllm import KvatlasConnector
 from rig import BLOCK, BLOCKS, LAYERS, SPEC, Rig, make_cache_config, make_config
 from vllm.config import KVEventsConfig, SpeculativeConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorRole
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
 PROMPT = list(range(100, 100 + 6 * BLOCK + 3))
 HIT = 6 * BLOCK
+
+FULL = managers.FullAttentionManager.layer_config(SPEC)
+WINDOW = managers.SlidingWindowManager.layer_config(SPEC, sliding_window=40)
+STATE_SPEC = MambaSpec(block_size=BLOCK, shapes=((100,),), dtypes=(torch.int32,), page_size_padded=SPEC.page_size_bytes)
+STATE = managers.MambaManager.layer_config(STATE_SPEC, enable_prefix_caching=True)
+LONG_SPEC = AttentionSpec(block_size=2 * BLOCK, num_kv_heads=1, head_size=2, dtype=torch.int32)
+HYBRIDS = {
+    "window": {"layers": [WINDOW, WINDOW, FULL]},
+    "every window": {"layers": [WINDOW, FULL], "retention": None},
+    "unequal blocks": {"layers": [WINDOW, managers.FullAttentionManager.layer_config(LONG_SPEC)]},
+    "chunks": {"layers": [FULL, managers.ChunkedLocalAttentionManager.layer_config(SPEC, attention_chunk_size=64)]},
+    "mamba": {"layers": [STATE, STATE, FULL]},
+    "every state": {"layers": [FULL, STATE], "retention": None, "layout": "BLHNC"},
+    "window and mamba": {"layers": [FULL, WINDOW, STATE]},
+}
+hybrids = pytest.mark.parametrize("model", HYBRIDS.values(), ids=HYBRIDS)
 
 
 @pytest.fixture
@@ -42,7 +60,7 @@ def start(tmp_path):
 
 def assert_nothing_is_held(rig):
     assert not rig.scheduler.requests
-    assert rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == BLOCKS - 1
+    assert rig.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == rig.blocks - 1
     for tier in (Tier.HOST, Tier.DISK):
         assert rig.stats(tier).available == rig.stats(tier).capacity
 
@@ -59,8 +77,40 @@ def test_every_layout_comes_back_from_the_host_and_from_disk(start, layout):
 
 def test_padded_mla_pages_come_back(start):
     spec = MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=5, dtype=torch.int32, alignment=256)
-    assert start(spec=spec).serve(PROMPT) == 0
-    assert start(spec=spec).serve(PROMPT) == HIT
+    layers = [managers.FullAttentionManager.layer_config(spec)]
+    assert [start(layers=layers).serve(PROMPT) for _ in range(2)] == [0, HIT]
+
+
+@hybrids
+def test_a_hybrid_comes_back_from_the_host_and_from_disk_but_not_for_another_hybrid(start, model):
+    rig = start(**model)
+    assert [rig.serve(PROMPT) for _ in range(2)] == [0, HIT]
+    rig.wipe_device()
+    assert rig.serve(PROMPT) == HIT
+    assert start(**model).serve(PROMPT) == HIT
+    assert start(**model | {"layers": model["layers"][::-1]}).serve(PROMPT) == 0
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@hybrids
+def test_a_chats_next_turn_resumes_from_the_host_as_far_along_as_on_the_device(start, model, overlap):
+    hits = []
+    for from_host in (False, True):
+        rig = start({"disk_cache_blocks": 0, "host_cache_blocks": 100}, overlap=overlap, **model)
+        request = rig.add(PROMPT[:40], max_tokens=70)
+        rig.finish()
+        if from_host:
+            rig.wipe_device()
+        hits.append(rig.serve([*request.all_token_ids, 1, 2, 3]))
+    assert hits[1] == hits[0] > 0
+
+
+def test_a_hybrid_that_has_lost_a_shard_starts_again(start, tmp_path):
+    start(**HYBRIDS["mamba"]).serve(PROMPT)
+    rig = start(**HYBRIDS["mamba"])
+    os.truncate(tmp_path / "dp-0" / "rank-1.blocks", 2 * 4096)
+    assert rig.serve(PROMPT) == 0
+    assert_nothing_is_held(rig)
 
 
 @pytest.mark.parametrize("right", range(4))
@@ -79,9 +129,11 @@ def test_the_keys_of_rejected_draft_tokens_are_never_stored(start, right):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-@pytest.mark.parametrize("seed", range(3))
-def test_aborts_and_preemptions_in_any_state_give_right_keys_and_free_every_block(start, overlap, seed):
-    rig, dice = start(overlap=overlap), random.Random(seed)
+@pytest.mark.parametrize(("seed", "model"), list(enumerate(["plain", "plain", *HYBRIDS])))
+def test_aborts_and_preemptions_in_any_state_give_right_keys_and_free_every_block(start, overlap, seed, model):
+    rig, dice = start(overlap=overlap, **HYBRIDS.get(model, {})), random.Random(seed)
+    # With these held back, requests are preempted even if they keep only a window or a state in the other groups.
+    held = rig.scheduler.kv_cache_manager.block_pool.get_new_blocks((rig.blocks - BLOCKS) * 3 // 4)
     rig.scheduler.scheduler_reserve_full_isl = False
     rig.scheduler.defer_block_free &= seed != 0
     documents = [[dice.randrange(1000) for _ in range(150)] for _ in range(8)]
@@ -96,6 +148,7 @@ def test_aborts_and_preemptions_in_any_state_give_right_keys_and_free_every_bloc
                 rig.abort(request)
         rig.step()
     rig.finish()
+    rig.scheduler.kv_cache_manager.block_pool.free_blocks(held)
     assert_nothing_is_held(rig)
     assert {RequestStatus.WAITING, RequestStatus.RUNNING, RequestStatus.WAITING_FOR_REMOTE_KVS} <= aborted
     assert any(request.num_preemptions for request in rig.requests.values())
@@ -108,7 +161,7 @@ def test_a_lookup_that_is_repeated_and_aborted_pins_nothing(start):
     rig.wipe_device()
     request = rig.add(PROMPT)
     for _ in range(3):
-        assert rig.connector.get_num_new_matched_tokens(request, 0) == (HIT, True)
+        assert rig.connector.get_num_new_matched_tokens(request, 0) == (HIT, False)
     rig.abort(request)
     rig.finish()
     assert_nothing_is_held(rig)
@@ -119,6 +172,7 @@ def test_a_load_is_reported_once_though_its_request_is_aborted(start):
     rig = start()
     rig.serve(PROMPT)
     rig.wipe_device()
+    rig.add(PROMPT[:3])  # A request that was alone would load within its step.
     request = rig.add(PROMPT)
     rig.step()
     rig.abort(request)
@@ -268,15 +322,23 @@ def test_what_it_cannot_serve_is_refused_with_the_reason():
         config = config or make_config({"host_cache_blocks": 1})
         return KvatlasConnector(config, KVConnectorRole.WORKER, cache or make_cache_config())
 
-    with pytest.raises(ValueError, match="SlidingWindowManager"):
-        worker(cache=make_cache_config(layer=SlidingWindowManager.layer_config(SPEC, sliding_window=32)))
-    hybrid = make_cache_config()
-    hybrid.kv_cache_groups *= 2
-    with pytest.raises(ValueError, match="2 groups"):
-        worker(cache=hybrid)
+    with pytest.raises(ValueError, match="none of its layers has full attention"):
+        worker(cache=make_cache_config(layers=[WINDOW]))
     pipelined = make_config({"host_cache_blocks": 1})
     pipelined.parallel_config.world_size = 4
     with pytest.raises(ValueError, match="pipeline"):
         worker(pipelined)
-    with pytest.raises(ValueError, match="unknown KV layout"):
-        worker().register_kv_caches(dict.fromkeys(LAYERS, torch.zeros(2, BLOCKS, BLOCK, 2, 4)))
+    for shape in ((2, BLOCKS, BLOCK, 2, 4), (BLOCKS, 2, BLOCK, 2)):
+        with pytest.raises(ValueError, match="unknown KV layout"):
+            worker().register_kv_caches({f"{name}.0": torch.zeros(shape) for name in LAYERS})
+
+
+def test_a_later_vllm_is_served_until_something_that_the_connector_uses_has_changed(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.99.0")
+    assert kvatlas.vllm.KvatlasConnector is KvatlasConnector
+    with monkeypatch.context() as later, pytest.raises(RuntimeError, match=r"0\.99\.0: .* no longer have finish_forward"):
+        later.delattr(KVConnectorBase_V1, "finish_forward")
+        _ = kvatlas.vllm.KvatlasConnector
+    with monkeypatch.context() as later, pytest.raises(RuntimeError, match="BlockPool has no get_new_blocks"):
+        later.delattr(BlockPool, "get_new_blocks")
+        _ = kvatlas.vllm.KvatlasConnector

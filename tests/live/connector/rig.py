@@ -7,14 +7,16 @@ places are checked.
 
 import copy
 import itertools
+import math
 import os
 import pickle
 import zlib
 from collections import deque
+from types import SimpleNamespace
 
 import torch
 from vllm import SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import CUDAGraphMode, KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
@@ -24,7 +26,7 @@ from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -58,24 +60,32 @@ def make_config(settings, beside=None):
             "kv_connector_extra_config": {"connectors": [beside, transfer]}
         }
     config.kv_transfer_config = KVTransferConfig(**transfer)
-    config.scheduler_config.disable_hybrid_kv_cache_manager = True
+    config.scheduler_config.disable_hybrid_kv_cache_manager = beside is not None
     config.parallel_config.tensor_parallel_size = config.parallel_config.world_size = RANKS
-    config.cache_config.num_gpu_blocks = BLOCKS
     return config
 
 
-def make_cache_config(layout="LBNHC", layer=None):
-    layer = layer or FullAttentionManager.layer_config(SPEC)
-    group = interface.KVCacheGroup.from_layers(dict.fromkeys(LAYERS, layer))
-    return interface.KVCacheConfig(BLOCKS, [], [group], kv_cache_layout=layout)
+def make_cache_config(layout="LBNHC", layers=None, retention=0):
+    """Each of `layers` describes the layers of one cache group. There are BLOCKS blocks for each group."""
+    groups = [
+        interface.KVCacheGroup.from_layers({f"{name}.{index}": layer for name in LAYERS})
+        for index, layer in enumerate(layers or [FullAttentionManager.layer_config(SPEC)])
+    ]
+    cache = interface.KVCacheConfig(BLOCKS * len(groups), [], groups, retention, kv_cache_layout=layout)
+    cache.needs_kv_cache_zeroing = cache.has_mamba_layers
+    return cache
 
 
 def make_tensors(cache_config):
-    layout, spec = KVCacheLayout[cache_config.kv_cache_layout], cache_config.kv_cache_groups[0].distinct_specs[0]
-    strides = interface.compute_layout_strides(spec, BLOCKS, len(LAYERS), layout)
-    raw = torch.zeros(64 + len(LAYERS) * BLOCKS * spec.page_size_bytes, dtype=torch.int8)
-    tensor = interface.KVCacheTensor(len(raw), LAYERS, strides[0], strides[1], offset=64)
-    return dict(zip(LAYERS, interface.create_kv_cache_views(raw, spec, BLOCKS, layout, tensor), strict=True))
+    """As in vLLM, every group's tensors lie over the same bytes."""
+    layout, blocks, tensors = KVCacheLayout[cache_config.kv_cache_layout], cache_config.num_blocks, {}
+    raw = torch.zeros(64 + blocks * cache_config.kv_cache_groups[0].page_size_bytes, dtype=torch.int8)
+    for group in cache_config.kv_cache_groups:
+        spec = group.kv_cache_specs[group.layer_names[0]]
+        strides = interface.compute_layout_strides(spec, blocks, len(LAYERS), layout)
+        tensor = interface.KVCacheTensor(len(raw), group.layer_names, strides[0], strides[1], offset=64)
+        tensors.update(zip(group.layer_names, interface.create_kv_cache_views(raw, spec, blocks, layout, tensor), strict=True))
+    return tensors
 
 
 def marks(request, tokens):
@@ -90,17 +100,38 @@ def marks(request, tokens):
     return result
 
 
+def attend(group, tensor, table, expected, start):
+    """Checks the places that the tokens from `start` on can see, and fills theirs."""
+    positions = torch.arange(len(expected))
+    blocks, offsets = table[positions // group.block_size], positions % group.block_size
+    values = expected[:, None, None] + torch.arange(tensor[0, :, 0].numel(), dtype=torch.int32).view(tensor.shape[1], -1)
+    first = max(start - group.sliding_window_reach, 0) if group.sliding_window_reach else 0
+    if chunk := getattr(group.manager_config.params, "attention_chunk_size", None):
+        first = start // chunk * chunk
+    is_right = torch.equal(tensor[blocks[first:start], :, offsets[first:start]], values[first:start])
+    tensor[blocks[start:], :, offsets[start:]] = values[start:]
+    return is_right
+
+
+def recur(group, tensor, table, expected, start):
+    """Checks the state after `start` tokens, and writes the state after the last."""
+    states = tensor.view(torch.int32)
+    is_right = start == 0 or bool((states[table[(start - 1) // group.block_size]] == expected[start - 1]).all())
+    states[table[(len(expected) - 1) // group.block_size]] = expected[-1]
+    return is_right
+
+
 def next_token(mark):
     return 10 + int(mark) % 50
 
 
 class Rig:
-    def __init__(self, settings, layout="LBNHC", overlap=False, beside=None, change=lambda config: None, spec=SPEC):
+    def __init__(self, settings, overlap=False, beside=None, change=lambda config: None, **cache):
         """With `overlap`, a step is scheduled before the last has run, as with asynchronous scheduling."""
-        config, cache_config = (
-            make_config(settings, beside),
-            make_cache_config(layout, FullAttentionManager.layer_config(spec)),
-        )
+        config, cache_config = make_config(settings, beside), make_cache_config(**cache)
+        self.groups, self.blocks = cache_config.kv_cache_groups, cache_config.num_blocks
+        sizes = [group.block_size for group in self.groups]
+        config.cache_config.num_gpu_blocks = self.blocks
         config.scheduler_config.async_scheduling = overlap
         change(config)
         self.workers, self.tensors = [], [make_tensors(cache_config) for _ in range(RANKS)]
@@ -110,7 +141,8 @@ class Rig:
             self.workers.append(KVConnectorFactory.create_connector(own, KVConnectorRole.WORKER, cache_config))
             self.workers[-1].register_kv_caches(tensors)
         kind = AsyncScheduler if overlap else Scheduler
-        self.scheduler = kind(config, cache_config, StructuredOutputManager(config), BLOCK, collect_stats=True)
+        outputs = StructuredOutputManager(config)
+        self.scheduler = kind(config, cache_config, outputs, math.lcm(*sizes), BLOCK, collect_stats=True)
         self.connector = self.scheduler.connector.sub_connectors[1] if beside else self.scheduler.connector
         self.aggregator = KVOutputAggregator(RANKS)
         self.depth, self.queue = int(overlap), deque()
@@ -152,9 +184,9 @@ class Rig:
     def finish(self):
         while self.scheduler.has_requests():
             self.step()
-        while self.queue:
-            self._run_oldest()
-        while self.connector._offloader.events_pending:
+        while self.queue or self.scheduler.has_requests():
+            self._run_oldest() if self.queue else self.step()
+        while self.connector._tiers.offloader.events_pending:
             self.step()
 
     def serve(self, tokens, **options):
@@ -171,23 +203,31 @@ class Rig:
                 tensor.fill_(-1)
 
     def stats(self, tier):
-        return self.connector._offloader.stats(tier)
+        return self.connector._tiers.offloader.stats(tier)
 
     def _table(self, name):
-        return torch.tensor(self.scheduler.kv_cache_manager.get_block_ids(name)[0])
+        return [torch.tensor(ids) for ids in self.scheduler.kv_cache_manager.get_block_ids(name)]
 
     def _run_oldest(self):
         output, work = self.queue.popleft()
-        for worker in self.workers:
+        for worker, tensors in zip(self.workers, self.tensors, strict=True):
+            for tensor in tensors.values() if output.new_block_ids_to_zero else ():
+                tensor[output.new_block_ids_to_zero] = 0
             worker.bind_connector_metadata(pickle.loads(pickle.dumps(output.kv_connector_metadata)))
+            if output.has_sync_kv_loads:
+                worker.start_load_kv(SimpleNamespace(attn_metadata={}, cudagraph_runtime_mode=CUDAGraphMode.NONE))
+            for name in tensors if work else ():
+                worker.wait_for_layer_load(name)
         sampled = [self._forward(*item) for item in work]
         names, results = [item[0] for item in work], []
         for worker in self.workers:
+            worker.finish_forward()
             done = worker.get_transfer_results(output.finished_req_ids)
             result = ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
             result.kv_connector_output = KVConnectorOutput(
                 finished_sending=done.finished_sending,
                 finished_recving=done.finished_recving,
+                failed_recving=done.failed_recving,
                 invalid_block_ids=worker.get_block_ids_with_load_errors(),
                 kv_connector_worker_meta=worker.build_connector_worker_meta(),
             )
@@ -201,12 +241,10 @@ class Rig:
         self.first_hit.setdefault(name, start)
         tokens, end = self.tokens[name], start + count
         expected = torch.tensor(marks(self.requests[name], [*tokens, *drafts][:end]), dtype=torch.int32)
-        blocks, offsets = table[torch.arange(end) // BLOCK], torch.arange(end) % BLOCK
-        for number, tensor in enumerate(tensor for tensors in self.tensors for tensor in tensors.values()):
-            places = torch.arange(tensor[0, :, 0].numel(), dtype=torch.int32).view(tensor.shape[1], -1)
-            values = expected[:, None, None] + places + 100 * number
-            assert torch.equal(tensor[blocks[:start], :, offsets[:start]], values[:start]), f"{name} has wrong keys"
-            tensor[blocks[start:], :, offsets[start:]] = values[start:]
+        layers = [(index, name, tensors) for tensors in self.tensors for index, group in enumerate(self.groups) for name in group.layer_names]
+        for number, (index, layer, tensors) in enumerate(layers):
+            run = recur if self.groups[index].manager_cls is MambaManager else attend
+            assert run(self.groups[index], tensors[layer], table[index], expected + 100 * number, start), f"{name} has wrong keys"
         if end < len(tokens):
             return []
         known = len(tokens)
