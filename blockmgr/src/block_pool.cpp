@@ -15,6 +15,15 @@ void BlockPool::activate(Node& node) {
   if (node.children == 0) heap_remove(node.heap_position);
 }
 
+std::vector<NodeId> BlockPool::sample(std::size_t count) {
+  std::vector<NodeId> found;
+  for (std::size_t left = nodes_.size(); left > 0 && found.size() < count; --left) {
+    const std::size_t position = next_sample_++ % nodes_.size();
+    if (nodes_[position].held() && !nodes_[position].detached) found.push_back(static_cast<NodeId>(position));
+  }
+  return found;
+}
+
 void BlockPool::pin(NodeId id) {
   for (; id != no_node && (*this)[id].pins++ == 0; id = (*this)[id].parent) activate((*this)[id]);
 }
@@ -139,6 +148,12 @@ void BlockPool::take_exactly(std::span<const BlockId> blocks) {
   std::vector<bool> taken(capacity_);
   for (const BlockId block : blocks) taken[static_cast<std::size_t>(block)] = true;
   std::erase_if(free_, [&](BlockId block) { return taken[static_cast<std::size_t>(block)]; });
+}
+
+void BlockPool::take_free_from(BlockId lowest, std::vector<BlockId>& out) {
+  const auto taken = std::ranges::stable_partition(free_, [&](BlockId block) { return block < lowest; });
+  out.insert(out.end(), taken.begin(), taken.end());
+  free_.erase(taken.begin(), taken.end());
 }
 
 void BlockPool::clear() {

@@ -71,6 +71,9 @@ class BlockPool {
     if (position + prefetch_blocks < chain.size()) table_.prefetch(chain[position + prefetch_blocks]);
   }
 
+  /// Up to `count` nodes that have their bytes. Each call goes on where the last one stopped.
+  std::vector<NodeId> sample(std::size_t count);
+
   /// Both accept no_node.
   void pin(NodeId id);
   void unpin(NodeId id);
@@ -97,6 +100,8 @@ class BlockPool {
   std::span<const BlockName> take(std::size_t count, std::vector<BlockId>& out);
   /// Takes the given blocks, which must be free.
   void take_exactly(std::span<const BlockId> blocks);
+  /// Takes every free block from `lowest` on, and appends it to `out`.
+  void take_free_from(BlockId lowest, std::vector<BlockId>& out);
   void give_back(BlockId block) { free_.push_back(block); }
 
   /// Frees every unpinned node and detaches the others.
@@ -119,6 +124,7 @@ class BlockPool {
   std::size_t cached_ = 0;
   std::size_t evictable_ = 0;
   std::uint64_t tick_ = 0;
+  std::size_t next_sample_ = 0;
   std::vector<BlockId> free_;
   std::vector<Node> nodes_;
   std::vector<NodeId> spare_nodes_;

@@ -108,6 +108,7 @@ class Publisher::Impl {
       const std::lock_guard queue_guard(queue_mutex_);
       std::swap(queue_, taken_);
       announcer_.set_load(info_.running_requests, info_.waiting_requests);
+      announcer_.set_rates(info_.rates);
     }
     announcer_.set_max_message_bytes(nats_.max_payload());
     announcer_.apply(taken_);
@@ -231,11 +232,19 @@ void Publisher::set_load(std::uint32_t running_requests, std::uint32_t waiting_r
   impl_->info_.waiting_requests = waiting_requests;
 }
 
-bool Publisher::flush(std::chrono::milliseconds timeout) {
+void Publisher::set_rates(const Rates& rates) {
+  validate(rates);
+  const std::lock_guard guard(impl_->queue_mutex_);
+  impl_->info_.rates = rates;
+}
+
+bool Publisher::flush(std::chrono::milliseconds timeout) { return flush(timeout, nullptr); }
+
+bool Publisher::flush(std::chrono::milliseconds timeout, const std::function<void()>& while_waiting) {
   const auto deadline = Clock::now() + timeout;
-  if (!impl_->nats_.connected() && !impl_->nats_.flush(timeout)) return false;
+  if (!impl_->nats_.connected() && !impl_->nats_.flush(timeout, while_waiting)) return false;
   impl_->caught_up([] {});
-  return impl_->nats_.flush(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()));
+  return impl_->nats_.flush(std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()), while_waiting);
 }
 
 void Publisher::dump(EventSink& sink) {

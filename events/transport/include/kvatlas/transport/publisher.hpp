@@ -11,6 +11,7 @@
 #include <kvatlas/transport/nats_options.hpp>
 
 #include <chrono>
+#include <functional>
 #include <memory>
 
 namespace kvatlas {
@@ -67,9 +68,13 @@ class Publisher final : public EventSink {
   void set_info(const SourceInfo& info);
   /// Goes out with the next heartbeat.
   void set_load(std::uint32_t running_requests, std::uint32_t waiting_requests);
+  /// Goes out with the next heartbeat. Throws std::invalid_argument for a rate that is negative or not finite.
+  void set_rates(const Rates& rates);
 
   /// Waits until the broker has every earlier event. False if it had not within the time.
   bool flush(std::chrono::milliseconds timeout);
+  /// The same, but calls `while_waiting` ten times a second. That may throw, to give up.
+  bool flush(std::chrono::milliseconds timeout, const std::function<void()>& while_waiting);
 
   /// Plays events that bring an empty publisher with the same options to this one's state, after every earlier event.
   void dump(EventSink& sink);
