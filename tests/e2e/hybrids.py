@@ -40,6 +40,10 @@ def predictions(worker, engine, records):
             tokens, salt = record["token_ids"], record["cache_salt"]
             on_gpu = worker.score(tokens[:-1], cache_salt=salt) if len(tokens) > 1 else 0
             in_all = select(worker.service, tokens, cache_salt=salt)["cached_tokens"]
-            results.append(((record["gpu_tokens"], record["cached_tokens"]), (on_gpu, in_all)))
+            # From host memory, vLLM's connector can load all of a prompt's last block but its last token.
+            loaded_in_part = (
+                record["cached_tokens"] % worker.block_size if record["cached_tokens"] > record["gpu_tokens"] else 0
+            )
+            results.append(((record["gpu_tokens"], record["cached_tokens"] - loaded_in_part), (on_gpu, in_all)))
     soon(lambda: worker.status()["state"] == "exact")
     return results

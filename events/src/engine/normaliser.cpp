@@ -165,10 +165,12 @@ class Normaliser::Impl {
       points.group_removed(tier, *event.group, event.names);
       return std::nullopt;
     }
-    // vLLM's offloading connector gives no size for a window's blocks. It stores as many at once as of full attention.
-    if (tier != Tier::device && event.block_size == 0 && smallest_offload_ != 0) {
-      points.set_offload_span(smallest_offload_);
+    // vLLM's offloading connector announces each chunk of a window by its last name alone, and gives no size. A chunk
+    // is then as long as those of the full-attention group, whose events list their blocks.
+    if (tier != Tier::device && (event.block_size != 0 || event.names.size() > 1) && event.group_kind != "mamba") {
+      smallest_offload_ = 1;
     }
+    if (tier != Tier::device && smallest_offload_ != 0) points.set_offload_span(smallest_offload_);
     points.group_stored(tier, *event.group, event.names);
     return std::nullopt;
   }
@@ -237,7 +239,8 @@ class Normaliser::Impl {
       if (event.group != state.leading_group) return Skip::other_cache_group;
     }
     if (span > 1) group_of(tier) = span;
-    if (const auto blocks = static_cast<std::uint32_t>(event.names.size() * span); tier != Tier::device) {
+    if (tier != Tier::device) {
+      const auto blocks = static_cast<std::uint32_t>(by_name ? span : event.names.size() * span);
       if (smallest_offload_ == 0 || blocks < smallest_offload_) smallest_offload_ = blocks;
     }
     if (by_name || lacks_its_keys(event, tier)) return store_by_name(event.names, tier, span);
@@ -354,7 +357,7 @@ class Normaliser::Impl {
 
   const EngineOptions options_;
   RecentBlocks recent_;
-  /// The fewest blocks in any store to a lower tier; 0 before the first.
+  /// The fewest blocks that a lower tier has been seen to store as one chunk; 0 before its first store.
   std::uint32_t smallest_offload_ = 0;
   // Set for the length of read().
   Buffers* buffers_ = nullptr;

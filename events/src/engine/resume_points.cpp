@@ -76,8 +76,9 @@ void ResumePoints::place(NodeId id, NodeId parent) {
   if (node.next_sibling != none) nodes_[node.next_sibling].previous_sibling = id;
 }
 
-void ResumePoints::mark_changed(NodeId id) {
-  if (!std::exchange(nodes_[id].changed, true)) changed_.push_back(id);
+void ResumePoints::mark_changed(NodeId id, Change change) {
+  if (nodes_[id].change == Change::unchanged) changed_.push_back(id);
+  nodes_[id].change = std::max(nodes_[id].change, change);
 }
 
 void ResumePoints::hold(Tier tier, Groups group, NodeId id) {
@@ -120,7 +121,7 @@ void ResumePoints::release(Tier tier, Groups group, std::span<const BlockName> n
       nodes_[id].assumed = false;
     }
     nodes_[id].held[at(tier)] &= ~group;
-    mark_changed(id);
+    mark_changed(id, Change::loss);
   }
 }
 
@@ -232,25 +233,27 @@ bool ResumePoints::is_resume_point(NodeId id, Tier tier) const {
   return true;
 }
 
-void ResumePoints::announce(NodeId id, EventSink& out) {
+void ResumePoints::announce(NodeId id, Change change, EventSink& out) {
   Node& node = nodes_[id];
   for (const Tier tier : {Tier::device, Tier::host, Tier::disk}) {
-    const bool is_point = is_resume_point(id, tier);
-    if (is_point == ((node.announced >> at(tier) & 1) != 0)) continue;
+    const bool was_point = (node.announced >> at(tier) & 1) != 0;
+    const bool is_point = (was_point || change == Change::any) && is_resume_point(id, tier);
+    if (is_point == was_point) continue;
     node.announced ^= 1U << at(tier);
     const StoredBlock point = resume_point_after(node.name);
     is_point ? out.stored(tier, node.name, {&point, 1}) : out.removed(tier, {&point.name, 1});
   }
 }
 
-// A block matters to every node whose window includes it. A changed node below it will look after its own descendants.
+// A block matters to every node whose window includes it. A node that has changed as much looks after those below it.
 void ResumePoints::announce_below(NodeId id, EventSink& out) {
   const std::size_t reach = std::max(needs_[0].size(), needs_[1].size());
   if (reach == 1) return;
+  const Change change = nodes_[id].change;
   std::size_t depth = 1;
   for (NodeId next = nodes_[id].first_child; next != none;) {
-    if (!nodes_[next].changed) {
-      announce(next, out);
+    if (nodes_[next].change < change) {
+      announce(next, change, out);
       if (depth + 1 < reach && nodes_[next].first_child != none) {
         next = nodes_[next].first_child;
         ++depth;
@@ -265,8 +268,9 @@ void ResumePoints::announce_below(NodeId id, EventSink& out) {
 void ResumePoints::free_if_unused(NodeId id, EventSink& out) {
   while (id != none) {
     Node& node = nodes_[id];
-    if (node.changed || node.first_child != none || (node.held[0] | node.held[1] | node.held[2]) != 0) return;
-    if (std::exchange(node.assumed, false)) announce(id, out);
+    const bool is_held = (node.held[0] | node.held[1] | node.held[2]) != 0;
+    if (is_held || node.first_child != none || node.change != Change::unchanged) return;
+    if (std::exchange(node.assumed, false)) announce(id, Change::loss, out);
     if (node.next_sibling != none) nodes_[node.next_sibling].previous_sibling = node.previous_sibling;
     if (node.previous_sibling != none) {
       nodes_[node.previous_sibling].next_sibling = node.next_sibling;
@@ -283,11 +287,11 @@ void ResumePoints::flush(std::uint32_t block_size, EventSink& out) {
   block_size = std::max(block_size, 1U);
   if (needs_block_size_ != block_size) work_out_needs(block_size);
   for (const NodeId id : changed_) {
-    announce(id, out);
+    announce(id, nodes_[id].change, out);
     announce_below(id, out);
   }
   for (const NodeId id : changed_) {
-    nodes_[id].changed = false;
+    nodes_[id].change = Change::unchanged;
     free_if_unused(id, out);
   }
   changed_.clear();

@@ -1,4 +1,4 @@
-"""Has vLLM serve chats as several kinds of hybrid model, and plays its events to the router, directly and by a relay."""
+"""Has vLLM serve chats as several kinds of hybrid model, and plays its events to a router and to a relay."""
 
 import base64
 import json

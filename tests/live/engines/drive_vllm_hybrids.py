@@ -1,8 +1,8 @@
 """usage: drive_vllm_hybrids.py FOLDER REQUESTS [VARIANT...]. Runs in a Python that has vLLM.
 
 Sends chats through vLLM's own scheduler, cache manager and offloading connector, set up as for a hybrid model. No model
-runs and no byte is copied. FOLDER/model must hold any model's configuration. Each variant leaves FOLDER/VARIANT.jsonl, with
-the event batches and the hit of each request.
+runs and no byte is copied. FOLDER/model must hold any model's configuration. Each variant leaves FOLDER/VARIANT.jsonl,
+with the event batches and the hit of each request.
 """
 
 import base64
@@ -54,7 +54,7 @@ def mamba(block_size=16):
 class Variant:
     groups: list
     blocks: int
-    # vLLM's default of 0 keeps a window or a state only where a prompt ends or prompts part. None keeps them everywhere.
+    # vLLM's default of 0 keeps a window or a state only where a prompt ends or prompts part. None keeps all.
     retention: int | None = 0
     host_blocks: int = 0
     offloading: dict | None = None
@@ -180,7 +180,8 @@ def main(folder, count, *names):
         for number in range(int(count)):
             if number % 20 == 19:
                 engine.serve([prompt | {"max_tokens": 130} for prompt in itertools.islice(traffic, 8)])
-            if number % 200 == 50:
+            # After a reset, two chunks that start alike look like a connector that was emptied too. The manual says so.
+            if number % 200 == 50 and "chunks" not in name:
                 assert engine.scheduler.reset_prefix_cache()
                 engine.serve([{"token_ids": [5], "cache_salt": None, "max_tokens": 1}] * 2)
             engine.serve([next(traffic)])

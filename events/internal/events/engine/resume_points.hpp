@@ -78,6 +78,9 @@ class ResumePoints final : public EventSink {
   static constexpr NodeId none = ~NodeId{0};
   static constexpr Groups full_attention = 1;
 
+  /// How a node has changed since the last flush. A loss can only end resume points, which is quicker to check.
+  enum class Change : std::uint8_t { unchanged, loss, any };
+
   /// A node lives while some group holds its block in some tier, or while it has children.
   struct Node {
     BlockName name{};
@@ -92,21 +95,21 @@ class ResumePoints final : public EventSink {
     bool placed = false;
     /// Its stores were missed, but the engine has since continued from it, so it counts as a device's resume point.
     bool assumed = false;
-    bool changed = false;
+    Change change = Change::unchanged;
   };
 
   Groups bit_of(std::uint32_t id) const;
   NodeId find(BlockName name) const;
   NodeId find_or_add(BlockName name);
   void place(NodeId id, NodeId parent);
-  void mark_changed(NodeId id);
+  void mark_changed(NodeId id, Change change = Change::any);
   void hold(Tier tier, Groups group, NodeId id);
   void release(Tier tier, Groups group, std::span<const BlockName> names);
   void check_survivor(Tier tier, Groups group, BlockName name);
 
   void work_out_needs(std::uint32_t block_size);
   bool is_resume_point(NodeId id, Tier tier) const;
-  void announce(NodeId id, EventSink& out);
+  void announce(NodeId id, Change change, EventSink& out);
   void announce_below(NodeId id, EventSink& out);
   void free_if_unused(NodeId id, EventSink& out);
 
