@@ -57,6 +57,11 @@ class EventSink:
     def stored_by_name(self, names: kvatlas._types.Integers, *, tier: Tier) -> None:
         """Says that blocks which another tier holds have entered `tier`."""
 
+    def stored_resume_point(self, name: SupportsIndex, *, tier: Tier = Tier.DEVICE) -> int:
+        """
+        Says that a hybrid model can continue from the end of this block. Returns a name for removed().
+        """
+
     def removed(self, names: kvatlas._types.Integers, *, tier: Tier = Tier.DEVICE) -> None:
         """Says that blocks have left `tier`."""
 
@@ -112,6 +117,7 @@ class Publisher(EventSink):
         host_blocks: int = 0,
         disk_blocks: int = 0,
         count_copies: bool = False,
+        needs_resume_points: bool = False,
     ) -> None:
         """
         An argument that is None comes from its KVATLAS_* environment variable.
@@ -119,6 +125,11 @@ class Publisher(EventSink):
 
     def set_load(self, running_requests: int, waiting_requests: int) -> None:
         """Goes out with the next heartbeat."""
+
+    def set_rates(self, *, prefill: float = 0.0, host: float = 0.0, disk: float = 0.0) -> None:
+        """
+        Announces how many tokens a second the worker computes, and loads from each lower tier; 0 if unknown.
+        """
 
     def flush(self, timeout: float = 10.0) -> bool:
         """
@@ -197,6 +208,7 @@ class Index:
         routing_group: str = "default",
         url: str = "",
         count_copies: bool = False,
+        needs_resume_points: bool = False,
     ) -> EventSink:
         """
         Adds an empty source for the caller to feed, in place of any that had the same name.
