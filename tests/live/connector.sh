@@ -11,6 +11,4 @@ build release kvatlas _core
 KVATLAS_TEST_MODEL=$("$KVATLAS_VLLM_PYTHON" tests/live/connector/fetch_model.py)
 export KVATLAS_TEST_MODEL
 source tests/live/connector/environment.sh
-# PyTorch's store listens on every address.
-unshare --map-root-user --net sh -c 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"' - \
-  "$KVATLAS_VLLM_PYTHON" -m pytest -q --timeout 1800 -o 'python_files=check_*.py' tests/live/connector "$@"
+tests/live/isolated "$KVATLAS_VLLM_PYTHON" -m pytest -q --timeout 1800 -o 'python_files=check_*.py' tests/live/connector "$@"

@@ -9,7 +9,5 @@ need_packages python3 zstd iproute2
 need_venv "${XDG_CACHE_HOME:-$HOME/.cache}/kvatlas/proxy-peers" tools/bench/proxy/requirements.txt
 build release kvatlas
 
-# It gets a network namespace of its own, because PyTorch's store listens on every address.
 cd "$caller"
-PYTHONPATH=$root/tools/bench unshare --map-root-user --net sh -c 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"' - \
-  /usr/bin/python3 "$root/tests/live/queue_gpu.py" "$@"
+PYTHONPATH=$root/tools/bench "$root/tests/live/isolated" /usr/bin/python3 "$root/tests/live/queue_gpu.py" "$@"

@@ -8,14 +8,13 @@ nvidia-smi -L >&2 || fail "this check needs an NVIDIA GPU and its driver"
 isolated=()
 if [[ -z ${KVATLAS_OFFLINE:-} ]]; then
   source tests/live/engines/setup.sh
-  need_engine vllm-routing KVATLAS_VLLM_PYTHON
+  need_engine vllm KVATLAS_VLLM_PYTHON
   need_packages iproute2
   need_cuda
   need_venv build/venv scripts/requirements.txt
   build release kvatlas _core
   "$KVATLAS_VLLM_PYTHON" -m pip install -q pytest pytest-timeout
-  # PyTorch's store and vLLM's event socket listen on every address.
-  isolated=(unshare --map-root-user --net sh -c 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"' -)
+  isolated=(tests/live/isolated)
 fi
 
 export PYTHONPATH=$PWD/build/python:$PWD/tests/e2e:$PWD/tests/live/connector${PYTHONPATH:+:$PYTHONPATH}

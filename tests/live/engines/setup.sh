@@ -15,7 +15,7 @@ run_check() {
   build release kvatlas
   if [[ $1 == --isolated ]]; then
     need_packages iproute2
-    prefix=(unshare --map-root-user --net sh -c 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"' -)
+    prefix=(tests/live/isolated)
     shift
   fi
   "${prefix[@]}" build/venv/bin/pytest -q --capture=sys --timeout 1200 "tests/live/engines/$1"

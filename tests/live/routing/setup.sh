@@ -2,14 +2,10 @@
 # Python that already has vLLM 0.36, and KVATLAS_BUILD a folder that already has bin/kvatlas.
 
 source tests/live/engines/setup.sh
-need_engine vllm-routing KVATLAS_VLLM_PYTHON
+need_engine vllm KVATLAS_VLLM_PYTHON
 need_packages iproute2
 need_venv build/venv scripts/requirements.txt
 [[ -n ${KVATLAS_BUILD:-} ]] || build release kvatlas
 source tests/live/connector/environment.sh
 
-# Runs pytest in a network namespace of its own, because PyTorch's store and vLLM's event sockets listen on every address.
-isolated_pytest() {
-  unshare --map-root-user --net sh -c 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"' - \
-    build/venv/bin/pytest -q --timeout 1200 "$@"
-}
+isolated_pytest() { tests/live/isolated build/venv/bin/pytest -q --timeout 1200 "$@"; }

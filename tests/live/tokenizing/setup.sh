@@ -5,12 +5,11 @@ need_engine tokenizing KVATLAS_TOKENIZING_PYTHON
 need_engine templates KVATLAS_TEMPLATES_PYTHON 1
 [[ -n ${KVATLAS_BUILD:-} ]] || build release kvatlas
 
-# with_vllm ARGUMENT...: runs Python where it can start vLLM, whose PyTorch store and event sockets listen on every
-# address. KVATLAS_VLLM_PYTHON may name a Python that already has vLLM 0.36.
+# with_vllm ARGUMENT...: runs Python where it can start vLLM.
+# KVATLAS_VLLM_PYTHON may name a Python that already has vLLM 0.36.
 with_vllm() {
-  need_engine vllm-routing KVATLAS_VLLM_PYTHON
+  need_engine vllm KVATLAS_VLLM_PYTHON
   need_packages iproute2
   source tests/live/connector/environment.sh
-  PYTHONPATH=$PYTHONPATH:$PWD/tests/e2e unshare --map-root-user --net \
-    sh -c 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"' - "$KVATLAS_TOKENIZING_PYTHON" "$@"
+  PYTHONPATH=$PYTHONPATH:$PWD/tests/e2e tests/live/isolated "$KVATLAS_TOKENIZING_PYTHON" "$@"
 }
