@@ -47,8 +47,8 @@ class Rank {
   void begin_step();
   void end_step();
   bool admit(Job& job);
-  /// Ends the process if a byte of the hit is wrong.
   void announce_rates(const CacheHit& hit, Duration load_time);
+  /// Ends the process if a byte of the hit is wrong.
   void verify_hit(const Job& job) const;
   /// True once the job is done.
   bool advance(Job& job);
