@@ -1,8 +1,8 @@
 // Copies computed blocks to the host and disk tiers. Blocks go by priority and then in order of arrival, in batches.
 //
 // A queued block has a pending node in its target tier, so it is never queued twice. A device block is not reused until
-// its copy to the host has ended, which takes microseconds, or has been given up. Nothing waits for the disk: a block that has been evicted
-// from the tiers above before its turn is not written.
+// its copy to the host has ended, which takes microseconds, or has been given up. Nothing waits for the disk: a block
+// that has been evicted from the tiers above before its turn is not written.
 #pragma once
 
 #include "chain.hpp"

@@ -29,7 +29,9 @@ def test_every_metric_and_label_that_they_name_exists(stage, fake):
     eventually(
         lambda: service.post("/v1/completions", body | next(prompts)) and metric(service, "kvatlas_worker_errors_total")
     )
-    eventually(lambda: service.post("/v1/completions", body | next(prompts)) and metric(service, "kvatlas_workers_needed"))
+    eventually(
+        lambda: service.post("/v1/completions", body | next(prompts)) and metric(service, "kvatlas_workers_needed")
+    )
     service.post("/register", {"instance_id": "no feed", "model_name": "other", "url": "http://127.0.0.1:1"})
     eventually(lambda: b"kvatlas_problem{" in service.get("/metrics").body)
 

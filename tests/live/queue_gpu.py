@@ -44,7 +44,12 @@ def write_model(folder):
     words = [word.strip() for word in traffic.WORDS]
     words += (f"w{n}" for n in range(MODEL["vocab_size"] - len(words)))
     vocabulary = {"type": "WordLevel", "vocab": {word: n for n, word in enumerate(words)}, "unk_token": "w0"}
-    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": vocabulary}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": vocabulary,
+    }
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(MODEL))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

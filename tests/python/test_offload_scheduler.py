@@ -231,7 +231,10 @@ def test_prefill_is_timed_by_position_and_known_after_a_restart(start, tmp_path)
     ("text", "seconds"),
     [
         ('\ufeff{"version": 1,\r\n"prefill": [[100, 0.5]]}\r\n', 5),
-        *[(text, None) for text in ("", "[]", '{"version": 2, "prefill": [[1, 1]]}', '{"version": 1, "prefill": [[1, NaN]]}')],
+        *[
+            (text, None)
+            for text in ("", "[]", '{"version": 2, "prefill": [[1, 1]]}', '{"version": 1, "prefill": [[1, NaN]]}')
+        ],
     ],
 )
 def test_the_file_of_rates_is_read_or_ignored(start, tmp_path, text, seconds):
@@ -290,7 +293,9 @@ def test_two_adapters_of_one_name_do_not_share_blocks_even_after_a_restart(start
 
 def test_an_adapter_on_a_dead_mount_delays_no_other_request_and_goes_without_the_tiers(start, monkeypatch, caplog):
     revived, threads = threading.Event(), set()
-    monkeypatch.setattr(adapters, "weight_files", lambda _: (threads.add(threading.current_thread()), revived.wait(60))[1])
+    monkeypatch.setattr(
+        adapters, "weight_files", lambda _: (threads.add(threading.current_thread()), revived.wait(60))[1]
+    )
     engine = start()
     stuck, other = engine.add(stranger(0), adapter=("sql", "/mnt/dead")), engine.add(PROMPT)
     eventually(lambda: engine.step() or other.id not in engine.requests)

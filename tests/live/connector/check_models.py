@@ -24,7 +24,10 @@ class Worker(Server):
     def __init__(self, stage, model):
         nats, events = stage.nats(), f"tcp://127.0.0.1:{free_port()}"
         self.blocks_file = stage.folder / "disk/dp-0/rank-0.blocks"
-        tiers = {"host_cache_gb": HOST_TOKENS * TOKEN_BYTES / 1e9, "disk_cache_gb": 20 * HOST_TOKENS * TOKEN_BYTES / 1e9}
+        tiers = {
+            "host_cache_gb": HOST_TOKENS * TOKEN_BYTES / 1e9,
+            "disk_cache_gb": 20 * HOST_TOKENS * TOKEN_BYTES / 1e9,
+        }
         tiers |= {"disk_dir": str(stage.folder / "disk"), "disk_filter": False, "always_load": True}
         stream = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": events.replace("127.0.0.1", "*")}
         super().__init__(
@@ -56,7 +59,9 @@ class Worker(Server):
 
     def seen(self, prompt):
         """For each router, the tokens that it expects from the GPU, from it and the host, and from all three tiers."""
-        replies = [router.post("/query", {"model_name": self.model, "token_ids": prompt[:-1]}) for router in self.routers]
+        replies = [
+            router.post("/query", {"model_name": self.model, "token_ids": prompt[:-1]}) for router in self.routers
+        ]
         found = [reply.json.get("instances", {}).get("w", {}) for reply in replies]
         return [tuple(each.get(tier, 0) for tier in ("gpu", "cpu", "disk")) for each in found]
 

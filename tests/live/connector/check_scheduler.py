@@ -336,7 +336,10 @@ def test_what_it_cannot_serve_is_refused_with_the_reason():
 def test_a_later_vllm_is_served_until_something_that_the_connector_uses_has_changed(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda _: "0.99.0")
     assert kvatlas.vllm.KvatlasConnector is KvatlasConnector
-    with monkeypatch.context() as later, pytest.raises(RuntimeError, match=r"0\.99\.0: .* no longer have finish_forward"):
+    with (
+        monkeypatch.context() as later,
+        pytest.raises(RuntimeError, match=r"0\.99\.0: .* no longer have finish_forward"),
+    ):
         later.delattr(KVConnectorBase_V1, "finish_forward")
         _ = kvatlas.vllm.KvatlasConnector
     with monkeypatch.context() as later, pytest.raises(RuntimeError, match="BlockPool has no get_new_blocks"):

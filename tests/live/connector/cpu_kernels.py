@@ -88,7 +88,9 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_sta
         keys, values = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
         visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
         if rest["sliding_window"] > 0:
-            visible &= torch.arange(length) > torch.arange(length - (end - start), length)[:, None] - rest["sliding_window"]
+            visible &= (
+                torch.arange(length) > torch.arange(length - (end - start), length)[:, None] - rest["sliding_window"]
+            )
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
             query[start:end].transpose(0, 1), keys, values, visible, scale=rest["scale"], enable_gqa=True
         ).transpose(0, 1)
@@ -122,4 +124,6 @@ def selective_state_update_cpu(states, x, dt, decay, inward, outward, skip, _z, 
     target = source if target is None else target
     for row, (before, after) in enumerate(zip(source.flatten().tolist(), target.flatten().tolist(), strict=True)):
         states[after] = states[before]
-        out[row] = mamba_step(states[after], x[row], dt[row, :, 0], decay[:, 0, 0], inward[row], outward[row]) + skip * x[row]
+        out[row] = (
+            mamba_step(states[after], x[row], dt[row, :, 0], decay[:, 0, 0], inward[row], outward[row]) + skip * x[row]
+        )

@@ -84,7 +84,9 @@ def make_tensors(cache_config):
         spec = group.kv_cache_specs[group.layer_names[0]]
         strides = interface.compute_layout_strides(spec, blocks, len(LAYERS), layout)
         tensor = interface.KVCacheTensor(len(raw), group.layer_names, strides[0], strides[1], offset=64)
-        tensors.update(zip(group.layer_names, interface.create_kv_cache_views(raw, spec, blocks, layout, tensor), strict=True))
+        tensors.update(
+            zip(group.layer_names, interface.create_kv_cache_views(raw, spec, blocks, layout, tensor), strict=True)
+        )
     return tensors
 
 
@@ -104,7 +106,9 @@ def attend(group, tensor, table, expected, start):
     """Checks the places that the tokens from `start` on can see, and fills theirs."""
     positions = torch.arange(len(expected))
     blocks, offsets = table[positions // group.block_size], positions % group.block_size
-    values = expected[:, None, None] + torch.arange(tensor[0, :, 0].numel(), dtype=torch.int32).view(tensor.shape[1], -1)
+    values = expected[:, None, None] + torch.arange(tensor[0, :, 0].numel(), dtype=torch.int32).view(
+        tensor.shape[1], -1
+    )
     first = max(start - group.sliding_window_reach, 0) if group.sliding_window_reach else 0
     if chunk := getattr(group.manager_config.params, "attention_chunk_size", None):
         first = start // chunk * chunk
@@ -241,10 +245,17 @@ class Rig:
         self.first_hit.setdefault(name, start)
         tokens, end = self.tokens[name], start + count
         expected = torch.tensor(marks(self.requests[name], [*tokens, *drafts][:end]), dtype=torch.int32)
-        layers = [(index, name, tensors) for tensors in self.tensors for index, group in enumerate(self.groups) for name in group.layer_names]
+        layers = [
+            (index, name, tensors)
+            for tensors in self.tensors
+            for index, group in enumerate(self.groups)
+            for name in group.layer_names
+        ]
         for number, (index, layer, tensors) in enumerate(layers):
             run = recur if self.groups[index].manager_cls is MambaManager else attend
-            assert run(self.groups[index], tensors[layer], table[index], expected + 100 * number, start), f"{name} has wrong keys"
+            assert run(self.groups[index], tensors[layer], table[index], expected + 100 * number, start), (
+                f"{name} has wrong keys"
+            )
         if end < len(tokens):
             return []
         known = len(tokens)

@@ -84,7 +84,13 @@ class Server:
         return self.metric(f"kvatlas_tier_{name}", f'tier="{tier}"')
 
     def body(self, prompt, max_tokens, **more):
-        return {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True} | more
+        return {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        } | more
 
     def complete(self, prompt, max_tokens=8):
         return answer_of(self.post("/v1/completions", self.body(prompt, max_tokens, logprobs=2)))

@@ -42,7 +42,8 @@ def start(stage):
     }
     common = ("--max-model-len", 32768, "--max-num-seqs", BATCH, "--kv-cache-memory-bytes")
     servers = {
-        name: Server(stage, "8b", lambda _, gb=gb, own=own: (*common, gb * 10**9, *own)) for name, (gb, own) in flags.items()
+        name: Server(stage, "8b", lambda _, gb=gb, own=own: (*common, gb * 10**9, *own))
+        for name, (gb, own) in flags.items()
     }
     return {name: server.wait_until_ready() for name, server in servers.items()}
 
@@ -132,13 +133,18 @@ def time_decoding(servers):
         mean, error = losses[name] = statistics.mean(each), statistics.stdev(each) / len(each) ** 0.5
         rate = BATCH * OUTPUT_TOKENS / statistics.mean(seconds[name])
         rounds = " ".join(f"{value:.2f}" for value in seconds[name])
-        print(f"  {name:12}{rate:8.0f} tokens a second, {mean:+.2%} lost (standard error {error:.2%}); s: {rounds}", flush=True)
+        print(
+            f"  {name:12}{rate:8.0f} tokens a second, {mean:+.2%} lost (standard error {error:.2%}); s: {rounds}",
+            flush=True,
+        )
     return losses
 
 
 def missed_targets(ttft, losses):
     longest = ttft[max(LENGTHS)]
-    if longest["host hit: kvatlas"] > 0.85 * min(longest["host hit: offloading"], longest["host hit: offloading, sync"]):
+    if longest["host hit: kvatlas"] > 0.85 * min(
+        longest["host hit: offloading"], longest["host hit: offloading, sync"]
+    ):
         yield "a host hit is not 15% quicker than OffloadingConnector's"
     for length, times in ttft.items():
         for name in ("host hit: kvatlas", "on disk: kvatlas"):

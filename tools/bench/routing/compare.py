@@ -101,7 +101,11 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
     if unknown := set(chosen) - set(known):
         raise ValueError(f"no router is called {unknown.pop()}; there are: {', '.join(known)}")
     agents = traffic.read_sessions(args.agent_trace) if args.agent_trace else traffic.generate_agents()
-    chats = traffic.read_sessions(Path(args.trace)) if args.trace else traffic.generate_chats(args.workers, args.minutes * 60)
+    chats = (
+        traffic.read_sessions(Path(args.trace))
+        if args.trace
+        else traffic.generate_chats(args.workers, args.minutes * 60)
+    )
 
     def run_all(workload: str, sessions: list[traffic.Session], count: int | None) -> dict[str, Any]:
         names, runs = chosen or BEST[workload], {}

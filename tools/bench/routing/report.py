@@ -26,7 +26,9 @@ def table(found: dict[str, Any]) -> str:
     lines = [HEADING, *(row(*each) for each in runs)]
     lines += (f"{name} failed on {workload}: {run['first_failure']}" for workload, name, run in runs if run["failed"])
     if any(run.get("machine", {}).get("was_bottleneck") for _, _, run in runs):
-        lines.append("* This machine, and not the fleet, held the run back. Repeat it with a lower --speed or --at-once.")
+        lines.append(
+            "* This machine, and not the fleet, held the run back. Repeat it with a lower --speed or --at-once."
+        )
     return "\n".join(lines)
 
 
@@ -40,7 +42,9 @@ def ratios(found: dict[str, Any]) -> dict[str, float]:
     if "kvatlas" in (runs := found["agents"].get(HEADLINE_SESSIONS, {})) and peers(runs):
         result["routing_turns"] = runs["kvatlas"]["turns"] / max(run["turns"] for run in peers(runs))
     if "kvatlas" in (runs := found["chat"]) and peers(runs):
-        result["routing_chat_ttft"] = min(run["ttft_s"]["mean"] for run in peers(runs)) / runs["kvatlas"]["ttft_s"]["mean"]
+        result["routing_chat_ttft"] = (
+            min(run["ttft_s"]["mean"] for run in peers(runs)) / runs["kvatlas"]["ttft_s"]["mean"]
+        )
     return {name: round(ratio, 2) for name, ratio in result.items()}
 
 
