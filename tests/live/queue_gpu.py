@@ -1,8 +1,8 @@
 """Runs agents against vLLM servers that share one GPU, with the queue and without it.
 
 The fleet is that of the routing benchmark, made smaller: prompts and caches shrink alike, and the agents' pauses shrink
-until the GPU's measured prefill rate stands for 8,000 tokens a second on each worker. Replies shrink by more, because the
-servers take turns on the GPU, so that one's decoding takes time from another's prefill.
+until the GPU's measured prefill rate stands for 8,000 tokens a second on each worker. Replies shrink by more, because
+the servers take turns on the GPU, so that one's decoding takes time from another's prefill.
 """
 
 import argparse
@@ -23,7 +23,7 @@ WORKERS, FEW, MANY = 4, 48, 100
 SHRINK_PROMPTS, SHRINK_REPLIES = 8, 64
 BLOCK = traffic.ID_TOKENS // SHRINK_PROMPTS
 LONGEST_PROMPT = 300_000 // SHRINK_PROMPTS
-# A Llama with 1.7 billion parameters. Its weights are random, so its words are noise, but they cost as much as real ones.
+# A Llama with 1.7 billion parameters. Its random weights give noise, but cost as much as real ones.
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

@@ -17,7 +17,7 @@ devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=n
 
 
 class Rank:
-    """One rank and its block manager. `cache` is [layers, blocks, heads, tokens, content], laid out in the order given."""
+    """One rank and its block manager. `cache` is [layers, blocks, heads, tokens, content], in the order given."""
 
     def __init__(self, folder, layout, device, tier, dtype=torch.bfloat16, split=1):
         sizes = SIZES | {"B": BLOCKS * split, "N": BLOCK // split}

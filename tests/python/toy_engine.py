@@ -1,7 +1,8 @@
 """A small engine with a paged cache, which drives the connectors' shared Scheduler and Ranks as vLLM does.
 
-Its model writes into each token's place a number that depends on the tokens so far, the adapter, the group, the rank and
-the layer, and checks every place that it would read. It has no prefix cache of its own. Time passes only in its steps.
+Its model writes into each token's place a number that depends on the tokens so far, the adapter, the group, the rank
+and the layer, and checks every place that it would read. It has no prefix cache of its own. Time passes only in its
+steps.
 """
 
 import itertools

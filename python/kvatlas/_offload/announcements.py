@@ -1,7 +1,7 @@
 """Works out what to say about the host and disk tiers on an engine's own event stream.
 
-That stream names blocks by the engine's hashes, and carries their tokens. The tiers store neither, so both can come only
-from a request. A block that an earlier run left on disk is therefore not announced until a request uses it.
+That stream names blocks by the engine's hashes, and carries their tokens. The tiers store neither, so both can come
+only from a request. A block that an earlier run left on disk is therefore not announced until a request uses it.
 """
 
 from collections import OrderedDict
@@ -39,7 +39,8 @@ class Announcer(Generic[Name, Details]):
         """Marks every block as not announced.
 
         When the engine clears its device's cache, some subscribers forget all tiers, although the host and disk tiers
-        keep their blocks. Others keep them. So a block is removed before it is announced again, which is right for both.
+        keep their blocks. Others keep them. So a block is removed before it is announced again, which is right for
+        both.
         """
         for tier, held in self._held.items():
             self._in_doubt |= {(tier, block): name for block, name in held.items() if name is not None}

@@ -1,7 +1,7 @@
 """The half of a connector that runs in each tensor-parallel rank, on the thread that runs the model.
 
-Its kvatlas.Worker makes the copies that the scheduler orders, on threads of its own. The one copy that belongs to a step
-is a layer load: the request runs at once, and each layer waits only for its own part of the hit.
+Its kvatlas.Worker makes the copies that the scheduler orders, on threads of its own. The one copy that belongs to a
+step is a layer load: the request runs at once, and each layer waits only for its own part of the hit.
 """
 
 import time

@@ -1,7 +1,7 @@
-"""The half of a connector that runs in the engine's scheduler. It decides what to load and store, and orders the copies.
+"""The half of a connector that runs in the engine's scheduler. It decides what to load and store.
 
-The engine calls it from one thread. For each step: lookup(), handed_out() and admit() as it schedules, then build_step(),
-and step_returned() once the ranks have answered. A later step may be scheduled before that.
+The engine calls it from one thread. For each step: lookup(), handed_out() and admit() as it schedules, then
+build_step(), and step_returned() once the ranks have answered. A later step may be scheduled before that.
 
 No call touches the file system for a request. Three things wait, each with a deadline: a lookup for its adapter's key
 (KEY_WAIT_SECONDS), a step for copies that still read blocks that it will overwrite (a second, or the transfer timeout
@@ -112,7 +112,7 @@ class Scheduler:
         if hit is None or disk_blocks is None:
             return Offer()
         tracked.hit = hit
-        # With other requests to serve, the GPU has work during a background load, and a step must not keep them waiting.
+        # Other requests keep the GPU busy during a background load, and a step must not keep them waiting.
         tracked.loads_by_layer = self._loads_by_layer and len(self._requests) == 1 and disk_blocks == 0
         return Offer(hit.end - hit.start, in_background=not tracked.loads_by_layer)
 

@@ -18,7 +18,7 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def borrow(groups: Sequence[Layers], blocks: int) -> tuple[KvCache, dict[str, int]]:
-    """Returns the cache, and with one group also each layer's position in it. Raises ValueError for an unknown layout."""
+    """Returns the cache, and with one group also each layer's position in it. An unknown layout is a ValueError."""
     tensors = {name: tensor for layers in groups for name, tensor in layers.items()}
     for tensor in tensors.values():
         if not isinstance(tensor, torch.Tensor) or tensor.dim() != 4 or tensor.shape[0] % blocks:

@@ -111,8 +111,8 @@ class Tiers:
         for name, blocks in (("host", self.host_blocks), ("disk", self.disk_blocks)):
             if 0 < blocks <= above:
                 self.log.warning(
-                    "kvatlas: the %s tier holds %d blocks and %s holds %d, so it will mostly repeat what is there; make "
-                    "%s_cache_gb more than %.1f times as large",
+                    "kvatlas: the %s tier holds %d blocks and %s holds %d, so it will mostly repeat what is there; "
+                    "make %s_cache_gb more than %.1f times as large",
                     *(name, blocks, name_above, above, name, above / blocks),
                 )
             elif blocks:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    """Imports vLLM only when the connector is asked for, and only after checking that it has what the connector uses."""
+    """Imports vLLM only when the connector is asked for, and first checks that it has what the connector uses."""
     if name != "KvatlasConnector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib.metadata import version

@@ -184,7 +184,7 @@ class KvatlasConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     ) -> TierMetrics:
         return TierMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
-    # The worker side. The connector never asks vLLM to split its CUDA graphs, and uses the per-layer hook where it runs.
+    # The worker side. It never asks vLLM to split its CUDA graphs, and uses the per-layer hook where it runs.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config, cache, settings = self._config, self._kv_cache_config, self._placement.settings

@@ -1,4 +1,4 @@
-"""Says, from vLLM's configuration, what the bytes on disk mean. If either text changes, every disk tier starts empty."""
+"""Says, from vLLM's configuration, what the bytes on disk mean. If either text changes, the disk tier starts empty."""
 
 from typing import Any
 

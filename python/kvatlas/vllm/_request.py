@@ -43,8 +43,9 @@ class VllmRequest:
         return [block.block_id for block in table]
 
     def cached_blocks(self, group: CacheGroup, blocks: range) -> Iterator[tuple[int, int]]:
-        """Asks the prefix cache and not the block table. vLLM keeps only the windows and states at which a later request
-        is likely to resume, some of them outside the table, and a running state is overwritten at every step."""
+        """Asks the prefix cache and not the block table. vLLM keeps only the windows and states at which a later
+        request is likely to resume, some of them outside the table, and a running state is overwritten at every
+        step."""
         pool, group_ids = self._manager.block_pool, [group.index]
         for position in blocks:
             name = self.hash_at((position + 1) * group.block_size)

@@ -1,7 +1,7 @@
 """A plain, a sliding-window and a Mamba model with random weights, each in a real vLLM server with both tiers.
 
-One router follows the connector on NATS, and another follows vLLM's own ZMQ stream. The KV tensors are overwritten before
-every load. `./run check connector` runs this on the CPU, and `./run check vllm-gpu` on a GPU.
+One router follows the connector on NATS, and another follows vLLM's own ZMQ stream. The KV tensors are overwritten
+before every load. `./run check connector` runs this on the CPU, and `./run check vllm-gpu` on a GPU.
 """
 
 import contextlib

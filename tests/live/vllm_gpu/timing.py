@@ -1,4 +1,4 @@
-"""timing.py LOCK: times the connector beside a plain vLLM and vLLM's OffloadingConnector, and fails if it misses a target.
+"""timing.py LOCK: times the connector beside a plain vLLM and vLLM's OffloadingConnector, and checks its targets.
 
 Five servers of the 8B shape share one GPU and take turns, so it needs about 130 GB of GPU memory, 80 GB of host memory
 and 10 GB in the temporary folder. Once they are up, it waits for an exclusive lock on the file LOCK.
