@@ -200,6 +200,7 @@ class Simulation {
       send(request);
     } catch (const RequestError& error) {
       require(bad && error.status() == 422, fmt::format("a request was refused at once: {}", error.what()));
+      end(request);
     }
   }
 

@@ -156,7 +156,7 @@ class Selections {
       if (!order.max_wait) answer.body = choose(call, asked->query, order);
     };
     co_await front_.large_bodies.run(call.exchange, call.request().body, read);
-    if (!answer.body.empty()) co_return answer;
+    if (!plan && !order.max_wait) co_return answer;
 
     if (plan) {
       // The request's own Authorization header is meant for this service, so it stays here.

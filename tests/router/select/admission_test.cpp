@@ -9,15 +9,17 @@ Decision ask(MockFleet& fleet, const Tokens& tokens, const Patience& patience = 
   return fleet.selector.select(prompt, fleet.candidates(prompt), fleet.now, {.patience = patience}).value();
 }
 
-/// Keeps a worker of 1,024 blocks busy with prompts of 200 that take a second each. Its cache holds the last four.
+/// Keeps a worker of 1,024 blocks busy with conversations of 200, which take a second to compute. Each has four turns
+/// in a row, and the cache holds the last four conversations.
 void take_turns(MockFleet& fleet, std::uint32_t conversations, std::uint32_t turns) {
   for (std::uint32_t turn = 0; turn < turns; ++turn) {
-    const Tokens tokens = blocks(1 + turn % conversations, 200 + turn / conversations);
+    const std::uint32_t visit = turn / 4;
+    const Tokens tokens = blocks(1 + visit % conversations, 200 + turn % 4 + 4 * (visit / conversations));
     Routed routed = fleet.route(tokens);
-    routed.reservation.prefill_complete(fleet.now += 1s);
+    routed.reservation.prefill_complete(fleet.now += Duration(1s) * routed.decision.effective_prefill_tokens / 3200);
     routed.reservation.finish(fleet.now);
     fleet.store(0, tokens);
-    if (turn >= 4 && conversations > 4) fleet.remove(0, blocks(1 + (turn - 4) % conversations, 300));
+    if (visit >= 4) fleet.remove(0, blocks(1 + (visit - 4) % conversations, 300));
   }
 }
 
@@ -47,6 +49,15 @@ TEST_CASE("admission: a busy pool holds nothing if no prompt returns, or if hold
   CHECK(hold_after(96, {}) == Hold::none);
   CHECK(hold_after(6, {.holds_for_caches = false}) == Hold::none);
   CHECK(hold_after(6, {.policy = PolicyKind::lmetric}) == Hold::none);
+}
+
+TEST_CASE("admission: a prefix counts as evicted once a cacheful has been announced, however lately it was sent") {
+  MockFleet fleet(1, {}, 1024);
+  fleet.route(blocks(1, 200)).reservation.finish(fleet.now);
+  CHECK(fleet.select(blocks(1, 201)).cached_tokens == 3200);
+  for (std::uint32_t name = 1; name <= 6; ++name) fleet.store(0, blocks(name, 200));
+  fleet.remove(0, blocks(1, 200));
+  CHECK(fleet.select(blocks(1, 201)).cached_tokens == 0);
 }
 
 TEST_CASE("admission: other replicas' work counts, and refused requests do not") {

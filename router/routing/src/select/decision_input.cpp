@@ -17,8 +17,12 @@ bool still_held(const History::Visit& visit, std::uint32_t tokens, bool text_onl
   }
   // An LRU cache drops it once it has been filled with newer blocks. Where the index will tell anyway, err low.
   const std::uint64_t capacity = visit.source->capacity_tokens();
+  if (capacity == 0) return true;
+  // The count of written tokens misses what was recomputed after a false hit, and would keep that belief alive.
+  const std::uint64_t announced = visit.source->announced_blocks - visit.announced_blocks;
+  if (index_knows && announced * visit.source->vitals.block_size > capacity) return false;
   const std::uint64_t newer = visit.source->written_tokens - visit.written_tokens;
-  return capacity == 0 || tokens + newer * (index_knows ? 4 : 1) <= capacity;
+  return tokens + newer * (index_knows ? 4 : 1) <= capacity;
 }
 
 /// A hybrid model continues from the end of an earlier prompt, but not from just any prefix of it.
