@@ -58,7 +58,7 @@ class Holdings:
         best, most = None, -NEGLIGIBLE_SECONDS
         # A later token costs more to compute and no more to load, so it never pays to stop within a run of one tier.
         first_on_disk = self._chain.find(DISK)
-        before_disk = first_on_disk > 0 and self.longest(self._start + first_on_disk * self._groups.chain.block_size)
+        before_disk = self.longest(self._start + max(first_on_disk, 0) * self._groups.chain.block_size)
         for hit in filter(None, (before_disk, longest)):
             computing = rates.compute_seconds(hit.start, hit.end)
             if computing is None:

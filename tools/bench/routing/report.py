@@ -17,7 +17,7 @@ def row(workload: str, name: str, run: dict[str, Any]) -> str:
     ttft = run["ttft_s"]
     text = f"{workload:<14}{name:<30}{run['turns']:>7}{run['hit_rate']:>8.1%}"
     text += f"{ttft['mean']:>10.2f} s{ttft['p50']:>7.2f} s{ttft['p99']:>7.1f} s{run['failed']:>8}"
-    return text + " *" * run.get("machine", {}).get("was_bottleneck", False)
+    return text + (" *" if run.get("machine", {}).get("was_bottleneck") else "")
 
 
 def table(found: dict[str, Any]) -> str:
