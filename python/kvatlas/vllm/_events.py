@@ -72,4 +72,4 @@ class EventRelay:
     def more_to_come(self) -> bool:
         """Whether events are waiting for vLLM's stream. vLLM sends them only during a step, so it must keep going."""
         self.read_device_events()
-        return self.tier_events is not None and self._offloader.events_pending
+        return self.tier_events is not None and (bool(self._pool.kv_event_queue) or self._offloader.events_pending)
