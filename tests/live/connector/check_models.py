@@ -14,7 +14,7 @@ from harness import Stage, eventually, free_port, request
 from models import SMALL_VALUES_PER_TOKEN
 from servers import ON_GPU, Server, answer_of, random_prompt, with_kvatlas
 
-POOL_TOKENS, HOST_TOKENS, LONGEST = 2560, 10240, 1024
+POOL_TOKENS, HOST_TOKENS, LONGEST = 3584, 10240, 1024
 TOKEN_BYTES = SMALL_VALUES_PER_TOKEN * (2 if ON_GPU else 4)
 # In another batch, or computed again after a preemption, a token's logprob differs by rounding.
 ROUNDING = 0.25 if ON_GPU else 0.002
@@ -36,9 +36,11 @@ class Worker(Server):
             lambda url: (
                 *with_kvatlas(**tiers, nats=nats.url, worker="w", url=url),
                 *("--kv-events-config", json.dumps(stream), "--kv-cache-memory-bytes", POOL_TOKENS * TOKEN_BYTES),
-                *("--max-model-len", LONGEST, "--max-num-seqs", 32, "--max-num-batched-tokens", 512),
+                *("--max-model-len", LONGEST, "--max-num-seqs", 16, "--max-num-batched-tokens", 256),
                 *(("-cc", '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}') if ON_GPU else ()),
             ),
+            # This makes a token's logprob the same in any batch, but not for Mamba.
+            env={"VLLM_BATCH_INVARIANT": str(int(ON_GPU and model != "mamba"))},
         )
         self.routers = [
             stage.serve("--nats", nats.url),

@@ -127,3 +127,11 @@ def selective_state_update_cpu(states, x, dt, decay, inward, outward, skip, _z, 
         out[row] = (
             mamba_step(states[after], x[row], dt[row, :, 0], decay[:, 0, 0], inward[row], outward[row]) + skip * x[row]
         )
+
+
+def export_checkpoints(_, checkpoint, *, raw_qkv, conv_state, cu_seqlens, recurrent_rows, **recurrent):
+    for row, (block, offset) in enumerate(zip(checkpoint.state_indices, checkpoint.checkpoint_offsets, strict=True)):
+        if block > 0 and offset > 0:
+            end = cu_seqlens[row] + offset
+            conv_state[block] = raw_qkv[end - conv_state.shape[-1] : end].T
+            recurrent["recurrent_state"][block] = recurrent["recurrent_checkpoint"][recurrent_rows[row]]
