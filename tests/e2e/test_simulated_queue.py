@@ -7,7 +7,7 @@ import pytest
 from harness import data_set, sanitizer
 from simulator import simulate
 
-pytestmark = pytest.mark.skipif(sanitizer(), reason="long simulations on one thread")
+pytestmark = pytest.mark.skipif(sanitizer() is not None, reason="long simulations on one thread")
 
 
 def default_policy(*flags):
