@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import random
 import signal
 import threading
 import time
@@ -148,7 +149,7 @@ def agents(routers, count=32):
         for turn in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
             first = 10_000 * (agent + count * (turn // 50))
             body = {"model": "m", "prompt": list(range(first, first + 2000 + 16 * (turn % 50))), "max_tokens": 1}
-            replies.append(routers[(agent + turn) % len(routers)].post(COMPLETIONS, body | {"stream": True}))
+            replies.append(random.choice(routers).post(COMPLETIONS, body | {"stream": True}))
             time.sleep(1 if (agent + turn) % 8 == 0 else 0.05)
 
     with ThreadPoolExecutor(count) as threads:
