@@ -12,6 +12,9 @@ namespace {
 
 // A copy engine keeps the link busy with pieces of this size, so staging would gain nothing.
 constexpr std::size_t min_direct_piece_bytes = std::size_t{512} << 10;
+// Blocks with pieces of this size make loads of gigabytes. Beside a running model a kernel would read those at two
+// thirds of the link's rate, and hold up their requests.
+constexpr std::size_t min_staged_piece_bytes = std::size_t{64} << 10;
 // These go ahead in a call of their own, and keep the link busy while the driver prepares the rest.
 constexpr std::size_t leading_blocks = 2;
 constexpr unsigned staging_warps = 8;
@@ -82,11 +85,11 @@ class CudaBlocks final : public DeviceBlocks {
   using End = std::uint32_t BlockMove::*;
 
   /// Where a kernel can read these host blocks itself, which spares the GPU's memory two of its three passes over them.
-  /// Null if that would be slow, or if a copy engine needs no staging either.
+  /// Null if that would be slow.
   std::byte* address_for_reading(std::span<const Run> pinned, ContentRange range) const {
     const Run& host = pinned.front();
     if (pinned.size() > 1 || !whole_words_ || !is_whole_words(host.base, host.stride, range.begin | range.end) ||
-        host.content.size() / runs_.size() >= min_direct_piece_bytes) {
+        host.content.size() / runs_.size() >= min_staged_piece_bytes) {
       return nullptr;
     }
     return device_address_of(host.base, device_);
