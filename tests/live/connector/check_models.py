@@ -102,14 +102,22 @@ def assert_same_but_for_rounding(answer, reference):
 
 
 def test_overwritten_kv_changes_the_answer(worker):
-    """Otherwise the other tests could not fail."""
-    prompt = random_prompt(worker.model, 700)
-    worker.complete(prompt)
-    good = worker.complete(prompt)
-    worker.overwrite_kv()
-    with pytest.raises(AssertionError):
-        assert_same_but_for_rounding(worker.complete(prompt), good)
+    """Otherwise the other tests could not fail. A single wrong answer may look like rounding by chance."""
+
+    def answer_from_overwritten_kv():
+        worker.empty_gpu(and_tiers=True)
+        prompt = random_prompt(worker.model, 700)
+        worker.complete(prompt)
+        good = worker.complete(prompt)
+        worker.overwrite_kv()
+        return worker.complete(prompt), good
+
+    pairs = [answer_from_overwritten_kv() for _ in range(8)]
     worker.empty_gpu(and_tiers=True)
+    assert all(bad != good for bad, good in pairs)
+    with pytest.raises(AssertionError):
+        for bad, good in pairs:
+            assert_same_but_for_rounding(bad, good)
 
 
 def test_host_and_disk_hits_equal_a_gpu_hit_bit_for_bit_and_are_predicted(worker):

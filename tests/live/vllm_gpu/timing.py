@@ -118,7 +118,8 @@ def time_decoding(servers):
     """Returns each connector's loss of throughput, as its mean over the rounds and the standard error of that."""
     names, seconds = ["plain", "kvatlas", "offloading"], {}
     for turn in range(-1, DECODE_ROUNDS):
-        prompts = [random_prompt("8b", PROMPT_TOKENS) for _ in range(BATCH)]
+        # Prompts of one length would all fill their blocks in the same step, which real requests do not.
+        prompts = [random_prompt("8b", PROMPT_TOKENS // 2 + n % PROMPT_TOKENS) for n in range(BATCH)]
         for name in names[turn % 3 :] + names[: turn % 3]:
             body = json.dumps(servers[name].body(prompts, OUTPUT_TOKENS)).encode()
             started = time.perf_counter()
