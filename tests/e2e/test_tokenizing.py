@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import random
 import re
 import struct
@@ -463,7 +462,8 @@ def test_a_remembered_chat_matches_on_a_dynamo_worker_with_eagle(stage, fake, rn
     dynamo.settle()
     for body in requests:
         choice = dynamo.service.post("/select", {"model_name": "m", "request": body}).json
-        shared = len(os.path.commonprefix([engine.tokens(body), tokens]))  # A reply may merge with the token before it.
+        own = engine.tokens(body)
+        shared = len(own) - (own[-1] != tokens[len(own) - 1])  # A reply may merge with the token before it.
         assert choice["cached_tokens"] == (shared - 1) // 4 * 4
     assert count(dynamo.service, "remembered_tokens") > 0
     dynamo.client.close()
