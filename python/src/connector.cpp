@@ -96,11 +96,7 @@ std::vector<std::uint64_t> append(Request& self, const Integers& integers, const
 void bind_offload_slot(nb::module_& module) {
   const nb::call_guard<WithoutGil> released;
   nb::class_<Loan>(module, "HostLoan", "Blocks of the host tier, which stay as they are while this object lives.")
-      .def_prop_ro("blocks", [](const Loan& self) {
-        Ids ids;
-        for (const BlockId block : self.value.blocks) ids.push_back(static_cast<std::uint32_t>(block));
-        return ids;
-      });
+      .def_prop_ro("blocks", [](const Loan& self) { return to_numbers(self.value.blocks); });
   nb::class_<Request>(module, "OffloadSlot", "One request of a connector.")
       .def("append", append, "tokens"_a, "lora_name"_a.none(), "cache_salt"_a.none(), "keys"_a,
            "Adds whole blocks, some with further keys, and returns their sequence hashes.")

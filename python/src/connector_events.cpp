@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "bindings.hpp"
 #include "blockmgr/group_tag.hpp"
 
 namespace kvatlas::python {
@@ -83,11 +84,8 @@ void ConnectorEvents::cleared() {
 
 void ConnectorEvents::note(const char* kind, Tier tier, std::span<const BlockName> names) {
   if (!keep_) return;
-  std::vector<std::uint64_t> numbers;
-  numbers.reserve(names.size());
-  for (const BlockName name : names) numbers.push_back(static_cast<std::uint64_t>(name));
   const std::scoped_lock lock(mutex_);
-  changes_.emplace_back(kind, tier, std::move(numbers));
+  changes_.emplace_back(kind, tier, to_numbers(names));
 }
 
 }  // namespace kvatlas::python
