@@ -50,11 +50,8 @@ class Holdings:
             end = gap // unit * unit
         return None
 
-    def quickest(self, rates: Rates) -> Hit | None:
-        """The hit with which the request starts soonest, or None if computing everything is quicker."""
-        longest = self.longest()
-        if longest is None:
-            return None
+    def quickest(self, longest: Hit, rates: Rates) -> Hit | None:
+        """The part of the longest hit with which the request starts soonest, or None if computing it all is quicker."""
         best, most = None, -NEGLIGIBLE_SECONDS
         # A later token costs more to compute and no more to load, so it never pays to stop within a run of one tier.
         first_on_disk = self._chain.find(DISK)

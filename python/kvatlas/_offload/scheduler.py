@@ -105,8 +105,10 @@ class Scheduler:
         tracked.hash_up_to(tracked.settled_blocks())
         holdings = Holdings(tracked.slot, self._groups, device_tokens, tracked.settled_blocks() * self._block_size)
         longest = holdings.longest()
-        hit = longest if self._tiers.settings.always_load else holdings.quickest(self._tiers.rates)
-        if longest is not None and (hit is None or hit.end < longest.end):
+        if longest is None:
+            return Offer()
+        hit = longest if self._tiers.settings.always_load else holdings.quickest(longest, self._tiers.rates)
+        if hit is None or hit.end < longest.end:
             tracked.passed_over = longest
         disk_blocks = None if hit is None else self._pin(tracked, hit)
         if hit is None or disk_blocks is None:
