@@ -2,6 +2,7 @@
 
 #include "cache.hpp"
 #include "events/block_hashing.hpp"
+#include "transport/publisher_access.hpp"
 
 #include <fmt/core.h>
 
@@ -51,14 +52,36 @@ std::unique_ptr<Publisher> make_publisher(const BlockManagerOptions& options, co
 BlockManager::BlockManager(const BlockManagerOptions& options) {
   const Capacities capacities = checked_capacities(options);
   publisher_ = make_publisher(options, capacities);
-  cache_ = std::make_shared<blockmgr::Cache>(options, capacities, publisher_ ? publisher_.get() : options.events);
+  EventSink* const events = publisher_ ? publisher_.get() : options.events;
+  cache_ = std::make_shared<blockmgr::Cache>(options, capacities, events);
   if (!options.storage) return;
   const std::vector<SavedBlock> saved = options.storage->saved();
-  const Lock lock(cache_->tiers.mutex);
+  Lock lock(cache_->tiers.mutex);
   cache_->tiers.restore(saved);
+  lock.unlock();
+  if (auto* const publisher = dynamic_cast<Publisher*>(events)) take_orders_from(*publisher);
+}
+
+void BlockManager::take_orders_from(Publisher& publisher) {
+  if (!cache_->tiers.has_seals()) return;
+  PublisherAccess::take_orders(publisher, peer_info(), std::bind_front(&BlockManager::fetch, this));
+  orders_from_ = &publisher;
+}
+
+PeerInfo BlockManager::peer_info() const { return cache_->peer_info; }
+
+void BlockManager::fetch(FetchOrder order, std::function<void(const FetchResult&)> done) {
+  const Lock lock(cache_->tiers.mutex);
+  cache_->fetcher.start(std::move(order), std::move(done));
+}
+
+PeerStats BlockManager::peer_stats() const {
+  const Lock lock(cache_->tiers.mutex);
+  return cache_->tiers.peer_stats;
 }
 
 BlockManager::~BlockManager() {
+  if (orders_from_ != nullptr) PublisherAccess::take_orders(*orders_from_, {}, nullptr);
   Lock lock(cache_->tiers.mutex);
   cache_->close(lock);
 }
@@ -141,7 +164,7 @@ Block BlockManager::register_block(MutableBlock block, const Block* parent, Loca
   // What was begun before a reset may come from other weights.
   const NodeId node = block.generation_ == cache_->tiers.generation() ? pool.extend(parent_node, hash, local, priority)
                                                                       : pool.extend_detached(parent_node, hash, local);
-  cache_->tiers.fill(block.tier_, node, block.id_);
+  cache_->tiers.fill(block.tier_, node, block.id_, {});
   cache_->tiers.flush();
   Block registered(cache_, block.tier_, node);
   pool.unpin(node);

@@ -7,22 +7,27 @@ namespace {
 
 constexpr std::chrono::seconds closing_time{10};
 
+PeerPort* peers_of(const BlockManagerOptions& options) { return options.storage ? options.storage->peers() : nullptr; }
+
 }  // namespace
 
 Cache::Cache(const BlockManagerOptions& options, const Capacities& capacities, EventSink* events)
     : block_size(options.block_size),
       device_id_limit(options.storage ? options.storage->capacity(Tier::device) : options.device_blocks),
-      tiers(capacities, events),
+      peer_info(peers_of(options) != nullptr ? peers_of(options)->info() : PeerInfo{}),
+      tiers(capacities, events, peers_of(options) != nullptr),
       courier(tiers, options.storage),
       offloader(tiers, courier, device_id_limit, options.disk_filter),
-      read_ahead(tiers, courier, offloader) {}
+      read_ahead(tiers, courier, offloader),
+      fetcher(tiers, courier, offloader),
+      lender(tiers, peers_of(options)) {}
 
-LowerBlock Cache::find_below(SequenceHash hash) {
+LowerBlock Cache::find_below(SequenceHash hash, Seal seal) {
   if (!courier.usable()) return {};
   for (const Tier tier : {Tier::host, Tier::disk}) {
     const BlockPool& pool = tiers.pool(tier);
     const NodeId node = pool.find_held(hash);
-    if (node != no_node) return {tier, node, pool[node].block};
+    if (node != no_node && tiers.admits(tier, pool[node].block, seal)) return {tier, node, pool[node].block};
   }
   return {};
 }
@@ -73,6 +78,7 @@ bool Cache::drain(Lock& lock, std::chrono::milliseconds timeout) {
 void Cache::reset(Lock& lock) {
   offloader.drop_queued();
   read_ahead.cancel_all();
+  fetcher.cancel_all();
   tiers.clear();
   tiers.changed.notify_all();
   const std::shared_ptr<TierStorage> storage = courier.storage();
@@ -94,6 +100,10 @@ void Cache::reset(Lock& lock) {
 
 void Cache::close(Lock& lock) {
   read_ahead.cancel_all();
+  fetcher.cancel_all();
+  lock.unlock();
+  lender.close();
+  lock.lock();
   drain(lock, closing_time);
   offloader.drop_queued();
   courier.close(lock);

@@ -1,6 +1,8 @@
 // The state of one block manager. Slots and blocks share ownership of it, so that they may outlive the manager.
 #pragma once
 
+#include "fetcher.hpp"
+#include "lender.hpp"
 #include "offloader.hpp"
 #include "read_ahead.hpp"
 
@@ -21,13 +23,16 @@ class Cache {
   const std::uint32_t block_size;
   /// Device block ids are below this, whoever manages them.
   const std::uint32_t device_id_limit;
+  const PeerInfo peer_info;
   TierPools tiers;
   Courier courier;
   Offloader offloader;
   ReadAhead read_ahead;
+  Fetcher fetcher;
+  Lender lender;
 
-  /// The nearest lower tier that can supply a block. It pins nothing, and `node` is no_node if no tier can.
-  LowerBlock find_below(SequenceHash hash);
+  /// The nearest lower tier that can supply a block with this seal. It pins nothing, and `node` is no_node if none can.
+  LowerBlock find_below(SequenceHash hash, Seal seal = {});
 
   /// TierPools::take() for the device, returning once the blocks may be written. It may unlock meanwhile.
   void take_device_blocks(Lock& lock, std::size_t count, std::vector<BlockId>& out);

@@ -1,6 +1,8 @@
 #pragma once
 
-#include <kvatlas/events/hashing.hpp>
+#include <kvatlas/blockmgr/seal.hpp>
+
+#include <algorithm>
 
 namespace kvatlas::blockmgr {
 
@@ -9,6 +11,10 @@ struct Run {
   std::optional<SequenceHash> parent;
   std::span<const LocalHash> locals;
   std::span<const SequenceHash> hashes;
+  /// Empty unless the blocks are sealed.
+  std::span<const Seal> seals;
+
+  Seal seal(std::size_t block) const { return block < seals.size() ? seals[block] : Seal{}; }
 };
 
 /// A block of another cache group, which hangs from a block of the chain.
@@ -23,8 +29,11 @@ struct Leaf {
 struct Chain {
   std::vector<LocalHash> locals;
   std::vector<SequenceHash> hashes;
+  /// The blocks beyond its end have no seal.
+  std::vector<Seal> seals;
 
   std::size_t size() const { return hashes.size(); }
+  Seal seal(std::size_t block) const { return block < seals.size() ? seals[block] : Seal{}; }
 
   void append(std::span<const LocalHash> more) {
     locals.insert(locals.end(), more.begin(), more.end());
@@ -42,11 +51,12 @@ struct Chain {
   void truncate(std::size_t blocks) {
     locals.resize(blocks);
     hashes.resize(blocks);
+    seals.resize(std::min(seals.size(), blocks));
   }
 
   Run run(std::size_t first, std::size_t end) const {
     return {parent_of(first), std::span(locals).subspan(first, end - first),
-            std::span(hashes).subspan(first, end - first)};
+            std::span(hashes).subspan(first, end - first), std::span(seals).subspan(std::min(first, seals.size()))};
   }
 
  private:

@@ -20,6 +20,9 @@ Courier::~Courier() {
 void Courier::send(Job job) {
   ++jobs_under_way_;
   if (job.is_read()) reads_[index_of(job.from)].pending_blocks += job.copies.size();
+  for (Copy& copy : job.copies) {
+    if (copy.source != no_node) copy.seal = tiers_.seal(job.from, copy.from);
+  }
   if (!storage_ && !closed_) return finish(job, {});
   const auto shared = std::make_shared<Job>(std::move(job));
   if (!closed_ && thread_.post([this, job = shared]() mutable { start(std::move(job)); })) return;
@@ -27,17 +30,19 @@ void Courier::send(Job job) {
 }
 
 void Courier::start(std::shared_ptr<Job> job) {
-  CopyOrder order{.from = job->from, .to = job->to};
+  CopyOrder order{.from = job->from, .to = job->to, .peer = job->peer};
+  if (job->is_fetch()) order.timeout = std::chrono::floor<std::chrono::microseconds>(job->deadline - Clock::now());
   order.blocks.reserve(job->copies.size());
   Lock lock(tiers_.mutex);
   for (const Copy& copy : job->copies) {
     const BlockKey key = copy.source != no_node ? tiers_.key(job->from, copy.source) : tiers_.key(job->to, copy.target);
-    order.blocks.push_back({copy.from, copy.to, key});
+    order.blocks.push_back({copy.from, copy.to, key, copy.seal});
   }
   lock.unlock();
   storage_->copy(std::move(order), [this, job = std::move(job)](const CopyResult& result) {
     const Lock finishing(tiers_.mutex);
-    if (!result.failed.empty()) report(*job, result);
+    // A source may have evicted a block since the router last heard from it, and that is no fault.
+    if (!result.failed.empty() && result.outcome != FetchOutcome::missing) report(*job, result);
     finish(*job, result);
   });
 }
@@ -47,11 +52,15 @@ void Courier::report(const Job& job, const CopyResult& result) {
   if (now < quiet_until_) return;
   quiet_until_ = now + warning_interval;
   log::warn("{} of {} blocks were not copied from {} to {}, and count as misses: {}", result.failed.size(),
-            job.copies.size(), tier_name(job.from), tier_name(job.to), result.error);
+            job.copies.size(), job.is_fetch() ? "a peer" : tier_name(job.from), tier_name(job.to), result.error);
 }
 
 void Courier::count(const Job& job, const CopyResult& result) {
   const auto arrived = static_cast<std::size_t>(std::ranges::count(job.copies, true, &Copy::arrived));
+  if (job.is_fetch()) {
+    tiers_.peer_stats.fetched_blocks += arrived;
+    return;
+  }
   TierStats& counters = tiers_.counters(job.is_read() ? job.from : job.to);
   counters.failed += job.copies.size() - arrived;
   if (!job.is_read()) {
@@ -83,6 +92,9 @@ void Courier::finish(Job& job, const CopyResult& result) {
   for (const std::uint32_t position : result.failed) {
     if (position < job.copies.size()) job.copies[position].arrived = false;
   }
+  job.outcome = result.outcome;
+  for (std::size_t i = 0; i < std::min(result.seals.size(), job.copies.size()); ++i)
+    job.copies[i].seal = result.seals[i];
   count(job, result);
   BlockPool& targets = tiers_.pool(job.to);
   for (const Copy& copy : job.copies) {
@@ -91,7 +103,7 @@ void Courier::finish(Job& job, const CopyResult& result) {
     if (copy.target == no_node) continue;
     targets[copy.target].pending = false;
     if (copy.arrived) {
-      tiers_.fill(job.to, copy.target, copy.to);
+      tiers_.fill(job.to, copy.target, copy.to, copy.seal);
     } else {
       targets.give_back(copy.to);
     }

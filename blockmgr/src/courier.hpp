@@ -18,6 +18,8 @@ struct Copy {
   NodeId target = no_node;
   BlockId from = no_block;
   BlockId to = no_block;
+  /// Set it for a block that comes from the device. The courier fills it in for the others.
+  Seal seal;
   bool arrived = false;
 };
 
@@ -31,8 +33,14 @@ struct Job {
   /// If set, it says whether the source of the copy at a position stayed as it was. If not, that copy is discarded.
   std::function<bool(std::size_t)> source_intact;
 
-  /// Whether it reads a lower tier, and is not an offload.
-  bool is_read() const { return to <= from; }
+  /// Set for a fetch, whose copies have no source here: the peer's address, the deadline, and how it ended.
+  std::string peer;
+  Time deadline;
+  FetchOutcome outcome = FetchOutcome::cancelled;
+
+  bool is_fetch() const { return !peer.empty(); }
+  /// Whether it reads one of this manager's lower tiers.
+  bool is_read() const { return to <= from && !is_fetch(); }
 };
 
 /// Every method needs TierPools::mutex.

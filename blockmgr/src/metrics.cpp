@@ -37,6 +37,21 @@ prometheus::ClientMetric sample(std::uint64_t value, std::vector<prometheus::Cli
   return metric;
 }
 
+void add_peer_metrics(const PeerStats& stats, std::vector<prometheus::MetricFamily>& families) {
+  const auto add = [&](const char* name, const char* help, std::vector<prometheus::ClientMetric> samples) {
+    families.push_back({std::string("kvatlas_peer_") + name, help, MetricType::Counter, std::move(samples)});
+  };
+  std::vector<prometheus::ClientMetric> fetches;
+  for (std::size_t i = 0; i < stats.fetches.size(); ++i) {
+    fetches.push_back(sample(stats.fetches.at(i), {{"outcome", std::string(fetch_outcome_names.at(i))}}));
+  }
+  add("fetches_total", "Fetches from peers that have ended.", std::move(fetches));
+  add("fetched_blocks_total", "Blocks that came from peers.", {sample(stats.fetched_blocks)});
+  add("lent_blocks_total", "Blocks that were lent to peers.", {sample(stats.lent_blocks)});
+  add("collisions_total", "Lookups that found a block with the right hash and the wrong seal.",
+      {sample(stats.collisions)});
+}
+
 }  // namespace
 
 std::string BlockManager::metrics() const {
@@ -65,6 +80,7 @@ std::string BlockManager::metrics() const {
       families.back().metric.push_back(sample(stats.*metric.field, {{"tier", blockmgr::tier_name(tier)}}));
     }
   }
+  if (cache_->tiers.has_seals()) add_peer_metrics(peer_stats(), families);
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -113,6 +113,21 @@ OffloadSlot::~OffloadSlot() = default;
 
 void OffloadSlot::append(std::span<const LocalHash> blocks) { impl_->chain.append(blocks); }
 
+void OffloadSlot::append(std::span<const LocalHash> blocks, std::span<const Seal> seals) {
+  if (blocks.size() != seals.size()) {
+    throw std::invalid_argument(fmt::format("there are {} seals for {} blocks", seals.size(), blocks.size()));
+  }
+  blockmgr::Chain& chain = impl_->chain;
+  chain.seals.resize(chain.size());
+  chain.seals.insert(chain.seals.end(), seals.begin(), seals.end());
+  chain.append(blocks);
+}
+
+bool OffloadSlot::fetching() const {
+  const Lock lock = impl_->lock();
+  return impl_->cache->fetcher.awaited_until(hashes()).has_value();
+}
+
 std::span<const SequenceHash> OffloadSlot::hashes() const { return impl_->chain.hashes; }
 
 SequenceHash OffloadSlot::hash_of(GroupBlock block) const { return impl_->leaf_of(block).hash; }
@@ -121,7 +136,7 @@ std::vector<Tier> OffloadSlot::locate(std::size_t first, std::size_t end) const 
   std::vector<Tier> tiers;
   const Lock lock = impl_->lock();
   for (std::size_t i = first; i < std::min(end, hashes().size()); ++i) {
-    const LowerBlock source = impl_->cache->find_below(hashes()[i]);
+    const LowerBlock source = impl_->cache->find_below(hashes()[i], impl_->chain.seal(i));
     if (source.node == blockmgr::no_node) break;
     tiers.push_back(source.tier);
   }
@@ -148,8 +163,8 @@ CacheHit OffloadSlot::match(std::size_t first, std::size_t end, std::span<const 
   impl_->unpin_matched();
   if (!std::exchange(impl_->looked_up, true)) cache.tiers.requested_blocks += end - std::min(end, first);
   CacheHit hit;
-  const auto pin = [&](SequenceHash hash) {
-    const LowerBlock source = cache.find_below(hash);
+  const auto pin = [&](SequenceHash hash, Seal seal = {}) {
+    const LowerBlock source = cache.find_below(hash, seal);
     if (source.node == blockmgr::no_node) return false;
     cache.tiers.pool(source.tier).pin(source.node);
     impl_->matched.push_back(source);
@@ -157,7 +172,7 @@ CacheHit OffloadSlot::match(std::size_t first, std::size_t end, std::span<const 
     return true;
   };
   for (std::size_t i = first; i < end; ++i) {
-    if (!pin(hashes()[i])) return hit;
+    if (!pin(hashes()[i], impl_->chain.seal(i))) return hit;
     hit.tokens += cache.block_size;
   }
   for (const blockmgr::Leaf& leaf : leaves) {

@@ -65,7 +65,7 @@ void Offloader::enqueue(Lane& lane, const Offer& offer, std::size_t wanted, Node
     const BlockId block = offer.device_blocks.empty() ? no_block : offer.device_blocks[i];
     if (lane.tier == Tier::host) ++use_of(lane.tier, block).readers;
     if (queue == nullptr) queue = &lane.queues[offer.priority];
-    queue->push_back({node, block, block == no_block ? 0 : use_of(lane.tier, block).version});
+    queue->push_back({node, block, block == no_block ? 0 : use_of(lane.tier, block).version, run.seal(i)});
     ++lane.queued;
   }
   pool.unpin(std::exchange(trail, node));
@@ -118,7 +118,8 @@ bool Offloader::start_job(Lane& lane) {
     taken.push_back(pop(lane));
     host.pin(source);
     if (direct_write) ++use_of(lane.tier, next.device_block).readers;
-    job.copies.push_back({source, next.target, source == no_node ? next.device_block : host[source].block});
+    const BlockId block = source == no_node ? next.device_block : host[source].block;
+    job.copies.push_back({.source = source, .target = next.target, .from = block, .seal = next.seal});
   }
   if (job.copies.empty()) return !waits_for_host;
 

@@ -64,6 +64,7 @@ class Offloader {
     BlockId device_block;
     /// DeviceUse::version for this lane, when the block was queued.
     std::uint32_t device_version;
+    Seal seal;
   };
   struct Lane {
     Tier tier;

@@ -4,26 +4,48 @@ namespace kvatlas::blockmgr {
 
 CacheHit RequestBlocks::match(const Chain& chain, std::size_t limit) {
   if (!ids_.empty() || !loading_.empty()) return match_;
+  Lock lock(cache_->tiers.mutex);
+  put_off_ = limit;
+  await_peers(lock, chain, Time::min());
+  return match_;
+}
+
+bool RequestBlocks::fetching(const Chain& chain) const {
+  const Lock lock(cache_->tiers.mutex);
+  return cache_->fetcher.awaited_until(chain.hashes).has_value();
+}
+
+bool RequestBlocks::await_peers(Lock& lock, const Chain& chain, Time deadline) {
+  if (!put_off_) return true;
+  while (const auto until = cache_->fetcher.awaited_until(std::span(chain.hashes).first(*put_off_))) {
+    if (Clock::now() >= deadline) return false;
+    cache_->tiers.changed.wait_until(lock, std::min(*until, deadline));
+  }
+  match_now(lock, chain, *std::exchange(put_off_, std::nullopt));
+  return true;
+}
+
+void RequestBlocks::match_now(Lock& lock, const Chain& chain, std::size_t limit) {
   TierPools& tiers = cache_->tiers;
   BlockPool& device = tiers.pool(Tier::device);
   std::vector<LowerBlock> sources;
   std::vector<NodeId> targets;
   ids_.reserve(limit + 1);
 
-  Lock lock(tiers.mutex);
   generation_ = tiers.generation();
   tiers.requested_blocks += limit;
   for (std::size_t i = 0; i < limit; ++i) {
     device.prefetch_ahead(chain.hashes, i);
     const NodeId node = device.find_child(tail_, chain.hashes[i]);
     const bool held = node != no_node && device[node].held();
+    if (held && !tiers.admits(Tier::device, device[node].block, chain.seal(i))) break;
     if (held && loading_.empty()) {
       device.descend(tail_ = node, priority_);
       ids_.push_back(device[node].block);
       continue;
     }
     const bool on_its_way = node != no_node && device[node].pending;
-    const LowerBlock source = held ? LowerBlock{Tier::device} : cache_->find_below(chain.hashes[i]);
+    const LowerBlock source = held ? LowerBlock{Tier::device} : cache_->find_below(chain.hashes[i], chain.seal(i));
     if (!held && source.node == no_node) break;
     if (!on_its_way && device.available() <= sources.size()) break;
     tail_ = device.extend(tail_, chain.hashes[i], chain.locals[i], priority_);
@@ -44,7 +66,6 @@ CacheHit RequestBlocks::match(const Chain& chain, std::size_t limit) {
   }
   match_ = hit(loading_.size());
   if (!any_on_its_way()) settle(chain);
-  return match_;
 }
 
 CacheHit RequestBlocks::hit(std::size_t awaited) const {
@@ -60,32 +81,33 @@ bool RequestBlocks::any_on_its_way() const {
                      [&](const Awaited& block) { return device[block.node].pending && !device[block.node].held(); });
 }
 
-bool RequestBlocks::loading() const {
-  if (loading_.empty()) return false;
-  const Lock lock(cache_->tiers.mutex);
-  return any_on_its_way();
-}
-
 CacheHit RequestBlocks::wait(const Chain& chain) {
-  if (loading_.empty()) return match_;
+  if (loading_.empty() && !put_off_) return match_;
   Lock lock(cache_->tiers.mutex);
+  await_peers(lock, chain, Time::max());
   cache_->tiers.changed.wait(lock, [&] { return !any_on_its_way(); });
-  settle(chain);
+  if (!loading_.empty()) settle(chain);
   return match_;
 }
 
-bool RequestBlocks::wait_for(std::chrono::milliseconds timeout) const {
-  if (loading_.empty()) return true;
+bool RequestBlocks::wait_for(const Chain& chain, std::chrono::milliseconds timeout) {
+  if (loading_.empty() && !put_off_) return true;
+  const Time deadline = Clock::now() + timeout;
   Lock lock(cache_->tiers.mutex);
-  return cache_->tiers.changed.wait_for(lock, timeout, [&] { return !any_on_its_way(); });
+  if (!await_peers(lock, chain, deadline)) return false;
+  const auto has_arrived = [&] { return !any_on_its_way(); };
+  return timeout.count() > 0 ? cache_->tiers.changed.wait_until(lock, deadline, has_arrived) : has_arrived();
 }
 
 void RequestBlocks::settle(const Chain& chain) {
   TierPools& tiers = cache_->tiers;
   BlockPool& device = tiers.pool(Tier::device);
   std::size_t arrived = 0;
-  for (; arrived < loading_.size() && device[loading_[arrived].node].held(); ++arrived) {
-    ids_.push_back(device[loading_[arrived].node].block);
+  for (; arrived < loading_.size(); ++arrived) {
+    // Another request may have filled the node.
+    const Node& node = device[loading_[arrived].node];
+    if (!node.held() || !tiers.admits(Tier::device, node.block, chain.seal(ids_.size()))) break;
+    ids_.push_back(node.block);
   }
   if (arrived < loading_.size()) {
     const NodeId last_good = device[loading_[arrived].node].parent;
@@ -129,8 +151,13 @@ void RequestBlocks::commit(const Chain& chain, std::size_t blocks) {
   const std::size_t was_free = device.free();
   for (; registered_ < blocks; ++registered_) {
     device.prefetch_ahead(chain.hashes, registered_);
-    tail_ = device.extend(tail_, chain.hashes[registered_], chain.locals[registered_], priority_);
-    tiers.fill(Tier::device, tail_, ids_[registered_]);
+    const SequenceHash hash = chain.hashes[registered_];
+    const Seal seal = chain.seal(registered_);
+    const NodeId twin = seal ? device.find_held(hash) : no_node;
+    tail_ = twin == no_node || tiers.admits(Tier::device, device[twin].block, seal)
+                ? device.extend(tail_, hash, chain.locals[registered_], priority_)
+                : device.extend_detached(tail_, hash, chain.locals[registered_]);
+    tiers.fill(Tier::device, tail_, ids_[registered_], seal);
     ids_[registered_] = device[tail_].block;
   }
   tiers.flush();
@@ -139,6 +166,7 @@ void RequestBlocks::commit(const Chain& chain, std::size_t blocks) {
 }
 
 void RequestBlocks::release() {
+  put_off_.reset();
   if (ids_.empty() && loading_.empty()) return;
   TierPools& tiers = cache_->tiers;
   BlockPool& device = tiers.pool(Tier::device);

@@ -15,13 +15,15 @@ class RequestBlocks {
   RequestBlocks& operator=(const RequestBlocks&) = delete;
 
   std::uint32_t block_size() const { return cache_->block_size; }
+  bool has_seals() const { return cache_->tiers.has_seals(); }
   std::span<const BlockId> ids() const { return loading_.empty() ? ids_ : std::span<const BlockId>(); }
 
-  /// Matches at most the first `limit` blocks.
+  /// Matches at most the first `limit` blocks. If some are on their way from a peer, that is put off until they come.
   CacheHit match(const Chain& chain, std::size_t limit);
-  bool loading() const;
+  bool fetching(const Chain& chain) const;
   CacheHit wait(const Chain& chain);
-  bool wait_for(std::chrono::milliseconds timeout) const;
+  /// False if something is still loading after the time, which may be 0.
+  bool wait_for(const Chain& chain, std::chrono::milliseconds timeout);
   bool allocate(std::size_t blocks);
   /// Registers the first `blocks` blocks.
   void commit(const Chain& chain, std::size_t blocks);
@@ -34,6 +36,9 @@ class RequestBlocks {
     Tier from;
   };
 
+  void match_now(Lock& lock, const Chain& chain, std::size_t limit);
+  /// Makes a match that was put off. False if its blocks are still awaited at `deadline`.
+  bool await_peers(Lock& lock, const Chain& chain, Time deadline);
   bool any_on_its_way() const;
   /// Takes the blocks that arrived, and counts the hit.
   void settle(const Chain& chain);
@@ -47,6 +52,8 @@ class RequestBlocks {
   NodeId tail_ = no_node;
   Trail trail_ = no_trail;
   std::vector<Awaited> loading_;
+  /// The limit of a match that has been put off.
+  std::optional<std::size_t> put_off_;
   CacheHit match_;
   /// TierPools::generation() when the first block was taken.
   std::uint64_t generation_ = 0;

@@ -60,6 +60,33 @@ Shard::Shard(const TierWorkerOptions& options) : tiers_{options.device} {
     tiers_[static_cast<std::size_t>(Tier::host)] =
         gpu::Storage::allocate(gpu::Memory::pinned, layout.packed(host_blocks), options.device->device());
   }
+  if (!options.tiers.peers.listen.empty()) open_peers(options);
+}
+
+void Shard::open_peers(const TierWorkerOptions& options) {
+  if (options.tiers.model.empty()) throw std::invalid_argument("peers need the model's name, to tell its blocks apart");
+  if (capacity(Tier::host) + capacity(Tier::disk) == 0) throw std::invalid_argument("peers need a host or disk tier");
+  const peer::Blocks blocks{identity_of(options), options.device->layout(), storage(Tier::host),
+                            std::bind_front(&Shard::stage, this)};
+  peers_ = std::make_unique<peer::Node>(options.tiers.peers, options.rank, blocks);
+}
+
+std::size_t Shard::stage(std::span<const LentBlock> blocks, const std::shared_ptr<gpu::Storage>& memory) {
+  const Tier tier = blocks.front().tier;
+  gpu::Transfer transfer{.from = storage(tier), .to = memory};
+  if (tier == Tier::device) transfer.after = after_compute();
+  for (const LentBlock& block : blocks) {
+    if (tier == Tier::disk) {
+      const std::optional<std::uint64_t> checksum = index_->checksum(block.id, block.key);
+      if (!checksum) break;
+      transfer.checksums.push_back(*checksum);
+    }
+    transfer.blocks.push_back(
+        {static_cast<std::uint32_t>(block.id), static_cast<std::uint32_t>(transfer.blocks.size())});
+  }
+  const std::size_t asked = transfer.blocks.size();
+  const gpu::TransferResult result = engine_.submit(std::move(transfer)).wait();
+  return result.ok() ? asked : result.failed.front();
 }
 
 void Shard::open_disk(const TierWorkerOptions& options, std::uint32_t blocks) {
@@ -75,6 +102,7 @@ void Shard::open_disk(const TierWorkerOptions& options, std::uint32_t blocks) {
   block_file_->shrink(blocks * stride);
   space_.emplace(*block_file_, stride).warn_if_too_small(blocks, options.ranks);
   index_.emplace(stem + ".index", identity_of(options), blocks, block_file_->size() / stride);
+  if (!tiers.peers.listen.empty()) index_->keep_seals_in(stem + ".seals");
   const auto& disk = tiers_[static_cast<std::size_t>(Tier::disk)] =
       gpu::Storage::open_file(block_file_->path(), layout.packed(blocks), {.direct_io = tiers.direct_io});
   if (tiers.direct_io && !disk->direct_io()) {
@@ -143,7 +171,7 @@ CopyResult Shard::conclude(const Plan& plan, const gpu::TransferResult& result) 
       outcome.failed.push_back(plan.positions[i]);
       if (plan.order.from == Tier::disk) index_->erase_damaged(block.from, block.key);
     } else if (plan.writes_to_disk()) {
-      index_->record(block.to, block.key, result.checksums[i], plan.generation);
+      index_->record(block.to, block.key, result.checksums[i], plan.generation, block.seal);
     }
   }
   if (plan.order.to <= plan.order.from && result.started) {
@@ -165,6 +193,11 @@ gpu::Completion Shard::load_layers(std::vector<gpu::BlockMove> blocks, gpu::Laye
 
 std::optional<gpu::Completion> Shard::copy(CopyOrder order, const std::function<void(CopyResult)>& done,
                                            std::optional<Time> deadline) {
+  if (!order.peer.empty() && peers_) {
+    const Time timeout = Clock::now() + order.timeout;
+    peers_->fetch(std::move(order), std::min(timeout, deadline.value_or(timeout)), done);
+    return std::nullopt;
+  }
   const auto plan = std::make_shared<Plan>(Plan{std::move(order)});
   std::optional<gpu::Completion> completion;
   try {

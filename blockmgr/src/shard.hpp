@@ -6,6 +6,7 @@
 #include "base/time.hpp"
 #include "disk/disk_index.hpp"
 #include "disk/disk_space.hpp"
+#include "peer/node.hpp"
 
 #include <array>
 #include <atomic>
@@ -25,8 +26,11 @@ class Shard {
 
   void set_compute_stream(gpu::Stream stream) { compute_stream_ = stream; }
 
+  /// Null unless it has peers.
+  PeerPort* peers() const { return peers_.get(); }
+
   /// As TierStorage::copy(), except that no write begins after `deadline`. Returns the transfer, unless the order
-  /// failed at once.
+  /// is a fetch or failed at once.
   std::optional<gpu::Completion> copy(CopyOrder order, const std::function<void(CopyResult)>& done,
                                       std::optional<Time> deadline = {});
 
@@ -44,6 +48,8 @@ class Shard {
   gpu::Transfer prepare(Plan& plan);
   CopyResult conclude(const Plan& plan, const gpu::TransferResult& result);
   gpu::Fence after_compute() const;
+  void open_peers(const TierWorkerOptions& options);
+  std::size_t stage(std::span<const LentBlock> blocks, const std::shared_ptr<gpu::Storage>& memory);
 
   std::optional<PrivateFile> block_file_;
   std::optional<DiskSpace> space_;
@@ -52,8 +58,9 @@ class Shard {
   std::atomic<gpu::Stream> compute_stream_{};
   /// When the last read from each tier ended.
   std::array<std::atomic<Time>, tier_count> read_until_{};
-  /// Declared last, so that its transfers end before the other members are destroyed.
+  /// These two are declared last, so that their transfers end before the other members are destroyed.
   gpu::TransferEngine engine_;
+  std::unique_ptr<peer::Node> peers_;
 };
 
 }  // namespace kvatlas::blockmgr

@@ -30,6 +30,7 @@ class Slot::Impl {
   blockmgr::Chain chain;
   /// Absent if the caller hashes for itself.
   std::optional<HashSeed> seed;
+  Seal scope;
   std::size_t token_count = 0;
   /// The tokens after the last whole block.
   std::vector<Token> partial;
@@ -43,12 +44,17 @@ class Slot::Impl {
     chain.locals.resize(chain.size() + count);
     hash_blocks(tokens.data(), blocks.block_size(), *seed, std::span(chain.locals).last(count));
     chain.hash_new_locals();
+    for (std::size_t i = 0; blocks.has_seals() && i < count; ++i) {
+      const auto block = tokens.subspan(i * blocks.block_size(), blocks.block_size());
+      chain.seals.push_back(seal_block(chain.seals.empty() ? scope : chain.seals.back(), block, *seed));
+    }
   }
 };
 
 Slot BlockManager::open(std::span<const Token> prompt, const SlotOptions& options) {
   auto slot = std::make_unique<Slot::Impl>(cache_, options.priority);
   slot->seed = options.seed;
+  slot->scope = options.scope;
   slot->append(prompt);
   slot->prompt_tokens = prompt.size();
   slot->prompt_partial = slot->partial;
@@ -72,11 +78,12 @@ CacheHit Slot::match() {
   return impl_->blocks.match(impl_->chain, std::min(impl_->chain.size(), reusable_tokens / impl_->blocks.block_size()));
 }
 
-bool Slot::loading() const { return impl_->blocks.loading(); }
+bool Slot::fetching() const { return impl_->blocks.fetching(impl_->chain); }
+bool Slot::loading() const { return !wait_for({}); }
 
 CacheHit Slot::wait() { return impl_->blocks.wait(impl_->chain); }
 
-bool Slot::wait_for(std::chrono::milliseconds timeout) const { return impl_->blocks.wait_for(timeout); }
+bool Slot::wait_for(std::chrono::milliseconds timeout) const { return impl_->blocks.wait_for(impl_->chain, timeout); }
 
 bool Slot::allocate(std::size_t tokens) {
   wait();

@@ -42,7 +42,11 @@ TierOptions TierOptions::from_environment() {
           .disk_dir = environment_or("KVATLAS_DISK_DIR"),
           .direct_io = flag_from_environment("KVATLAS_DIRECT_IO", true),
           .model = environment_or("KVATLAS_MODEL"),
-          .revision = environment_or("KVATLAS_REVISION")};
+          .revision = environment_or("KVATLAS_REVISION"),
+          .peers = {.listen = environment_or("KVATLAS_PEER_LISTEN"),
+                    .key = secret_from_environment("KVATLAS_FLEET_KEY"),
+                    .tls = flag_from_environment("KVATLAS_PEER_TLS", false),
+                    .nixl_library = environment_or("KVATLAS_NIXL_LIBRARY")}};
 }
 
 }  // namespace kvatlas

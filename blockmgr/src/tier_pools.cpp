@@ -4,8 +4,12 @@
 
 namespace kvatlas::blockmgr {
 
-TierPools::TierPools(const Capacities& capacities, EventSink* events)
-    : pools_{BlockPool(capacities[0]), BlockPool(capacities[1]), BlockPool(capacities[2])}, events_(events) {}
+TierPools::TierPools(const Capacities& capacities, EventSink* events, bool has_seals)
+    : pools_{BlockPool(capacities[0]), BlockPool(capacities[1]), BlockPool(capacities[2])},
+      has_seals_(has_seals),
+      events_(events) {
+  for (std::size_t tier = 0; has_seals && tier < tier_count; ++tier) seals_[tier].resize(capacities[tier]);
+}
 
 TierStats TierPools::stats(Tier tier) const {
   const BlockPool& pool = pools_.at(index_of(tier));
@@ -32,11 +36,12 @@ void TierPools::take(Tier tier, std::size_t count, std::vector<BlockId>& out) {
   events_->removed(tier, evicted);
 }
 
-void TierPools::fill(Tier tier, NodeId id, BlockId block) {
+void TierPools::fill(Tier tier, NodeId id, BlockId block, Seal seal) {
   BlockPool& blocks = pool(tier);
   const Node& node = blocks[id];
   if (node.held()) return blocks.give_back(block);
   blocks.fill(id, block);
+  if (has_seals_) seals_[index_of(tier)][static_cast<std::size_t>(block)] = seal;
   if (node.detached) return;
   ++counters(tier).stored;
   if (events_ == nullptr) return;
@@ -90,7 +95,7 @@ void TierPools::restore(std::span<const SavedBlock> saved) {
       const BlockKey& key = (*next)->key;
       disk.pin(node);
       node = disk.extend(node, sequence_hash(key.parent, key.local), key.local, 0);
-      fill(Tier::disk, node, (*next)->id);
+      fill(Tier::disk, node, (*next)->id, (*next)->seal);
       placed.push_back(node);
       used.push_back((*next)->id);
     }

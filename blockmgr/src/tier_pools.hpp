@@ -23,18 +23,31 @@ constexpr const char* tier_name(Tier tier) { return std::array{"device", "host",
 /// Every method needs `mutex`.
 class TierPools {
  public:
-  TierPools(const Capacities& capacities, EventSink* events);
+  TierPools(const Capacities& capacities, EventSink* events, bool has_seals);
 
   std::mutex mutex;
   /// Signalled when blocks are released and when copies end.
   std::condition_variable changed;
   /// Blocks that slots have asked for, hits included.
   std::uint64_t requested_blocks = 0;
+  PeerStats peer_stats;
 
   BlockPool& pool(Tier tier) { return pools_[index_of(tier)]; }
   TierStats& counters(Tier tier) { return counters_[index_of(tier)]; }
   TierStats stats(Tier tier) const;
   BlockKey key(Tier tier, NodeId id) const;
+  /// Only a manager with peers keeps seals. This one method needs no lock.
+  bool has_seals() const { return has_seals_; }
+  Seal seal(Tier tier, BlockId block) const {
+    return has_seals_ ? seals_[index_of(tier)][static_cast<std::size_t>(block)] : Seal{};
+  }
+  /// Whether a request whose own seal is `wanted` may use this block. A refusal is counted.
+  bool admits(Tier tier, BlockId block, Seal wanted) {
+    const bool differs = wanted && seal(tier, block) && seal(tier, block) != wanted;
+    peer_stats.collisions += differs;
+    return !differs;
+  }
+
   /// How many times the manager has been reset.
   std::uint64_t generation() const { return generation_; }
 
@@ -43,7 +56,7 @@ class TierPools {
 
   /// Gives a pinned node its block, or frees the block if the node has one. Call flush() before unlocking: blocks that
   /// follow each other gather into one event.
-  void fill(Tier tier, NodeId id, BlockId block);
+  void fill(Tier tier, NodeId id, BlockId block, Seal seal);
   void flush();
 
   /// Records that a pinned node's bytes could not be read, so that the block misses from now on.
@@ -57,6 +70,9 @@ class TierPools {
 
  private:
   std::array<BlockPool, tier_count> pools_;
+  const bool has_seals_;
+  /// By block.
+  std::array<std::vector<Seal>, tier_count> seals_;
   std::array<TierStats, tier_count> counters_;
   std::uint64_t generation_ = 0;
   EventSink* events_;

@@ -33,6 +33,7 @@ gpu::Completion TierWorker::load_layers(std::vector<gpu::BlockMove> blocks, gpu:
 std::uint32_t TierWorker::capacity(Tier tier) const { return impl_->shard.capacity(tier); }
 std::vector<SavedBlock> TierWorker::saved() { return impl_->shard.saved(); }
 void TierWorker::clear() { impl_->shard.clear(); }
+blockmgr::PeerPort* TierWorker::peers() { return impl_->shard.peers(); }
 
 void TierWorker::copy(CopyOrder order, std::function<void(CopyResult)> done) {
   impl_->shard.copy(std::move(order), done);

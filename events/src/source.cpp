@@ -13,6 +13,8 @@ namespace {
 
 constexpr std::size_t max_name_bytes = 512;
 constexpr std::size_t max_text_bytes = 2048;
+/// Enough for 200 tensor-parallel ranks with IPv6 addresses.
+constexpr std::size_t max_peer_address_bytes = 16384;
 
 void check_text(std::string_view field, std::string_view text, std::size_t least, std::size_t most) {
   if (text.size() < least) throw std::invalid_argument(fmt::format("the {} is empty", field));
@@ -44,6 +46,7 @@ void validate(const SourceInfo& info) {
   if (info.block_size != 0) check_block_size(info.block_size);
   check_text("worker's URL", info.url, 0, max_text_bytes);
   check_text("problem text", info.problem, 0, max_text_bytes);
+  check_text("peer address", info.peer.address, 0, max_peer_address_bytes);
   for (const std::uint32_t group : info.group_blocks) {
     if (group == 0) throw std::invalid_argument("a tier's group of blocks cannot be empty");
   }

@@ -20,6 +20,9 @@ constexpr std::uint8_t needs_resume_points = 8;
 constexpr std::uint8_t served = 1;
 constexpr std::uint8_t has_cached_tokens = 2;
 
+constexpr std::uint8_t fetches = 1;
+constexpr std::uint8_t awaited = 1;
+
 std::string start(Kind kind) {
   std::string bytes(magic);
   put(bytes, version);
@@ -56,7 +59,13 @@ std::string encode_info(const Message& message) {
   put_text(bytes, info.url);
   put_text(bytes, info.problem);
   static_assert(sizeof(Rates) == 12, "it is copied as it is");
-  if (info.rates != Rates{}) put(bytes, info.rates);
+  const bool has_peers = !info.peer.address.empty();
+  if (info.rates != Rates{} || has_peers) put(bytes, info.rates);
+  if (has_peers) {
+    put(bytes, flag(info.peer.fetches, fetches));
+    put(bytes, info.peer.family);
+    put_text(bytes, info.peer.address);
+  }
   return bytes;
 }
 
@@ -75,6 +84,12 @@ void read_info(Reader reader, Message& message) {
   info.url = reader.get_text();
   info.problem = reader.get_text();
   info.rates = reader.rest().empty() ? Rates{} : reader.get<Rates>();
+  info.peer = {};
+  if (!reader.rest().empty()) {
+    info.peer.fetches = (reader.get<std::uint8_t>() & fetches) != 0;
+    info.peer.family = reader.get<std::uint64_t>();
+    info.peer.address = reader.get_text();
+  }
   for (std::size_t tier = 0; tier < tier_count; ++tier) {
     info.needs_resume_points[tier] = (flags & needs_resume_points << tier) != 0;
   }
@@ -215,6 +230,54 @@ std::optional<PromptReport> decode_report(std::string_view bytes) {
   if (kind == Kind::prompt_sent) return read_prompt_sent(reader);
   if (kind == Kind::prompt_ended) return read_prompt_ended(reader);
   return std::nullopt;
+}
+
+std::string encode(const NumberedOrder& numbered) {
+  const FetchOrder& order = numbered.order;
+  std::string bytes = start(Kind::fetch_order);
+  put(bytes, numbered.id);
+  put(bytes, flag(order.awaited, awaited));
+  put(bytes, static_cast<std::uint32_t>(order.timeout.count()));
+  put(bytes, static_cast<std::uint8_t>(order.sources.size()));
+  for (const std::string& source : order.sources) put_text(bytes, source);
+  put_hashes(bytes, order.blocks);
+  return bytes;
+}
+
+std::optional<NumberedOrder> decode_order(std::string_view bytes) {
+  Reader reader(bytes);
+  if (read_start(reader) != Kind::fetch_order) return std::nullopt;
+  NumberedOrder numbered{reader.get<std::uint64_t>()};
+  FetchOrder& order = numbered.order;
+  order.awaited = (reader.get<std::uint8_t>() & awaited) != 0;
+  order.timeout = std::chrono::milliseconds(reader.get<std::uint32_t>());
+  order.sources.resize(reader.get<std::uint8_t>());
+  for (std::string& source : order.sources) source = reader.get_text();
+  order.blocks = read_hashes(reader);
+  return numbered;
+}
+
+std::string encode(const FetchReply& reply) {
+  std::string bytes = start(reply.result ? Kind::fetch_ended : Kind::fetch_taken);
+  put(bytes, reply.id);
+  if (!reply.result) return bytes;
+  put(bytes, reply.result->outcome);
+  put(bytes, reply.result->blocks);
+  put(bytes, static_cast<std::uint64_t>(reply.result->took.count()));
+  return bytes;
+}
+
+std::optional<FetchReply> decode_fetch_reply(std::string_view bytes) {
+  Reader reader(bytes);
+  const Kind kind = read_start(reader);
+  if (kind != Kind::fetch_taken && kind != Kind::fetch_ended) return std::nullopt;
+  FetchReply reply{reader.get<std::uint64_t>()};
+  if (kind == Kind::fetch_taken) return reply;
+  // An outcome that a later version has added is some failure.
+  const auto outcome = reader.get<std::uint8_t>();
+  reply.result = {outcome < fetch_outcome_names.size() ? FetchOutcome{outcome} : FetchOutcome::cancelled,
+                  reader.get<std::uint32_t>(), std::chrono::microseconds(reader.get<std::int64_t>())};
+  return reply;
 }
 
 std::string subject_token(std::string_view text) {

@@ -66,6 +66,18 @@ std::shared_ptr<const PromptListener> CatalogSource::prompt_listener() const {
   return status_.connected && has_unknown_blocks ? prompt_listener_ : nullptr;
 }
 
+void CatalogSource::set_order_outlet(std::shared_ptr<const OrderOutlet> outlet) {
+  const std::lock_guard guard(mutex_);
+  order_outlet_ = std::move(outlet);
+}
+
+void CatalogSource::send_order(std::uint64_t id, FetchOrder order) const {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<const OrderOutlet> outlet = order_outlet_;
+  lock.unlock();
+  if (outlet) (*outlet)(id, std::move(order));
+}
+
 void CatalogSource::dump(EventSink& sink) const {
   const std::lock_guard write_guard(write_mutex_);
   if (blocks_) blocks_->dump(sink);
@@ -130,7 +142,9 @@ SourceVitals CatalogSource::vitals() const {
           counts_.removed_blocks,
           counts_.clears + replacements_,
           info_.rates,
-          needs_resume_points_};
+          needs_resume_points_,
+          info_.peer.address.empty() ? std::nullopt : std::optional(info_.peer.family),
+          info_.peer.fetches && order_outlet_ && status_.connected};
 }
 
 }  // namespace kvatlas

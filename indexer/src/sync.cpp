@@ -29,7 +29,11 @@ Sync::Sync(Catalog& catalog, SyncOptions options, std::uint64_t seed, Ask ask, S
 void Sync::receive(std::string_view bytes, Time now) {
   Stream* stream = nullptr;
   try {
-    if (!wire::decode(bytes, message_)) return;
+    if (!wire::decode(bytes, message_)) {
+      const std::optional<wire::FetchReply> reply = wire::decode_fetch_reply(bytes);
+      if (reply && options_.on_fetch_reply) options_.on_fetch_reply(reply->id, reply->result, now);
+      return;
+    }
     if (!options_.models.empty() && std::ranges::count(options_.models, message_.source.model) == 0) return;
     stream = stream_of(message_);
     if (stream == nullptr) return;
@@ -191,6 +195,10 @@ bool Sync::adopt(Stream& stream, const SourceInfo& info) {
   }
   claim.followed = &stream;
   claim.source->set_prompt_listener(stream.prompt_listener);
+  claim.source->set_order_outlet(
+      std::make_shared<const OrderOutlet>([ask = ask_, epoch = stream.epoch](std::uint64_t id, FetchOrder order) {
+        ask(epoch, wire::encode(wire::NumberedOrder{id, std::move(order)}));
+      }));
   stream.replaced = stream.rival = stream.verified = stream.lost_events = false;
   claim.source->set_info(info);
   stream.history_complete = info.history_complete;

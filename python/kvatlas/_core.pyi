@@ -251,7 +251,9 @@ def why_no_gpu() -> str:
     """Empty if a GPU can be used, and otherwise the reason."""
 
 class TierOptions:
-    """The sizes of the host and disk tiers, and what the disk's bytes mean."""
+    """
+    The sizes of the host and disk tiers, what their bytes mean, and how peers reach them.
+    """
 
     def __init__(
         self,
@@ -265,6 +267,10 @@ class TierOptions:
         model: str | None = None,
         revision: str | None = None,
         format: str = "",
+        peer_listen: str | None = None,
+        fleet_key: str | None = None,
+        peer_tls: bool | None = None,
+        nixl_library: str | os.PathLike[str] | None = None,
     ) -> None:
         """
         An argument that is None comes from its KVATLAS_* environment variable.
@@ -411,6 +417,8 @@ class Manager:
     ) -> None: ...
     def match(self, local_hashes: kvatlas._types.Integers, tier: Tier) -> list[BlockHandle]: ...
     def drain(self, timeout: float) -> bool: ...
+    def peer_address(self) -> str: ...
+    def fetch(self, local_hashes: kvatlas._types.Integers, sources: Sequence[str], timeout: float) -> None: ...
     def reset(self) -> None: ...
     def stats(self, tier: Tier) -> TierStats: ...
     def metrics(self) -> str: ...
@@ -433,6 +441,7 @@ class OffloadSlot:
         lora_name: str | None,
         cache_salt: str | None,
         keys: Mapping[int, Sequence[int]],
+        adapter_weights: str = "",
     ) -> list[int]:
         """
         Adds whole blocks, some with further keys, and returns their sequence hashes.
@@ -449,6 +458,8 @@ class OffloadSlot:
     def read_ahead(self, end: int, others: Sequence[tuple[int, int]]) -> None: ...
     def lend(self, blocks: Sequence[int]) -> HostLoan: ...
     def load(self, blocks: Sequence[int]) -> None: ...
+    @property
+    def fetching(self) -> bool: ...
     @property
     def loading(self) -> bool: ...
     def wait(self) -> int: ...
@@ -494,6 +505,11 @@ class Offloader:
     def read_stats(self, tier: Tier) -> tuple[int, float, int]:
         """
         The blocks whose reads were timed, the seconds that they took, and the blocks being read now.
+        """
+
+    def peer_stats(self) -> tuple[dict[str, int], int, int, int]:
+        """
+        The fetches by outcome, the blocks fetched and lent, and the collisions.
         """
 
     def measure_disk(self, blocks: int) -> None: ...

@@ -131,6 +131,20 @@ class BlockManager:
         self._check_in_reach(tier)
         return self._blocks(tier, self._manager.match(local_hashes, tier))
 
+    @property
+    def peer_address(self) -> str:
+        """What another manager passes to fetch() to get this one's blocks. It is empty without `peer_listen`."""
+        return self._manager.peer_address()
+
+    def fetch(self, local_hashes: Integers, source: str, timeout: float = 10) -> None:
+        """Starts copying a prefix from the manager whose peer_address is `source`, as a router's order would.
+
+        A slot for that prefix waits for the blocks, for at most `timeout` seconds from now.
+        """
+        if not self.peer_address:
+            raise ValueError("this manager has no peers; give its TierOptions a peer_listen")
+        self._manager.fetch(local_hashes, [source], timeout)
+
     def reset(self) -> None:
         """Empties every tier. Call it when the model's weights change."""
         self._manager.reset()

@@ -16,7 +16,9 @@ using Others = std::vector<std::pair<std::uint32_t, std::size_t>>;
 struct Offloading {
   Offloading(BlockManagerOptions options, const PublisherOptions& publishing, const OtherGroups& groups,
              bool keep_events)
-      : events(publishing, groups, keep_events), manager((options.events = &events, options)) {}
+      : events(publishing, groups, keep_events), manager((options.events = &events, options)) {
+    if (events.source) manager.take_orders_from(events.source->publisher());
+  }
 
   ConnectorEvents events;
   BlockManager manager;
@@ -29,6 +31,9 @@ using Loan = AbandonedInChild<HostLoan>;
 struct Request {
   AbandonedInChild<OffloadSlot> slot;
   std::uint32_t block_size;
+  bool has_seals;
+  /// The seal of the chain's last block.
+  std::optional<Seal> last_seal;
 };
 
 void make_offloader(Offloader* self, Tiers& tiers, std::int64_t block_size, bool disk_filter, bool keep_events,
@@ -80,8 +85,8 @@ nb::bytes locate_group(const Request& self, std::uint32_t group, std::size_t blo
 }
 
 std::vector<std::uint64_t> append(Request& self, const Integers& integers, const Text& lora_name,
-                                  const Text& cache_salt,
-                                  const std::map<std::size_t, std::vector<std::uint64_t>>& keys) {
+                                  const Text& cache_salt, const std::map<std::size_t, std::vector<std::uint64_t>>& keys,
+                                  const std::string& adapter_weights) {
   const Tokens tokens(integers);
   const HashSeed seed = to_seed(lora_name, cache_salt);
   std::vector<LocalHash> locals = local_hashes(tokens.span(), self.block_size, seed);
@@ -89,7 +94,15 @@ std::vector<std::uint64_t> append(Request& self, const Integers& integers, const
     LocalHash& local = locals.at(block);
     local = local_hash(tokens.span().subspan(block * self.block_size, self.block_size), seed, extra);
   }
-  self.slot.value.append(locals);
+  std::vector<Seal> seals(locals.size());
+  for (std::size_t block = 0; self.has_seals && block < locals.size(); ++block) {
+    if (!self.last_seal) self.last_seal = seal_scope(adapter_weights + lora_name.value_or(""), cache_salt.value_or(""));
+    const auto extra = keys.find(block);
+    self.last_seal = seals[block] =
+        seal_block(*self.last_seal, tokens.span().subspan(block * self.block_size, self.block_size), seed,
+                   extra == keys.end() ? std::span<const std::uint64_t>() : extra->second);
+  }
+  self.slot.value.append(locals, seals);
   return to_numbers(self.slot.value.hashes().last(locals.size()));
 }
 
@@ -99,7 +112,7 @@ void bind_offload_slot(nb::module_& module) {
       .def_prop_ro("blocks", [](const Loan& self) { return to_numbers(self.value.blocks); });
   nb::class_<Request>(module, "OffloadSlot", "One request of a connector.")
       .def("append", append, "tokens"_a, "lora_name"_a.none(), "cache_salt"_a.none(), "keys"_a,
-           "Adds whole blocks, some with further keys, and returns their sequence hashes.")
+           "adapter_weights"_a = "", "Adds whole blocks, some with further keys, and returns their sequence hashes.")
       .def(
           "hash_of",
           [](const Request& self, std::uint32_t group, std::size_t end) {
@@ -127,6 +140,7 @@ void bind_offload_slot(nb::module_& module) {
       .def(
           "load", [](Request& self, const Ids& blocks) { self.slot.value.load(to_block_ids(blocks)); }, "blocks"_a,
           released)
+      .def_prop_ro("fetching", [](const Request& self) { return self.has_seals && self.slot.value.fetching(); })
       .def_prop_ro("loading", [](const Request& self) { return self.slot.value.loading(); })
       .def(
           "wait", [](Request& self) { return self.slot.value.wait(); }, released)
@@ -207,7 +221,7 @@ void bind_connector(nb::module_& module) {
           "open",
           [](const Offloader& self, Priority priority) {
             BlockManager& manager = self.share()->manager;
-            return Request{manager.open_offload(priority), manager.block_size()};
+            return Request{manager.open_offload(priority), manager.block_size(), !manager.peer_info().address.empty()};
           },
           "priority"_a)
       .def(
@@ -226,6 +240,16 @@ void bind_connector(nb::module_& module) {
             return std::tuple(stats.timed_blocks, stats.seconds, stats.pending_blocks);
           },
           "tier"_a, "The blocks whose reads were timed, the seconds that they took, and the blocks being read now.")
+      .def(
+          "peer_stats",
+          [](const Offloader& self) {
+            const PeerStats stats = self.share()->manager.peer_stats();
+            std::map<std::string, std::uint64_t> fetches;
+            for (std::size_t i = 0; i < stats.fetches.size(); ++i)
+              fetches.emplace(fetch_outcome_names.at(i), stats.fetches.at(i));
+            return std::tuple(fetches, stats.fetched_blocks, stats.lent_blocks, stats.collisions);
+          },
+          "The fetches by outcome, the blocks fetched and lent, and the collisions.")
       .def(
           "measure_disk", [](const Offloader& self, std::size_t blocks) { self.share()->manager.measure_disk(blocks); },
           "blocks"_a)

@@ -125,7 +125,9 @@ PythonSlot open_slot(const Manager& self, const Integers& prompt, const Text& lo
                      Priority priority) {
   const Tokens tokens(prompt);
   PythonSlot slot(self.call([&](BlockManager& manager) {
-    return std::make_shared<LockedSlot>(manager.open(tokens.span(), {to_seed(lora_name, cache_salt), priority}));
+    return std::make_shared<LockedSlot>(manager.open(
+        tokens.span(),
+        {to_seed(lora_name, cache_salt), priority, seal_scope(lora_name.value_or(""), cache_salt.value_or(""))}));
   }));
   slot.needs_threads();
   return slot;
@@ -220,6 +222,15 @@ void bind_manager(nb::module_& module) {
             return on_manager<&BlockManager::drain>(self, to_duration(timeout));
           },
           "timeout"_a)
+      .def("peer_address", [](const Manager& self) { return self.share()->peer_info().address; })
+      .def(
+          "fetch",
+          [](const Manager& self, const Integers& local_hashes, const std::vector<std::string>& sources,
+             double timeout) {
+            on_manager<&BlockManager::fetch>(
+                self, FetchOrder{to_hashes<LocalHash>(local_hashes), sources, to_duration(timeout)}, nullptr);
+          },
+          "local_hashes"_a, "sources"_a, "timeout"_a)
       .def("reset", on_manager<&BlockManager::reset>)
       .def("stats", on_manager<&BlockManager::stats, Tier>, "tier"_a)
       .def("metrics", on_manager<&BlockManager::metrics>)

@@ -17,6 +17,10 @@ class Path : public nb::object {
   NB_OBJECT_DEFAULT(Path, object, "str | os.PathLike[str]", is_anything)
 };
 
+std::string text_of(const Path& path) {
+  return nb::cast<std::string>(nb::module_::import_("os").attr("fsdecode")(path));
+}
+
 std::string format_of(nb::dlpack::dtype dtype) { return fmt::format("type {}/{}", dtype.code, dtype.bits); }
 
 /// The type, and each axis of one block with its size, in the order of memory. The number of blocks plays no part.
@@ -194,26 +198,30 @@ void bind_tier_options(nb::module_& module) {
   using Blocks = std::optional<std::uint32_t>;
   using Gigabytes = std::optional<double>;
   nb::class_<TierOptions>(module, "TierOptions",
-                          "The sizes of the host and disk tiers, and what the disk's bytes mean.")
+                          "The sizes of the host and disk tiers, what their bytes mean, and how peers reach them.")
       .def(
           "__init__",
           [](TierOptions* self, Blocks host_blocks, Gigabytes host_gb, Blocks disk_blocks, Gigabytes disk_gb,
              const std::optional<Path>& disk_dir, std::optional<bool> direct_io, const Text& model,
-             const Text& revision, const std::string& format) {
+             const Text& revision, const std::string& format, const Text& peer_listen, const Text& fleet_key,
+             std::optional<bool> peer_tls, const std::optional<Path>& nixl_library) {
             auto options = TierOptions::from_environment();
             if (host_blocks || host_gb) options.host = {host_blocks.value_or(0), host_gb.value_or(0)};
             if (disk_blocks || disk_gb) options.disk = {disk_blocks.value_or(0), disk_gb.value_or(0)};
-            if (disk_dir)
-              options.disk_dir = nb::cast<std::string>(nb::module_::import_("os").attr("fsdecode")(*disk_dir));
+            if (disk_dir) options.disk_dir = text_of(*disk_dir);
             options.direct_io = direct_io.value_or(options.direct_io);
             options.model = model.value_or(options.model);
             options.revision = revision.value_or(options.revision);
             options.format = format;
+            PeerOptions& peers = options.peers;
+            peers = {peer_listen.value_or(peers.listen), fleet_key.value_or(peers.key), peer_tls.value_or(peers.tls),
+                     nixl_library ? text_of(*nixl_library) : peers.nixl_library};
             new (self) TierOptions(std::move(options));
           },
           nb::kw_only(), "host_blocks"_a = nb::none(), "host_gb"_a = nb::none(), "disk_blocks"_a = nb::none(),
           "disk_gb"_a = nb::none(), "disk_dir"_a = nb::none(), "direct_io"_a = nb::none(), "model"_a = nb::none(),
-          "revision"_a = nb::none(), "format"_a = "",
+          "revision"_a = nb::none(), "format"_a = "", "peer_listen"_a = nb::none(), "fleet_key"_a = nb::none(),
+          "peer_tls"_a = nb::none(), "nixl_library"_a = nb::none(),
           "An argument that is None comes from its KVATLAS_* environment variable.");
 }
 

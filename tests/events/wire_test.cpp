@@ -72,6 +72,29 @@ TEST_CASE("wire: reports of prompts have these bytes for good, and reach a publi
   CHECK_THROWS_AS(wire::decode_report(wire::encode_report(PromptSent{.block_size = 0})), DecodeError);
 }
 
+TEST_CASE("wire: peers and fetches have these bytes for good, and older routers pass over them") {
+  SourceInfo with_peers = info;
+  with_peers.peer = {"10.0.0.1:7000/1/2", 0xf1, true};
+  const wire::NumberedOrder order{9, {{LocalHash{0xa2}, LocalHash{0xb2}}, {"one", "two"}, std::chrono::seconds(1)}};
+  const FetchResult result{FetchOutcome::late, 2, std::chrono::microseconds(300)};
+  std::vector messages{wire::encode(order), wire::encode(wire::FetchReply{9}),
+                       wire::encode(wire::FetchReply{9, result})};
+  Announcer(key, with_peers, epoch, false, [&](std::string message) {
+    messages.push_back(std::move(message));
+  }).heartbeat();
+  CHECK(as_hex(messages) == read_file(source_path("tests/events/golden/wire-v1-peers.hex")));
+
+  CHECK(wire::decode_order(messages[0]).value().order == order.order);
+  CHECK(!wire::decode_fetch_reply(messages[1]).value().result);
+  CHECK(wire::decode_fetch_reply(messages[2]).value().result == result);
+  wire::Message heartbeat;
+  CHECK(!wire::decode(messages[2], heartbeat));
+  REQUIRE(wire::decode(messages[3], heartbeat));
+  CHECK(heartbeat.info == with_peers);
+  REQUIRE(wire::decode(conversation()[1], heartbeat));
+  CHECK(heartbeat.info == info);
+}
+
 TEST_CASE("wire: rates and resume points have these bytes for good, and only add to what older routers read") {
   SourceInfo hybrid = info;
   hybrid.rates = {.prefill_tokens_per_s = 8000, .host_tokens_per_s = 80000};

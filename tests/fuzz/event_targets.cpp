@@ -112,7 +112,7 @@ const Registration snapshot_requests(
       announcer.apply(orphan);
       return accepts([&] {
         for (const std::string& request : split(input)) {
-          announcer.answer(request, Time());
+          if (!wire::decode_order(request)) announcer.answer(request, Time());
           learner.take_reports(prompts);
           learner.learn(orphan, Time(), std::bind_front(&Announcer::edit, &announcer));
         }
@@ -120,6 +120,7 @@ const Registration snapshot_requests(
     },
     [] {
       return Seeds{
+          join({wire::encode(wire::NumberedOrder{1, {{LocalHash{1}}, {"source"}}})}),
           join({wire::encode(wire::SnapshotRequest{wire::Epoch{7}, {1, 0, 0}}),
                 wire::encode(wire::SnapshotRequest{wire::Epoch{7}, {1, 1, 1}, 1})}),
           join({wire::encode_report(PromptSent{1, 4, 9, 0, HashSeed{5}, {LocalHash{1}, LocalHash{2}}, {LocalHash{3}}}),

@@ -8,3 +8,5 @@ foreach(main IN LISTS mains)
   target_link_libraries(bench_${name} PRIVATE kvatlas::tools)
   target_include_directories(bench_${name} PRIVATE .)
 endforeach()
+# It reaches NIXL through the block manager's own loader, which it includes by the path from the repository's root.
+target_include_directories(bench_peers PRIVATE ${PROJECT_SOURCE_DIR})

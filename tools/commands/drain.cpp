@@ -48,8 +48,10 @@ Progress read_progress(const DrainOptions& options, const http::Reply& reply) tr
   const auto requests = answer.at("active_requests").get<std::uint64_t>();
   const auto uncounted = answer.value("uncounted_peers", std::vector<std::string>());
   std::string text = fmt::format("{} request{} in flight", requests, requests == 1 ? "" : "s");
+  const auto moving = answer.value("moving_conversations", std::uint64_t{0});
+  if (moving > 0) text += fmt::format(", {} conversation{} to move", moving, moving == 1 ? "" : "s");
   if (!uncounted.empty()) text += fmt::format(", and no answer from {}", fmt::join(uncounted, ", "));
-  return {requests == 0 && uncounted.empty(), text};
+  return {requests == 0 && moving == 0 && uncounted.empty(), text};
 } catch (const Json::exception&) {
   throw std::runtime_error(fmt::format("{} answered {}; is it `kvatlas serve`?", options.url, reply.status));
 }
@@ -84,7 +86,8 @@ int drain(const DrainOptions& options) {
 void declare(cli::Command& command) {
   auto& options = command.state<DrainOptions>();
   command.option("worker", options.worker, "WORKER", "The worker's id, as `kvatlas status` shows it").required();
-  command.flag("--wait", options.wait, "Return only when the worker has no request in flight");
+  command.flag("--wait", options.wait,
+               "Return only when the worker has no request in flight and no conversation to move");
   command.option("--timeout", options.timeout, "TIME", "Fail if --wait takes longer than this");
   command.flag("--undo", options.undo, "Send the worker requests again");
   command.option("--model", options.model, "NAME", "Only the worker of this model");

@@ -26,6 +26,9 @@ void declare(cli::Command& command) {
   command.option("--disk-dir", options.disk_dir, "DIR", "The disk tier's folder, which outlasts the process");
   command.flag("--no-disk-filter", options.no_disk_filter, "Write a block to disk on its first use, not its second");
 
+  command.option("--peer-listen", options.peer_listen, "HOST:PORT",
+                 "Lend blocks to peers here, and fetch theirs; needs KVATLAS_FLEET_KEY");
+
   command.heading("Simulated compute");
   command.flag("--no-delay", options.no_delay, "Answer as fast as possible");
   command.option("--step-time", options.step_time, "TIME", "What each step takes");

@@ -28,6 +28,7 @@ struct SimulateOptions {
   std::vector<std::string> sweep_workers;
   std::vector<std::string> sweep_host_cache_tokens;
   std::chrono::milliseconds duration{};
+  std::chrono::milliseconds drain_at{};
   std::chrono::milliseconds ttft_target{};
   bool json = false;
   std::string html;
@@ -78,6 +79,7 @@ sim::Plan plan_of(const SimulateOptions& options) {
     plan.settings.worker_speeds = numbers("--worker-speeds", options.worker_speeds, 0.01, 100.0);
   }
   if (options.duration.count() > 0) plan.settings.duration = options.duration;
+  if (options.drain_at.count() > 0) plan.settings.drain_at = options.drain_at;
   add_sweep(options, plan);
   return plan;
 }
@@ -139,6 +141,9 @@ void declare(cli::Command& command) {
   command.flag("--no-queue", settings.no_queue, "Send every request at once, also under the default policy");
   command.option("--queue-timeout", settings.queue_timeout, "TIME", "The longest that a request waits at the router");
 
+  command.option("--drain-at", options.drain_at, "TIME",
+                 "Drain and stop the first worker after this much simulated time");
+
   command.heading("Timing");
   command.option("--prefill-rate", settings.prefill_rate, "N", "Prompt tokens a worker computes in a second").range(1);
   command.option("--step-ms", settings.step_ms, "MS", "The fixed time of a step").range(0, 1e4);
@@ -147,6 +152,8 @@ void declare(cli::Command& command) {
       .range(1);
   command.option("--host-load-rate", settings.host_load_rate, "N", "Tokens loaded from host memory in a second")
       .range(1);
+  command.option("--fetch-rate", settings.fetch_rate, "N", "Tokens fetched from a peer in a second; 0 for no peers")
+      .range(0, 1e12);
   command.option("--event-delay-ms", settings.event_delay_ms, "MS", "How late cache events reach the router")
       .range(0, 1e9);
   command.option("--worker-speeds", options.worker_speeds, "X,...", "Unequal workers: their speeds, repeated as needed")

@@ -71,7 +71,10 @@ std::vector<SavedBlock> DiskIndex::saved() const {
   const std::scoped_lock lock(mutex_);
   std::vector<SavedBlock> blocks;
   for (std::size_t place = 0; place < records_.size(); ++place) {
-    if (records_[place].serial != 0) blocks.push_back({static_cast<BlockId>(place), records_[place].key()});
+    const Record& record = records_[place];
+    if (record.serial == 0) continue;
+    blocks.push_back(
+        {static_cast<BlockId>(place), record.key(), seals_ ? seals_->read(place, record.checksum) : Seal{}});
   }
   std::ranges::sort(blocks, {},
                     [&](const SavedBlock& block) { return records_[static_cast<std::size_t>(block.id)].serial; });
@@ -99,11 +102,13 @@ std::uint64_t DiskIndex::generation() const {
   return generation_;
 }
 
-void DiskIndex::record(BlockId place, const BlockKey& key, std::uint64_t checksum, std::uint64_t generation) {
+void DiskIndex::record(BlockId place, const BlockKey& key, std::uint64_t checksum, std::uint64_t generation,
+                       Seal seal) {
   const std::scoped_lock lock(mutex_);
   if (generation != generation_) return;
   Record record{++last_serial_, key.parent ? 1U : 0U, key.parent.value_or(SequenceHash{}), key.local, checksum};
   record.checksum = checksum_of(record, identity_ + static_cast<std::uint64_t>(place));
+  if (seals_) seals_->write(static_cast<std::size_t>(place), record.checksum, seal);
   put(place, record);
 }
 

@@ -8,7 +8,7 @@
 
 #include <kvatlas/blockmgr/tier_storage.hpp>
 
-#include "private_file.hpp"
+#include "seal_file.hpp"
 
 #include <mutex>
 
@@ -23,6 +23,9 @@ class DiskIndex {
   /// Loads the undamaged records of the first `intact` places. A file of another version or identity starts empty.
   DiskIndex(const std::string& path, std::uint64_t identity, std::uint32_t capacity, std::uint64_t intact);
 
+  /// From now on the blocks' seals are kept in this file. Call it before any other method.
+  void keep_seals_in(const std::string& path) { seals_.emplace(path, static_cast<std::uint32_t>(records_.size())); }
+
   std::vector<SavedBlock> saved() const;
 
   /// The checksum of the block's bytes, or nothing if `place` does not hold this block.
@@ -34,7 +37,7 @@ class DiskIndex {
 
   /// How many times clear() has been called. record() ignores a write that began in an earlier generation.
   std::uint64_t generation() const;
-  void record(BlockId place, const BlockKey& key, std::uint64_t checksum, std::uint64_t generation);
+  void record(BlockId place, const BlockKey& key, std::uint64_t checksum, std::uint64_t generation, Seal seal = {});
 
   /// Throws std::runtime_error.
   void clear();
@@ -59,6 +62,7 @@ class DiskIndex {
 
   mutable std::mutex mutex_;
   PrivateFile file_;
+  std::optional<SealFile> seals_;
   std::uint64_t identity_;
   std::vector<Record> records_;
   std::uint64_t last_serial_ = 0;

@@ -15,7 +15,8 @@ Follower::Follower(Shard& shard, const TierWorkerOptions& options)
       identity_{.group = options.group,
                 .rank = options.rank,
                 .ranks = options.ranks,
-                .capacity = {shard.capacity(Tier::device), shard.capacity(Tier::host), shard.capacity(Tier::disk)}},
+                .capacity = {shard.capacity(Tier::device), shard.capacity(Tier::host), shard.capacity(Tier::disk)},
+                .peer = shard.peers() != nullptr ? shard.peers()->info() : PeerInfo{}},
       link_(Link::Role::worker, options.leader) {
   link_.start({.message = [this](const std::string&, std::string_view message) { handle(message); },
                .tick =
@@ -23,13 +24,15 @@ Follower::Follower(Shard& shard, const TierWorkerOptions& options)
                      const std::scoped_lock lock(mutex_);
                      report();
                    }});
+  if (shard_.peers() != nullptr) shard_.peers()->lend_through(std::bind_front(&Follower::borrow, this));
 }
 
 Follower::~Follower() {
+  if (shard_.peers() != nullptr) shard_.peers()->lend_through(nullptr);
   link_.stop();
   cancel_copies();
   std::unique_lock lock(mutex_);
-  copy_ended_.wait(lock, [&] { return copies_.empty(); });
+  changed_.wait(lock, [&] { return copies_.empty(); });
 }
 
 void Follower::handle(std::string_view message) {
@@ -41,6 +44,7 @@ void Follower::handle(std::string_view message) {
   }
   if (command.kind == Command::Kind::refusal) return complain(command.text);
   if (command.kind == Command::Kind::copy) return start_copy(std::move(command));
+  if (command.kind == Command::Kind::loan) return take_loan(std::move(command));
   CopyResult result;
   std::vector<SavedBlock> saved;
   try {
@@ -67,7 +71,7 @@ void Follower::start_copy(Command command) {
     const std::uint64_t id = entry->first;
     copies_.erase(entry);
     report(id, std::move(result));
-    copy_ended_.notify_all();
+    changed_.notify_all();
   };
   auto transfer = shard_.copy(std::move(command.order), done, Time(command.expiry));
   lock.lock();
@@ -81,10 +85,41 @@ void Follower::cancel_copies() {
   }
 }
 
-void Follower::report(std::uint64_t answers, CopyResult result, std::vector<SavedBlock> saved) {
+Loan Follower::borrow(std::span<const SequenceHash> hashes) {
+  if (hashes.empty()) return {};
+  std::unique_lock lock(mutex_);
+  const auto entry = loans_.try_emplace(++last_loan_).first;
+  Report asking = state();
+  asking.wanted.assign(hashes.begin(), hashes.end());
+  link_.send({}, encode(asking));
+  changed_.wait_for(lock, peer::stall_limit / 2, [&] { return entry->second.has_value(); });
+  Loan loan = entry->second.value_or(Loan{.busy = true});
+  lock.unlock();
+
+  loan.pins = std::shared_ptr<void>(nullptr, [this, entry](void*) {
+    const std::scoped_lock ending(mutex_);
+    loans_.erase(entry);
+    report();
+  });
+  return loan;
+}
+
+void Follower::take_loan(Command command) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = loans_.find(command.id); found != loans_.end()) found->second = std::move(command.loan);
+  changed_.notify_all();
+}
+
+Report Follower::state() const {
   Report report = identity_;
   report.now = now();
   report.oldest_copy = copies_.empty() ? 0 : copies_.begin()->first;
+  for (const auto& [number, loan] : loans_) report.loans.push_back(number);
+  return report;
+}
+
+void Follower::report(std::uint64_t answers, CopyResult result, std::vector<SavedBlock> saved) {
+  Report report = state();
   report.answers = answers;
   report.result = std::move(result);
   report.saved = std::move(saved);

@@ -27,7 +27,11 @@ class Follower {
   void handle(std::string_view message);
   void start_copy(Command command);
   void cancel_copies();
-  /// The caller holds the lock.
+  /// Asks the leader to pin blocks for a peer, and waits for its answer.
+  Loan borrow(std::span<const SequenceHash> hashes);
+  void take_loan(Command command);
+  /// The caller of these two holds the lock.
+  Report state() const;
   void report(std::uint64_t answers = 0, CopyResult result = {}, std::vector<SavedBlock> saved = {});
   void complain(const std::string& problem);
 
@@ -35,8 +39,11 @@ class Follower {
   Report identity_;
   Link link_;
   std::mutex mutex_;
-  std::condition_variable copy_ended_;
+  std::condition_variable changed_;
   Copies copies_;
+  /// By number. Each is empty until the leader has answered.
+  std::map<std::uint64_t, std::optional<Loan>> loans_;
+  std::uint64_t last_loan_ = 0;
   std::string last_complaint_;
 };
 

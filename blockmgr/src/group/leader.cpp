@@ -3,8 +3,10 @@
 #include "base/decode_error.hpp"
 #include "base/log.hpp"
 #include "base/time.hpp"
+#include "events/block_hashing.hpp"
 #include "link.hpp"
 #include "messages.hpp"
+#include "rank_loans.hpp"
 #include "shard.hpp"
 
 #include <algorithm>
@@ -19,7 +21,7 @@ using blockmgr::Command;
 using blockmgr::Report;
 using blockmgr::WorkerTime;
 
-class TierLeader::Impl {
+class TierLeader::Impl final : public blockmgr::PeerPort {
  public:
   /// The answers of all ranks to one command, merged.
   struct Outcome {
@@ -58,8 +60,12 @@ class TierLeader::Impl {
     for (const Rank& rank : ranks_) {
       for (std::size_t tier = 0; tier < tier_count; ++tier) capacity[tier] = std::min(capacity[tier], rank.holds[tier]);
     }
+    join_peer_infos();
     usable = true;
   }
+
+  PeerInfo info() const override { return peer_; }
+  void lend_through(blockmgr::Lend lend) override { loans_.lend_through(std::move(lend)); }
 
   void send(Command command, std::function<void(Outcome)> done) {
     const Time now = Clock::now();
@@ -92,6 +98,7 @@ class TierLeader::Impl {
   struct Rank {
     std::string peer;
     std::array<std::uint32_t, tier_count> holds{};
+    PeerInfo info;
     /// Its clock in its last report, and ours when that arrived.
     WorkerTime clock{};
     Time heard;
@@ -108,6 +115,20 @@ class TierLeader::Impl {
     std::map<std::size_t, WorkerTime> waiting;
     Outcome outcome;
   };
+
+  void join_peer_infos() {
+    const auto has_peers = [](const Rank& rank) { return !rank.info.address.empty(); };
+    if (std::ranges::none_of(ranks_, has_peers)) return;
+    if (const auto lone = std::ranges::find_if_not(ranks_, has_peers); lone != ranks_.end()) {
+      throw std::runtime_error(fmt::format("rank {} does not listen for peers, and others do", lone - ranks_.begin()));
+    }
+    peer_ = ranks_.front().info;
+    for (const Rank& rank : std::span(ranks_).subspan(1)) {
+      peer_.address += "," + rank.info.address;
+      peer_.family = hash_bytes(std::to_string(rank.info.family), peer_.family);
+      peer_.fetches &= rank.info.fetches;
+    }
+  }
 
   /// Empty if the report comes from a member of the group, or from one that may join.
   std::string why_refused(const std::string& peer, const Report& report) const {
@@ -138,9 +159,14 @@ class TierLeader::Impl {
       last_refusal_ = refusal;
       return;
     }
+    // The block manager's lock must not be taken under this one.
+    lock.unlock();
+    if (const std::optional<Command> loan = loans_.update(report)) link_.send(peer, encode(*loan));
+    lock.lock();
+
     Rank& rank = ranks_[report.rank];
     if (rank.peer.empty()) {
-      rank = {.peer = peer, .holds = report.capacity};
+      rank = {.peer = peer, .holds = report.capacity, .info = report.peer};
       joined_.notify_all();
     }
     rank.clock = report.now;
@@ -168,14 +194,27 @@ class TierLeader::Impl {
     if (!report.result.error.empty()) result.error = fmt::format("rank {}: {}", report.rank, report.result.error);
     if (!outcome.saved) {
       outcome.saved = std::move(report.saved);
+      result.outcome = report.result.outcome;
+      result.seals = std::move(report.result.seals);
       return;
     }
+    merge_fetched(result, report.result);
     std::unordered_map<BlockId, BlockKey> held;
     for (const SavedBlock& block : report.saved) held.emplace(block.id, block.key);
     std::erase_if(*outcome.saved, [&](const SavedBlock& block) {
       const auto same_place = held.find(block.id);
       return same_place == held.end() || same_place->second != block.key;
     });
+  }
+
+  /// Each rank has a loan of its own, and the source may have replaced a block between two of them.
+  static void merge_fetched(CopyResult& result, const CopyResult& other) {
+    result.outcome = std::max(result.outcome, other.outcome);
+    const auto agreed =
+        static_cast<std::uint32_t>(std::ranges::mismatch(result.seals, other.seals).in1 - result.seals.begin());
+    for (std::uint32_t position = agreed; position < result.seals.size(); ++position) result.failed.push_back(position);
+    if (agreed < result.seals.size()) result.outcome = std::max(result.outcome, FetchOutcome::missing);
+    result.seals.resize(agreed);
   }
 
   void expire(Time now) {
@@ -215,6 +254,8 @@ class TierLeader::Impl {
   std::map<std::uint64_t, Pending> pending_;
   std::uint64_t last_id_ = 0;
   std::string last_refusal_;
+  PeerInfo peer_;
+  blockmgr::RankLoans loans_;
   blockmgr::Link link_;
 };
 
@@ -236,6 +277,7 @@ TierLeader::~TierLeader() = default;
 std::uint32_t TierLeader::capacity(Tier tier) const { return impl_->capacity.at(static_cast<std::size_t>(tier)); }
 
 bool TierLeader::usable() const { return impl_->usable; }
+blockmgr::PeerPort* TierLeader::peers() { return impl_->info().address.empty() ? nullptr : impl_.get(); }
 
 std::vector<SavedBlock> TierLeader::saved() {
   return impl_->ask(Command::Kind::list_saved, "list the blocks on disk").saved.value();

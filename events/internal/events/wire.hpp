@@ -23,6 +23,9 @@ enum class Kind : std::uint8_t {
   snapshot_chunk = 5,
   prompt_sent = 6,
   prompt_ended = 7,
+  fetch_order = 8,
+  fetch_taken = 9,
+  fetch_ended = 10,
 };
 
 /// The digest and the block count of a source after a batch. The router compares them with its index.
@@ -71,15 +74,30 @@ struct Message {
   std::string_view events;
 };
 
+struct NumberedOrder {
+  std::uint64_t id = 0;
+  FetchOrder order;
+};
+
+/// A worker replies to an order twice: when it has taken it, and with the result when the fetch has ended.
+struct FetchReply {
+  std::uint64_t id = 0;
+  std::optional<FetchResult> result;
+};
+
 std::string encode(const Message& message);
+std::string encode(const NumberedOrder& numbered);
+std::string encode(const FetchReply& reply);
 std::string encode(const SnapshotRequest& request);
 std::string encode_report(const PromptReport& report);
 
 /// These throw DecodeError. decode() returns false for a kind of message that this version does not know, and
-/// decode_report() returns nothing for any kind but a report.
+/// the last three return nothing for any kind but their own.
 bool decode(std::string_view bytes, Message& message);
 SnapshotRequest decode_request(std::string_view bytes);
 std::optional<PromptReport> decode_report(std::string_view bytes);
+std::optional<NumberedOrder> decode_order(std::string_view bytes);
+std::optional<FetchReply> decode_fetch_reply(std::string_view bytes);
 
 /// Packs events into one or more pieces of at most `max_bytes`. An event that does not fit is split across pieces.
 std::vector<std::string> pack_events(const EventBatch& events, std::size_t max_bytes);

@@ -6,7 +6,7 @@
 #include "base/log.hpp"
 #include "events/engine/checkpoint.hpp"
 #include "relay/checkpoint_file.hpp"
-#include "transport/relay_access.hpp"
+#include "transport/publisher_access.hpp"
 
 namespace kvatlas {
 namespace {
@@ -45,8 +45,8 @@ Relay::Relay(RelayOptions options) : options_(std::move(options)), prompts_(prom
 
 void Relay::start_publisher() {
   publisher_.emplace(options_.publisher);
-  RelayAccess::listen_for_prompts(*publisher_,
-                                  [this](PromptReport report) { prompts_.push(std::move(report), Clock::now()); });
+  PublisherAccess::listen_for_prompts(*publisher_,
+                                      [this](PromptReport report) { prompts_.push(std::move(report), Clock::now()); });
 }
 
 void Relay::restore() {
@@ -129,7 +129,7 @@ void Relay::update(std::size_t index, EngineStream& stream, const EventBatch& ev
   };
   announce();
   events.play(*publisher_);
-  stream.learn(prompts_, events, Clock::now(), std::bind_front(&RelayAccess::edit_mirror, std::ref(*publisher_)));
+  stream.learn(prompts_, events, Clock::now(), std::bind_front(&PublisherAccess::edit_mirror, std::ref(*publisher_)));
   info.history_complete = complete;
   announce();
 }

@@ -21,7 +21,8 @@ constexpr EngineDescription vllm{.name = "vllm",
                                  .checks_model_name = true,
                                  .tokenize_reads_less = true,
                                  .truncates_prompts = true,
-                                 .drops_billing_header = true};
+                                 .drops_billing_header = true,
+                                 .pairing = Pairing::in_turn};
 
 /// The same engine behind its Rust front end. It is recognised by its model cards, and has no name of its own.
 constexpr EngineDescription vllm_rust = [] {
@@ -39,7 +40,8 @@ constexpr EngineDescription sglang{.name = "sglang",
                                    .owner = "sglang",
                                    .least_health_timeout_s = 25,
                                    .cache_size_metric = "sglang:max_total_num_tokens",
-                                   .adapter_is_suffix = true};
+                                   .adapter_is_suffix = true,
+                                   .pairing = Pairing::at_once};
 
 constexpr EngineDescription trtllm{.name = "trtllm", .owner = "tensorrt_llm"};
 

@@ -11,7 +11,7 @@
 #include "base/random.hpp"
 #include "events/announcer.hpp"
 #include "transport/nats_connection.hpp"
-#include "transport/relay_access.hpp"
+#include "transport/publisher_access.hpp"
 
 namespace kvatlas {
 namespace {
@@ -85,7 +85,7 @@ class Publisher::Impl {
 
  private:
   friend class Publisher;
-  friend struct RelayAccess;
+  friend struct PublisherAccess;
 
   template <typename Add>
   void enqueue(Add add) {
@@ -144,7 +144,19 @@ class Publisher::Impl {
     }
   }
 
+  void take_order(wire::NumberedOrder numbered, const std::string& router) {
+    const std::lock_guard guard(orders_mutex_);
+    if (!order_taker_) return;
+    const std::uint64_t id = numbered.id;
+    order_taker_(std::move(numbered.order), [this, id, router](const FetchResult& result) {
+      nats_.publish(router, wire::encode(wire::FetchReply{id, result}));
+    });
+    // Only now would a request find the fetch and wait for it.
+    nats_.publish(router, wire::encode(wire::FetchReply{id}));
+  }
+
   void answer(const NatsMessage& request) {
+    if (auto order = wire::decode_order(request.data)) return take_order(std::move(*order), std::string(request.reply));
     const std::lock_guard guard(announcer_mutex_);
     announcer_.set_max_message_bytes(nats_.max_payload());
     if (auto reply = announcer_.answer(request.data, Clock::now())) {
@@ -169,7 +181,10 @@ class Publisher::Impl {
   Announcer announcer_;
   std::uint64_t connections_ = 0;
 
-  NatsConnection nats_;  // after the announcer, which its handler uses
+  std::mutex orders_mutex_;  // taken before the block manager's lock, and so before the other two
+  PublisherAccess::OrderTaker order_taker_;
+
+  NatsConnection nats_;  // after all that its handler uses
   Executor thread_{"kvatlas-publish", 1, 1};
 };
 
@@ -266,11 +281,21 @@ PublisherStats Publisher::stats() const {
           mirror.orphans().size()};
 }
 
-void RelayAccess::listen_for_prompts(Publisher& publisher, PromptListener listener) {
+void PublisherAccess::listen_for_prompts(Publisher& publisher, PromptListener listener) {
   publisher.impl_->caught_up([&] { publisher.impl_->announcer_.listen_for_prompts(std::move(listener)); });
 }
 
-void RelayAccess::edit_mirror(Publisher& publisher, const std::function<void(Resolver&)>& change) {
+void PublisherAccess::take_orders(Publisher& publisher, const PeerInfo& peer, OrderTaker taker) {
+  {
+    const std::lock_guard guard(publisher.impl_->orders_mutex_);
+    publisher.impl_->order_taker_ = std::move(taker);
+  }
+  SourceInfo info = publisher.info();
+  info.peer = peer;
+  publisher.set_info(info);
+}
+
+void PublisherAccess::edit_mirror(Publisher& publisher, const std::function<void(Resolver&)>& change) {
   publisher.impl_->caught_up([&] { publisher.impl_->announcer_.edit(change); });
 }
 

@@ -74,7 +74,13 @@ struct SourceVitals {
   Rates rates;
   /// Its model is a hybrid, so a hit must end at a resume point.
   bool needs_resume_points = false;
+  /// Its PeerInfo::family, if it has peers, and whether it takes orders to fetch.
+  std::optional<std::uint64_t> peer_family;
+  bool fetches = false;
 };
+
+/// Sends a numbered order to a source's block manager, without waiting.
+using OrderOutlet = std::function<void(std::uint64_t id, FetchOrder order)>;
 
 class Catalog;
 
@@ -98,6 +104,11 @@ class CatalogSource {
   void set_prompt_listener(std::shared_ptr<const PromptListener> listener);
   /// Null unless there is something to learn: the feed has a listener and a link, and the index may lack some blocks.
   std::shared_ptr<const PromptListener> prompt_listener() const;
+
+  /// A feed that can reach the source's block manager says here how.
+  void set_order_outlet(std::shared_ptr<const OrderOutlet> outlet);
+  /// It does nothing without an outlet.
+  void send_order(std::uint64_t id, FetchOrder order) const;
 
   SourceInfo info() const;
   /// A change from one known block size to another empties the source. The catalog's version rises if anything but
@@ -143,6 +154,7 @@ class CatalogSource {
   FeedStatus status_;
   SourceCounts counts_;
   std::shared_ptr<const PromptListener> prompt_listener_;
+  std::shared_ptr<const OrderOutlet> order_outlet_;
   std::atomic<std::uint64_t> replacements_{0};
   std::atomic<bool> trimmed_{false};
 };

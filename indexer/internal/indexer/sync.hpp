@@ -24,8 +24,8 @@ namespace kvatlas {
 
 class Sync {
  public:
-  /// Sends a message to one epoch's snapshot subject. Any reply must come to receive(). Reports of prompts are sent on
-  /// the threads that route them, and may come after the Sync is gone.
+  /// Sends a message to one epoch's snapshot subject. Any reply must come to receive(). Reports of prompts and orders
+  /// to fetch are sent on the threads that route requests, and may come after the Sync is gone.
   using Ask = std::function<void(wire::Epoch, std::string)>;
 
   Sync(Catalog& catalog, SyncOptions options, std::uint64_t seed, Ask ask, SyncObserver* observer = nullptr);

@@ -17,6 +17,8 @@ struct SyncOptions {
   Duration silent_after = std::chrono::seconds(5);
   Duration forget_after = std::chrono::seconds(60);
   EngineLives engine_lives = [](const CatalogSource&) { return false; };
+  /// Hears that a worker has taken the order with this id, or, with a result, that its fetch has ended.
+  std::function<void(std::uint64_t id, const std::optional<FetchResult>&, Time now)> on_fetch_reply;
   std::size_t max_concurrent_recoveries = 8;
   /// The limits of one recovery: the snapshot, and the live batches that wait for it.
   std::size_t max_snapshot_bytes = std::size_t{1} << 30;

@@ -25,6 +25,14 @@ class Placement:
         return Path(self.settings.disk_dir, f"dp-{self.dp_rank}")
 
     @property
+    def peer_listen(self) -> str:
+        """The tensor-parallel ranks count up from this port, so each data-parallel rank starts after the last one's."""
+        host, _, port = self.settings.peer_listen.rpartition(":")
+        if not port.isdigit() or int(port) == 0:
+            return self.settings.peer_listen
+        return f"{host}:{int(port) + self.dp_rank * self.ranks}"
+
+    @property
     def leader_address(self) -> str:
         address = self.settings.leader_address
         if not address:

@@ -48,6 +48,9 @@ class Rank:
             model=model,
             revision=revision,
             format=kv_format,
+            peer_listen=placement.peer_listen,
+            peer_tls=settings.peer_tls,
+            nixl_library=settings.nixl_library,
         )
         self.worker = Worker(
             cache, tiers, rank=rank, ranks=placement.ranks, leader=placement.leader_address, group=placement.engine_id

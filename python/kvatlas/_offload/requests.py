@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from kvatlas._core import OffloadSlot
-from kvatlas._offload.adapters import Key
+from kvatlas._offload.adapters import Identity, Key
 from kvatlas._offload.groups import CacheGroup
 from kvatlas._offload.hits import Hit
 
@@ -74,9 +74,10 @@ class Tracked:
         if blocks <= first:
             return
         keys = request.extra_keys(first, blocks, size)
-        if first == 0 and self.adapter_key is not None and (key := self.adapter_key.result(0)) is not None:
-            keys.setdefault(0, []).append(key)
+        adapter = self.adapter_key.result(0) if self.adapter_key else Identity(None, "")
+        if first == 0 and adapter.extra_key is not None:
+            keys.setdefault(0, []).append(adapter.extra_key)
         tokens = array("I", request.tokens(first * size, blocks * size))
         self.hashes += self.slot.append(
-            tokens, request.adapter[0] if request.adapter else None, request.cache_salt, keys
+            tokens, request.adapter[0] if request.adapter else None, request.cache_salt, keys, adapter.weights
         )

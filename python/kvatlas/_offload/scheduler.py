@@ -103,6 +103,8 @@ class Scheduler:
             return Offer()
 
         tracked.hash_up_to(tracked.settled_blocks())
+        if tracked.slot.fetching:
+            return None
         holdings = Holdings(tracked.slot, self._groups, device_tokens, tracked.settled_blocks() * self._block_size)
         longest = holdings.longest()
         if longest is None:

@@ -21,6 +21,9 @@ class Settings:
     direct_io: bool = True
     revision: str = ""
     always_load: bool = False
+    peer_listen: str = ""
+    peer_tls: bool = False
+    nixl_library: str = ""
 
     nats: str = ""
     namespace: str = "default"

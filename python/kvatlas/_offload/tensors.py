@@ -80,7 +80,7 @@ def prove_round_trip(cache: KvCache, groups: Sequence[Layers], timeout: float) -
     if cache.blocks < 2:
         return
     nowhere = {"nats": "", "namespace": "", "model": "", "worker": "", "routing_group": "", "url": ""}
-    tiers = TierOptions(host_blocks=len(groups), disk_blocks=0)
+    tiers = TierOptions(host_blocks=len(groups), disk_blocks=0, peer_listen="")
     with torch.inference_mode(), Worker(cache, tiers) as worker:
         if (stream := current_stream(next(iter(groups[0].values())).device)) is not None:
             worker.set_compute_stream(stream)

@@ -19,6 +19,7 @@ CLOSING_SECONDS = 5.0
 # The fields of TierStats that a connector reports, and "passed_over". The first are levels, and the rest are totals.
 LEVELS = ("capacity", "cached", "available")
 TOTALS = ("evicted", "hits", "offloaded", "offloads_dropped", "failed")
+PEER_TOTALS = ("fetched", "lent", "collisions")
 
 
 class Tiers:
@@ -40,6 +41,8 @@ class Tiers:
         self.settings = settings = placement.settings
         self.groups, self.log = groups, log
         self.fails_whole_requests = fails_whole_requests or bool(groups.others)
+        if settings.peer_listen and groups.others:
+            raise ValueError("kvatlas cannot fetch a hybrid model's windows and states from peers; unset peer_listen")
         with placement.meeting():
             leader = Leader(
                 placement.leader_address,
@@ -68,7 +71,9 @@ class Tiers:
         self._warn_of_small_tiers(leader.capacity(Tier.DEVICE))
 
         folder = placement.disk_dir if settings.has_disk else None
-        self.adapters = AdapterKeys(folder and folder / "adapters.json", cache_is_empty=disk.cached == 0)
+        self.adapters = AdapterKeys(
+            folder and folder / "adapters.json", cache_is_empty=disk.cached == 0, has_peers=bool(settings.peer_listen)
+        )
         self.rates = Rates(self.offloader, groups.chain.block_size, clock)
         self._rates_file = folder and folder / "rates.json"
         if self._rates_file and disk.cached:
@@ -92,7 +97,7 @@ class Tiers:
                 self.rates.note_passed_over(tier)
 
     def statistics(self) -> dict[tuple[str, str], float]:
-        """The value of each statistic, by its tier and its name."""
+        """The value of each statistic, by its tier and its name. Fetches are by their outcome in place of a tier."""
         values: dict[tuple[str, str], float] = {
             (source, "tokens_per_second"): round(rate)
             for source, rate in self.rates.tokens_per_second().items()
@@ -103,6 +108,10 @@ class Tiers:
             if statistics.capacity:
                 values |= {(name, field): getattr(statistics, field) for field in (*LEVELS, *TOTALS)}
                 values[name, "passed_over"] = passed_over
+        if self.settings.peer_listen:
+            fetches, *totals = self.offloader.peer_stats()
+            values |= {(outcome, "fetches"): count for outcome, count in fetches.items()}
+            values |= {("peer", name): total for name, total in zip(PEER_TOTALS, totals, strict=True)}
         return values
 
     def _warn_of_small_tiers(self, device_blocks: int) -> None:

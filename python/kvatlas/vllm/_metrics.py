@@ -24,6 +24,13 @@ COUNTERS = {
     "failed": ("failed_blocks_total", "Copies into or out of the tier that failed."),
     "passed_over": ("passed_over_blocks_total", "Blocks in the tier that were computed, because that was quicker."),
 }
+# These are named kvatlas_peer_..., and have no tier.
+PEER_COUNTERS = {
+    "fetches": ("fetches_total", "Fetches from peers that have ended."),
+    "fetched": ("fetched_blocks_total", "Blocks that came from peers."),
+    "lent": ("lent_blocks_total", "Blocks that were lent to peers."),
+    "collisions": ("collisions_total", "Lookups that found a block with the right hash and the wrong seal."),
+}
 
 
 @dataclass
@@ -42,7 +49,7 @@ class TierStatistics(KVConnectorStats):  # type: ignore[misc]
     def aggregate(self, other: "TierStatistics") -> "TierStatistics":
         merged = dict(self.data)
         for key, value in other.data.items():
-            merged[key] = value + (merged.get(key, 0) if key.split()[1] in COUNTERS else 0)
+            merged[key] = value + (0 if key.split()[1] in GAUGES else merged.get(key, 0))
         return TierStatistics(merged)
 
     def reduce(self) -> dict[str, float]:
@@ -63,7 +70,7 @@ class StatisticsReader:
         self._due = now + SECONDS_BETWEEN_REPORTS
         last, self._last = self._last, self._tiers.statistics()
         data = {
-            f"{tier} {field}": value - (last.get((tier, field), 0) if field in COUNTERS else 0)
+            f"{tier} {field}": value - (0 if field in GAUGES else last.get((tier, field), 0))
             for (tier, field), value in self._last.items()
             if value != last.get((tier, field))
         }
@@ -78,9 +85,13 @@ class TierMetrics(KVConnectorPromMetrics):  # type: ignore[misc]
             for kind, table in ((self._gauge_cls, GAUGES), (self._counter_cls, COUNTERS))
             for field, (name, text) in table.items()
         }
+        for field, (name, text) in PEER_COUNTERS.items():
+            labels = [*self._labelnames, "outcome"] if field == "fetches" else self._labelnames
+            self._metrics[field] = self._counter_cls(name=f"kvatlas_peer_{name}", documentation=text, labelnames=labels)
 
     def observe(self, transfer_stats_data: dict[str, float], engine_idx: int = 0) -> None:
         for key, value in transfer_stats_data.items():
             tier, field = key.split()
-            metric = self._metrics[field].labels(*self.per_engine_labelvalues[engine_idx], tier)
-            (metric.inc if field in COUNTERS else metric.set)(value)
+            own_label = [] if tier == "peer" else [tier]
+            metric = self._metrics[field].labels(*self.per_engine_labelvalues[engine_idx], *own_label)
+            (metric.set if field in GAUGES else metric.inc)(value)

@@ -25,6 +25,7 @@ void put_decision(Json& object, const Decision& decision) {
   object["isl_tokens"] = decision.prompt_tokens;
   object["cached_tokens"] = decision.cached_tokens;
   object["provisional_tokens"] = decision.provisional_tokens;
+  if (decision.fetched_tokens > 0) object["fetched_tokens"] = decision.fetched_tokens;
   object["best_cached_tokens"] = decision.best_cached_tokens;
   object["effective_prefill_tokens"] = decision.effective_prefill_tokens;
   object["reason"] = decision.reason;

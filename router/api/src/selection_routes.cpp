@@ -18,6 +18,7 @@ struct Order {
   bool explain = false;
   /// If it is set, the request may wait in the queue for this long.
   std::optional<Duration> max_wait;
+  Role role = Role::both;
 };
 
 std::string read_or_make_id(const JsonBody& body) {
@@ -144,6 +145,7 @@ class Selections {
     const auto read = [&] {
       const JsonBody& body = asked.emplace(front_, call.request()).body;
       order = {read_or_make_id(body), reserve, body.truth("explain")};
+      order.role = parse_role(body.text("role", "both"));
       if (const auto wait_ms = body.number("max_wait_ms")) order.max_wait = std::chrono::milliseconds(*wait_ms);
       if (body.has("request")) {
         plan.emplace(front_.planner, openai_request(*asked));
@@ -221,6 +223,8 @@ class Selections {
   Choice ask_planner(const Call& call, Query query, const Order& order, const std::optional<Patience>& patience) {
     const std::string_view request_id = call.request().header("x-request-id");
     query.options = {order.explain, request_id.empty() ? order.id : request_id, patience};
+    query.options.only_prefills = order.role == Role::prefill;
+    query.part = order.role == Role::prefill ? Part::prefill : order.role == Role::decode ? Part::reply : Part::whole;
     const Time now = Clock::now();
     return order.reserve ? front_.planner.reserve(order.id, query, now) : front_.planner.select(query, now);
   }

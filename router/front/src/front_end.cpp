@@ -16,6 +16,9 @@ namespace {
 constexpr std::string_view bootstrap_headers[] = {"x-override-bootstrap-host", "x-override-bootstrap-port",
                                                   "x-override-bootstrap-room"};
 
+/// A round trip through NATS takes about a millisecond, so beyond this the order is probably lost.
+constexpr Duration max_order_wait = std::chrono::milliseconds(25);
+
 /// If a gateway adds its value beside a client's, nobody can tell which is which, so different values are refused.
 std::optional<std::string_view> trusted_header(const http::Request& request, std::string_view name) {
   std::optional<std::string_view> found;
@@ -30,11 +33,10 @@ std::optional<std::string_view> trusted_header(const http::Request& request, std
   return found;
 }
 
-void refuse_bootstrap_headers(const http::Request& request) {
-  for (const std::string_view name : bootstrap_headers) {
-    if (request.header(name).empty()) continue;
-    throw RequestError(400, fmt::format("the header {} is not allowed where tenants are kept apart", name));
-  }
+std::string_view find_bootstrap_header(const http::Request& request) {
+  const auto* const found =
+      std::ranges::find_if(bootstrap_headers, [&](std::string_view name) { return !request.header(name).empty(); });
+  return found == std::end(bootstrap_headers) ? "" : *found;
 }
 
 template <typename Number>
@@ -121,7 +123,7 @@ http::Task<Plan> FrontEnd::make_plan(http::Exchange& exchange, Route route, std:
   IncomingRequest incoming{route, request.path, request.header("content-type"), request.body, id};
   incoming.tenant = read_tenant(request);
   incoming.refuses_transfers = !tenant_headers.group.empty() || !tenant_headers.salt.empty();
-  if (incoming.refuses_transfers) refuse_bootstrap_headers(request);
+  incoming.transfer_header = find_bootstrap_header(request);
   // An upload is read where it lies, and takes no further memory.
   const bool is_upload = request.body.starts_with("--") && form_kind(incoming.content_type) == FormKind::multipart;
   if (!is_upload) LargeBodies::count_memory(exchange, request.body);
@@ -164,6 +166,18 @@ http::Task<FrontEnd::Check> FrontEnd::tokenize(Plan& plan, http::Exchange& excha
   Check check{plan.take_check()};
   if (check.tokens) check.authorization = authorization_for(check.tokens->call(), client_key);
   co_return check;
+}
+
+http::Task<> FrontEnd::await_order(std::shared_ptr<Fetch> fetch, http::Exchange& exchange) {
+  http::EventLoop& loop = exchange.loop();
+  const auto taken = std::make_shared<http::Event>(loop);
+  fetch->when_taken([&loop, waiter = std::weak_ptr(taken)] {
+    loop.post([waiter] {
+      if (const auto event = waiter.lock()) event->notify();
+    });
+  });
+  co_await taken->wait(exchange.hang_up(), max_order_wait);
+  fetch->when_taken(nullptr);
 }
 
 void FrontEnd::start(Check& check, http::EventLoop& loop) {

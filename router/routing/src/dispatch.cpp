@@ -24,6 +24,12 @@ bool may_be_crash(const Failure& failure) {
   return was_delivered(failure) && failure.kind != FailureKind::rejected && failure.status != 429;
 }
 
+/// Then a decode worker computes the rest sooner than a prefill worker could compute and send it.
+bool is_nearly_cached(const Decision& decision) {
+  const std::uint32_t rest = decision.effective_prefill_tokens;
+  return rest <= std::min(decision.cached_tokens, std::clamp(decision.prompt_tokens / 10, 64U, 2048U));
+}
+
 }  // namespace
 
 Dispatch::Dispatch(Planner& planner, Plan& plan, RequestRecord& record, const DispatchOptions& options)
@@ -37,6 +43,11 @@ std::optional<Held> Dispatch::start(const std::optional<Patience>& patience, Tim
         422, fmt::format("{} workers crashed while serving this very request, so it is refused for {} minutes", crashes,
                          CrashGuard::memory / std::chrono::minutes(1)));
   }
+  if (options_.needs_url && plan_.asks_for_transfer()) {
+    const Choice survey = planner_.survey(query(), now);
+    if (survey.pool != nullptr && survey.pool->has_roles)
+      plan_.refuse_transfers("pairs prefill and decode workers itself");
+  }
   Choice choice = choose_first(patience, now);
   if (std::optional<Held> held = choice.held()) return held;
   if (!choice) {
@@ -45,7 +56,7 @@ std::optional<Held> Dispatch::start(const std::optional<Patience>& patience, Tim
         choice.status == 404 && planner_.recent_models().contains(asked.model, asked.routing_group, now);
     throw RequestError(has_left ? 503 : choice.status, choice.refusal);
   }
-  planner_.retry_budget().on_request();
+  if (!options_.only_prefills) planner_.retry_budget().on_request();
   adopt(std::move(choice), now);
   return std::nullopt;
 }
@@ -57,10 +68,14 @@ Query Dispatch::query() const {
   query.needs_url = options_.needs_url;
   query.includes_drained = searching_;
   query.tried = tried_;
+  query.part = part_;
+  query.options.may_fetch = options_.needs_url;
+  query.options.only_prefills = options_.only_prefills;
   return query;
 }
 
 Choice Dispatch::choose_first(const std::optional<Patience>& patience, Time now) {
+  if (options_.only_prefills) return planner_.route(query(), now);
   const auto home = planner_.response_homes().find(plan_.stored_response());
   if (home && home->routing_group == query().routing_group) {
     Query at_home = query();
@@ -94,9 +109,11 @@ void Dispatch::adopt(Choice choice, Time now) {
   record_.integer_id = source.integer_id;
   record_.text_only = choice.prompt.text_only;
   record_.decision = std::move(choice.decision);
+  record_.fetch = std::move(choice.fetch);
+  record_.prefill_source.reset();
 
   leave_server();
-  target_ = {source.cache, source.server};
+  target_ = {.cache = source.cache, .server = source.server, .bootstrap_port = source.bootstrap_port};
   sent_ = now;
   judge_.reset();
   usage_ = {};
@@ -106,6 +123,38 @@ void Dispatch::adopt(Choice choice, Time now) {
   // If only one rank is known, the server may have more, and it is left to balance them itself.
   if (source.server->has_several_ranks) target_.rank_header = source.engine->rank_header;
   target_.rank = source.key().dp_rank - (source.engine->counts_ranks_locally ? source.server->first_rank.load() : 0);
+
+  const Pairing pairing = source.engine->pairing;
+  if (source.role != Role::decode || part_ != Part::reply || !options_.needs_url || pairing == Pairing::none) return;
+  if (!plan_.suits(pairing) || (!source.needs_partner() && is_nearly_cached(record_.decision))) return;
+  target_.pairing = pairing;
+  reservation_.prefill_elsewhere();
+}
+
+void Dispatch::do_without_prefill(std::string_view reason, Time now) {
+  part_ = Part::whole;
+  Choice choice = planner_.route(query(), now);
+  if (!choice) {
+    reservation_.cancel();
+    throw RequestError(503, fmt::format("the prompt could not be prefilled: {}", reason));
+  }
+  log::debug("request {} goes without a prefill worker: {}", plan_.request().id, reason);
+  adopt(std::move(choice), now);
+}
+
+/// A decode worker reports an error if its prefill worker has died or has let the KV go. The first such error is not
+/// held against it. It then gets the request alone, or with a new partner if it needs one.
+bool Dispatch::may_be_fault_of_prefill(const Failure& failure, Time now) {
+  const bool is_error = failure.kind == FailureKind::server_error || failure.kind == FailureKind::error_in_reply;
+  if (target_.pairing == Pairing::none || !is_error || std::exchange(has_blamed_prefill_, true)) return false;
+  if (target_.pairing == Pairing::in_turn) part_ = Part::whole;
+  Query again = query();
+  again.worker = target_.key().worker;
+  again.dp_rank = target_.key().dp_rank;
+  Choice choice = planner_.route(again, now);
+  if (!choice || !choice.source->server) return false;
+  adopt(std::move(choice), now);
+  return true;
 }
 
 void Dispatch::on_head(int status, bool is_stream) {
@@ -125,9 +174,11 @@ Dispatch::Step Dispatch::on_piece(std::string_view piece, bool last, Time now) {
   if (!relaying_) {
     if (!judge_->has_begun()) return Step::hold;
     // A whole reply that came in one piece may end with an error after its output, and it too can still be retried.
-    if (failure && (continues_search(*failure, now) || !fail_over(*failure, now))) return Step::move_on;
+    if (failure &&
+        (continues_search(*failure, now) || may_be_fault_of_prefill(*failure, now) || !fail_over(*failure, now)))
+      return Step::move_on;
     relaying_ = true;
-    plan_.release_prompt();
+    if (!options_.only_prefills) plan_.release_prompt();
   } else if (failure && record_.error.empty()) {
     note_failure(*failure, now);
     give_up(*failure, now);
@@ -149,17 +200,17 @@ Dispatch::Step Dispatch::on_piece(std::string_view piece, bool last, Time now) {
     if (counter_ && !usage.output_tokens) usage.output_tokens = counter_->tokens();
     record_.hit = reservation_.finish(now, usage);
     planner_.health().on_success(target_.server, now);
-    planner_.crash_guard().forget(fingerprint_);
+    if (!options_.only_prefills) planner_.crash_guard().forget(fingerprint_);
   }
   return Step::relay;
 }
 
 void Dispatch::on_first_output(Time now) {
-  if (judge_->is_stream()) {
+  if (judge_->is_stream() || options_.only_prefills) {
     record_.first_output = now - record_.arrived;
     reservation_.prefill_complete(now);
   }
-  planner_.response_homes().remember(std::exchange(reply_start_, {}), target_.key());
+  if (!options_.only_prefills) planner_.response_homes().remember(std::exchange(reply_start_, {}), target_.key());
   if (searching_ && plan_.request().route == Route::stored_response)
     planner_.response_homes().remember_id(plan_.stored_response(), target_.key());
   for (std::size_t i = 0; i < failed_on_.size(); ++i) {

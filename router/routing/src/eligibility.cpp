@@ -7,10 +7,11 @@
 namespace kvatlas {
 namespace {
 
-/// Why a source cannot have a request, in the order in which it is asked. The last three before `none` are soft: they
+/// Why a source cannot have a request, in the order in which it is asked. The last four before `none` are soft: they
 /// yield, the last one first, if no other source is left.
 enum class Obstacle : std::uint8_t {
   other_worker,
+  other_role,
   no_url,
   drained,
   asleep,
@@ -22,6 +23,7 @@ enum class Obstacle : std::uint8_t {
   tried,
   other_model,
   ejected,
+  only_prefills,
   silent,
   none
 };
@@ -34,6 +36,7 @@ struct ObstacleText {
 
 constexpr ObstacleText obstacle_texts[] = {
     {"not_asked_for", "not the one asked for"},
+    {"other_role", "in another role"},
     {"no_url", "without a URL (give `url` when registering, or --url to the relay)"},
     {"drained", "drained"},
     {"asleep", "asleep"},
@@ -45,6 +48,7 @@ constexpr ObstacleText obstacle_texts[] = {
     {"already_tried", "already tried"},
     {"wrong_model", "serving another model"},
     {"ejected", "ejected"},
+    {"other_role", "only for prefill"},
     {"silent", "silent"},
     {},
 };
@@ -80,6 +84,7 @@ class Screening {
                  ? Obstacle::none
                  : Obstacle::other_worker;
     }
+    if (!suits_part(source)) return Obstacle::other_role;
     if (query_.needs_url && !source.server) return Obstacle::no_url;
     if (source.drain.drained && !query_.includes_drained) return Obstacle::drained;
     if (source.health == Health::asleep) return Obstacle::asleep;
@@ -92,10 +97,16 @@ class Screening {
     if (source.server && std::ranges::count(query_.tried, source.server) > 0) return Obstacle::tried;
     if (source.engine->checks_model_name && naming_.alias.empty() && source.serves_other_model())
       return Obstacle::other_model;
-    return source.ejected_for ? Obstacle::ejected : Obstacle::none;
+    if (source.ejected_for) return Obstacle::ejected;
+    return source.role == Role::prefill && query_.part != Part::prefill ? Obstacle::only_prefills : Obstacle::none;
   }
 
  private:
+  bool suits_part(const FleetSource& source) const {
+    if (query_.part == Part::prefill) return source.role == Role::prefill;
+    return !source.needs_partner() || (query_.part == Part::reply && source.role == Role::decode);
+  }
+
   /// A source whose adapters are unknown is given a chance only while no other lists this one.
   bool has_adapter(const FleetSource& source) const {
     return selects_adapter(source, naming_) &&
@@ -189,6 +200,8 @@ std::string rule_out(const Naming& naming, const Query& query, const Prompt& pro
     candidate.ruled_out_because = candidate.eligible ? "" : obstacle_texts[static_cast<std::size_t>(obstacles[i])].code;
     candidate.suspect = source.stalled || (source.server && now < source.server->suspect_until.load());
     candidate.in_service = source.in_service();
+    candidate.role = source.role;
+    candidate.only_decodes = source.role == Role::decode && query.part == Part::reply;
     candidate.reported_cache_tokens = source.cache_tokens;
     candidate.vitals.silent = candidate.vitals.silent || source.feed_cut;
     ++counts.at(static_cast<std::size_t>(obstacles[i]));

@@ -147,6 +147,7 @@ std::shared_ptr<const FleetPool> Fleet::build_pool(std::shared_ptr<const Pool> i
   std::unordered_set<const Server*> seen{nullptr};
   for (const FleetSource& source : pool->sources) {
     pool->by_key.push_back(&source);
+    pool->has_roles |= source.role != Role::both;
     if (seen.insert(source.server.get()).second) pool->by_server.push_back(&source);
   }
   std::ranges::sort(pool->by_key, {}, &FleetSource::key);
@@ -184,7 +185,12 @@ FleetSource Fleet::describe(const std::shared_ptr<CatalogSource>& cache) const {
   if (source.engine == nullptr)
     source.engine = &description_of(listing != nullptr ? listing->engine : EngineKind::vllm);
   source.integer_id = listing != nullptr ? listing->integer_id : is_canonical_integer(source.key().worker);
-  if (listing != nullptr) source.listed_adapters = listing->adapters;
+  if (listing != nullptr) {
+    source.listed_adapters = listing->adapters;
+    source.role = listing->role;
+    source.bootstrap_port = listing->bootstrap_port;
+  }
+  source.has_peers = !info.peer.address.empty();
   source.feed_cut = cut_feeds_.contains(source.id());
   if (const auto mark = marks_.find(source.key()); mark != marks_.end()) source.drain = mark->second;
   return source;

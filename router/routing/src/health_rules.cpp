@@ -211,7 +211,8 @@ std::vector<Probe> HealthRules::due_probes(Time now) {
         } else if (is_probe_due(*pool, *source, record, now)) {
           record.probe_started = now;
           record.wants_probe = false;
-          probes.push_back({source->server, best_sibling(*pool, server), source->key(), record.probe_kind});
+          probes.push_back({source->server, best_sibling(*pool, server), source->key(), record.probe_kind,
+                            source->needs_partner() ? source->engine->health_path : ""});
         }
       }
     }

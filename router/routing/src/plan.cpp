@@ -32,11 +32,7 @@ std::uint64_t max_model_tokens(const Planner& planner, const Query& query) {
 Plan::Plan(Planner& planner, const IncomingRequest& request) : planner_(planner), request_(request) {
   request_.routing_group = request.tenant.group_or(request.routing_group);
   read_body();
-  if (request.refuses_transfers && !prompt_.transfer_field.empty()) {
-    throw RequestError(
-        400, fmt::format("{:.64} is not allowed, because this proxy keeps its tenants' caches apart; leave it out",
-                         prompt_.transfer_field));
-  }
+  if (request.refuses_transfers) refuse_transfers("keeps its tenants' caches apart");
   is_batch_ = prompt_.is_batch;
   if (prompt_.model.empty()) prompt_.model = request.model;
   if (prompt_.cache_salt.empty()) prompt_.cache_salt = request.cache_salt;
@@ -46,6 +42,20 @@ Plan::Plan(Planner& planner, const IncomingRequest& request) : planner_(planner)
 
 Plan::Plan(Plan&&) noexcept = default;
 Plan::~Plan() = default;
+
+void Plan::refuse_transfers(std::string_view because) const {
+  if (!asks_for_transfer()) return;
+  const std::string_view name = prompt_.transfer_field.empty() ? request_.transfer_header : prompt_.transfer_field;
+  throw RequestError(400, fmt::format("{:.64} is not allowed, because this proxy {}; leave it out", name, because));
+}
+
+bool Plan::suits(Pairing pairing) const {
+  if (pairing != Pairing::in_turn) return routes_on_prompt();
+  // A reply has room for one handoff, and only the decode worker has a stored response. The route for token ids keeps
+  // its limit on the output elsewhere.
+  return usage_applies() && !prompt_.has_several_outputs && stored_response().empty() &&
+         request_.route != Route::generate;
+}
 
 void Plan::end_tokenizing() {
   wants_tokens_ = false;

@@ -81,6 +81,7 @@ Choice Planner::route(const Query& query, Time now) {
   if (choice.status != 200) return choice;
   Routed routed = selector_.route(choice.prompt, choice.candidates, now, query.options).value();
   choice.reservation = std::move(routed.reservation);
+  choice.fetch = std::move(routed.fetch);
   conclude(query, std::move(routed.decision), choice);
   return choice;
 }

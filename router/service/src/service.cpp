@@ -135,6 +135,12 @@ class Service::Impl {
     return options;
   }
 
+  SyncOptions sync_options() {
+    SyncOptions options = with_health_checks(options_.sync);
+    options.on_fetch_reply = std::bind_front(&Selector::take_fetch_reply, &selector_);
+    return options;
+  }
+
   std::vector<Feed*> running_feeds() {
     std::vector<Feed*> feeds{&zmq_, nats_.get(), dynamo_.get()};
     std::erase(feeds, nullptr);
@@ -262,7 +268,7 @@ class Service::Impl {
   RequestStats request_stats_;
   Departures departures_{options_.sync.forget_after, options_.dynamo.forget_after};
 
-  const SyncOptions sync_options_ = with_health_checks(options_.sync);
+  const SyncOptions sync_options_ = sync_options();
   const DynamoOptions dynamo_options_ = with_health_checks(options_.dynamo);
   ZmqFeed zmq_{catalog_, sync_options_};
   std::unique_ptr<Feed> nats_ =

@@ -6,6 +6,8 @@
 #include <array>
 #include <cstring>
 
+#include "base/address.hpp"
+
 namespace kvatlas::mock {
 namespace {
 
@@ -40,6 +42,12 @@ BlockBytes::BlockBytes(const Options& options, std::uint32_t dp_rank) {
                     .model = options.model,
                     .format = fmt::format("mock engine, {} tokens a block", options.block_size)};
   if (options.dp_ranks > 1 && !tiers.disk_dir.empty()) tiers.disk_dir += fmt::format("/dp-rank-{}", dp_rank);
+  if (!options.peer_listen.empty()) {
+    HostPort address = HostPort::parse(options.peer_listen);
+    if (address.port != 0) address.port = static_cast<std::uint16_t>(address.port + dp_rank);
+    tiers.peers = TierOptions::from_environment().peers;
+    tiers.peers.listen = address.text();
+  }
   tiers_ = std::make_shared<TierWorker>(TierWorkerOptions{device_, tiers});
 }
 

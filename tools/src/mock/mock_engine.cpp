@@ -46,6 +46,9 @@ void check_sizes(const Options& options) {
   if ((options.disk_cache_tokens == 0) != options.disk_dir.empty()) {
     throw std::invalid_argument("--disk-cache-tokens and --disk-dir go together");
   }
+  if (!options.peer_listen.empty() && options.host_cache_tokens + options.disk_cache_tokens == 0) {
+    throw std::invalid_argument("--peer-listen needs --host-cache-tokens, where fetched blocks land");
+  }
 }
 
 /// The HTTP routes. It lives on one event loop.
@@ -130,9 +133,11 @@ class Engine {
                                           "prompt has {}.",
                                           max_model_len(), request.prompt.size()));
     }
-    const HashSeed seed = hash_seed(request.model == options_.model ? "" : request.model, request.cache_salt);
+    const std::string adapter = request.model == options_.model ? "" : request.model;
+    const SlotOptions hashing{.seed = hash_seed(adapter, request.cache_salt),
+                              .scope = seal_scope(adapter, request.cache_salt)};
     const bool flush_events = exchange.request().header("x-kvatlas-flush") == "1";
-    return rank_for(exchange.request()).serve(exchange, std::move(request), kind, seed, flush_events);
+    return rank_for(exchange.request()).serve(exchange, std::move(request), kind, hashing, flush_events);
   }
 
   std::string tokenize(std::string_view body) const {

@@ -38,7 +38,7 @@ struct Rank::Job {
 
   Request request;
   Reply reply;
-  HashSeed hash_seed = HashSeed::plain;
+  SlotOptions hashing;
   /// Equal prompts get equal replies.
   std::uint64_t reply_seed = 0;
   bool flush_events = false;
@@ -64,17 +64,18 @@ Rank::Rank(http::EventLoop& loop, const Options& options, std::uint32_t dp_rank)
                  : std::make_unique<BlockBytes>(options, dp_rank)),
       blocks_(manager_options(options, dp_rank, bytes_.get())),
       serial_(random_word() << 32),
-      timer_(loop) {}
+      timer_(loop),
+      poll_(loop) {}
 
 Rank::~Rank() = default;
 
-http::Task<> Rank::serve(http::Exchange& exchange, Request request, Api kind, HashSeed seed, bool flush_events) {
+http::Task<> Rank::serve(http::Exchange& exchange, Request request, Api kind, SlotOptions hashing, bool flush_events) {
   const std::stop_token hang_up = exchange.hang_up();
   Job job(exchange, std::move(request), kind, serial_++);
   const std::span<const Token> prompt = job.request.prompt;
   const auto tail = prompt.last(std::min<std::size_t>(prompt.size(), 64));
   job.reply_seed = hash_bytes({reinterpret_cast<const char*>(tail.data()), tail.size_bytes()}, prompt.size());
-  job.hash_seed = seed;
+  job.hashing = hashing;
   job.flush_events = flush_events;
   exchange.release_body();
   const auto place = waiting_.insert(waiting_.end(), &job);
@@ -99,8 +100,12 @@ void Rank::wake() {
   begin_step();
 }
 
+bool Rank::awaits_peer(Job& job) {
+  if (!job.slot) job.slot = blocks_.open(job.request.prompt, job.hashing);
+  return job.slot->fetching();
+}
+
 bool Rank::admit(Job& job) {
-  if (!job.slot) job.slot = blocks_.open(job.request.prompt, {.seed = job.hash_seed});
   const Time asked = Clock::now();
   job.slot->match();
   const CacheHit hit = job.slot->wait();
@@ -152,8 +157,14 @@ void Rank::begin_step() {
   };
   for (Job* job : running_) prefill(*job);
   // A request is matched only when its turn comes, so it finds what those before it have computed.
-  while (budget > 0 && !waiting_.empty() && admit(*waiting_.front())) {
-    running_.splice(running_.end(), waiting_, waiting_.begin());
+  for (auto next = waiting_.begin(); budget > 0 && next != waiting_.end();) {
+    const auto place = next++;
+    if (awaits_peer(**place)) {
+      poll_.start(1ms, [this] { wake(); });
+      continue;
+    }
+    if (!admit(**place)) break;
+    running_.splice(running_.end(), waiting_, place);
     prefill(*running_.back());
     if (options_.no_delay) break;
   }

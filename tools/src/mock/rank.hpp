@@ -33,7 +33,7 @@ class Rank {
   ~Rank();
 
   /// With `flush_events`, the reply ends only once the broker has the request's events.
-  http::Task<> serve(http::Exchange& exchange, Request request, Api kind, HashSeed seed, bool flush_events);
+  http::Task<> serve(http::Exchange& exchange, Request request, Api kind, SlotOptions hashing, bool flush_events);
   /// Waits for the lower tiers and then for the broker. False if that took too long.
   bool flush();
 
@@ -46,6 +46,8 @@ class Rank {
   void wake();
   void begin_step();
   void end_step();
+  /// Whether a peer is still sending blocks of its prompt.
+  bool awaits_peer(Job& job);
   bool admit(Job& job);
   void announce_rates(const CacheHit& hit, Duration load_time);
   /// Ends the process if a byte of the hit is wrong.
@@ -66,6 +68,8 @@ class Rank {
   bool stepping_ = false;
   Time step_end_;
   http::Timer timer_;
+  /// Wakes an idle rank whose requests all wait for peers.
+  http::Timer poll_;
 };
 
 }  // namespace kvatlas::mock

@@ -81,6 +81,18 @@ std::string more_cache(const Study& study) {
       percent(then.hit_rate), in_seconds(now.latency_mean_s), in_seconds(then.latency_mean_s), throughput);
 }
 
+std::string fetching(const Study& study) {
+  const Outcome& outcome = study.outcomes.front();
+  const Figures with = figures_of(outcome);
+  const Figures& without = *study.without_fetching;
+  const double gain = std::max(throughput_gain(study, with, without), latency_gain(with, without));
+  return fmt::format(
+      "{} With {} of {} tokens in all, the mean TTFT of {} goes from {} to {} and its mean latency from {} to {}.",
+      gain > noise ? "Yes." : "Hardly.", outcome.fetches == 1 ? "1 fetch" : grouped(outcome.fetches) + " fetches",
+      grouped(outcome.fetched_tokens), outcome.policy, in_seconds(without.ttft_mean_s), in_seconds(with.ttft_mean_s),
+      in_seconds(without.latency_mean_s), in_seconds(with.latency_mean_s));
+}
+
 std::string sessions_held(const Study& study) {
   const Capacity& capacity = study.capacity;
   if (capacity.tried.empty()) return "Unknown. " + capacity.why_unknown;
@@ -125,6 +137,13 @@ std::vector<Entry> conclusions(const Study& study) {
   std::vector<Entry> entries = {{"Which policy wins?", best_policy(study)},
                                 {"Would more cache help?", more_cache(study)},
                                 {"How many sessions can this fleet hold?", sessions_held(study)}};
+  const Outcome& first = study.outcomes.front();
+  if (study.without_fetching && !first.requests.empty()) entries.push_back({"Does the network pay?", fetching(study)});
+  if (first.drained_tokens > 0) {
+    entries.push_back(
+        {"What does the drain cost?",
+         fmt::format("The drained worker's conversations keep {} of their hits.", percent(first.kept_share()))});
+  }
   if (study.plan.ttft_target_s > 0) entries.push_back({"Which fleet meets the target?", smallest_fleet(study)});
   return entries;
 }

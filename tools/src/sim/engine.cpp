@@ -39,7 +39,9 @@ Engine::Engine(const Settings& settings, std::size_t worker, Listener& listener)
       capacity_tokens_(settings.cache_tokens - settings.cache_tokens % settings.block_size) {}
 
 void Engine::submit(Work work, Time now) {
-  waiting_.push_back({std::move(work)});
+  auto place = waiting_.end();
+  while (place != waiting_.begin() && std::prev(place)->sent > work.sent && !std::prev(place)->slot) --place;
+  waiting_.insert(place, {std::move(work)});
   if (run_steps_ == 0) {
     start_step(now);
   } else {
@@ -80,6 +82,20 @@ Gauges Engine::gauges() const {
   return {.waiting = waiting_.size() - prefilling,
           .running = prefilling + prefilled_.size() + decoding_.size(),
           .used_blocks = device.capacity - device.available};
+}
+
+std::size_t Engine::cached_blocks(std::span<const LocalHash> chain) const {
+  return blocks_.lookup(chain).tokens / settings_.block_size;
+}
+
+void Engine::receive(std::span<const LocalHash> chain) {
+  std::vector<Block> held = blocks_.match(chain, Tier::host);
+  auto room = blocks_.allocate(Tier::host, chain.size() - held.size());
+  for (std::size_t i = 0; room && i < room->size(); ++i) {
+    held.push_back(
+        blocks_.register_block(std::move((*room)[i]), held.empty() ? nullptr : &held.back(), chain[held.size()]));
+  }
+  if (!events_.empty()) listener_.announced(worker_, std::exchange(events_, {}));
 }
 
 void Engine::start_step(Time now) {

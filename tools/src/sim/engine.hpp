@@ -35,6 +35,8 @@ struct Work {
   std::vector<LocalHash> hashes;
   std::uint32_t input_tokens = 0;
   std::uint32_t output_tokens = 0;
+  /// When it left the router. A request that has waited for a fetch keeps the place in line that this gives it.
+  Time sent;
 };
 
 class Engine {
@@ -56,6 +58,11 @@ class Engine {
   std::optional<Time> due() const;
   void advance();
   Gauges gauges() const;
+
+  /// How many of a chain's first blocks any tier holds.
+  std::size_t cached_blocks(std::span<const LocalHash> chain) const;
+  /// Puts a chain that a peer has sent into the host tier, if there is room.
+  void receive(std::span<const LocalHash> chain);
 
  private:
   struct Job : Work {

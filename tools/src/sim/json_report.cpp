@@ -67,6 +67,9 @@ std::string json_report(const Study& study) {
     json& policy = report["policies"][outcome.policy] = json_of(figures_of(outcome));
     policy["unfinished_requests"] = outcome.unfinished;
     policy.update(json_of(outcome.total));
+    policy["fetches"] = outcome.fetches;
+    policy["fetched_tokens"] = outcome.fetched_tokens;
+    if (outcome.drained_tokens > 0) policy["hits_kept_after_drain"] = outcome.kept_share();
     policy["prediction_accuracy"] = outcome.total.accuracy();
     for (const Traffic& worker : outcome.workers) policy["workers"].push_back(json_of(worker));
   }

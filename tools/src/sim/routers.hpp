@@ -6,6 +6,7 @@
 
 #include <random>
 
+#include "routing/handover.hpp"
 #include "routing/request_queue.hpp"
 #include "tools/sim/simulation.hpp"
 
@@ -13,7 +14,9 @@ namespace kvatlas::sim {
 
 class Routers {
  public:
-  Routers(const Settings& settings, PolicyKind policy);
+  using TakeOrder = std::function<void(std::size_t worker, std::uint64_t id, FetchOrder order)>;
+
+  Routers(const Settings& settings, PolicyKind policy, const TakeOrder& take_order);
 
   /// Calls `send` when the request leaves its router, which may be within this call.
   void route(std::vector<LocalHash> hashes, std::uint32_t tokens, Time now, std::function<void(Routed)> send);
@@ -21,7 +24,11 @@ class Routers {
   Routed route_to(std::size_t worker, std::vector<LocalHash> hashes, std::uint32_t tokens, Time now);
   void announce(std::size_t worker, EventBatch events, Time now);
 
-  /// When advance() is next due; nothing while no request waits.
+  void take_fetch_reply(std::uint64_t id, const std::optional<FetchResult>& result, Time now);
+  /// From now on the worker gets no requests, and hands its conversations over. Then it stops, and lends no more.
+  void drain(std::size_t worker, Time now);
+
+  /// When advance() is next due; nothing while no request waits and no worker is being drained.
   std::optional<Time> due() const;
   void advance(Time now);
 
@@ -35,19 +42,25 @@ class Routers {
   };
 
   struct Replica {
-    Replica(const SelectorOptions& selector_options, const QueueOptions& queue_options)
-        : selector(selector_options), queue(queue_options) {}
+    Replica(const SelectorOptions& selector_options, const QueueOptions& queue_options, const Fleet& fleet)
+        : selector(selector_options), queue(queue_options), handover(fleet, selector) {}
 
     Selector selector;
     RequestQueue queue;
+    Handover handover;
   };
 
+  std::vector<Candidate> candidates_for(const Prompt& prompt) const;
   void catch_up(Time now);
+  void hand_over(Time now);
   void share_loads(Time now);
 
   const Settings& settings_;
   Catalog catalog_;
+  Fleet fleet_{catalog_};
   std::shared_ptr<const Pool> pool_;
+  std::optional<std::size_t> drained_;
+  bool is_draining_ = false;
   std::deque<Replica> replicas_;
   std::mt19937_64 random_;
   Time advanced_;

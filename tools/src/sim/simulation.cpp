@@ -8,6 +8,7 @@
 
 #include "arrivals.hpp"
 #include "engine.hpp"
+#include "network.hpp"
 #include "peer_rule.hpp"
 #include "routers.hpp"
 
@@ -53,7 +54,8 @@ class Simulation final : Engine::Listener {
         settings_(without_spare_cache(trace, settings)),
         arrivals_(trace, settings_),
         peer_(peer_rule(trace, settings, policy)),
-        routers_(settings_, peer_ ? PolicyKind::least_loaded : parse_policy(policy)) {
+        routers_(settings_, peer_ ? PolicyKind::least_loaded : parse_policy(policy),
+                 std::bind_front(&Simulation::take_order, this)) {
     outcome_.policy = policy;
     for (std::size_t worker = 0; worker < settings.workers; ++worker) {
       engines_.emplace_back(settings_, worker, static_cast<Listener&>(*this));
@@ -65,14 +67,21 @@ class Simulation final : Engine::Listener {
     for (;;) {
       const Time engine_due = agenda_.empty() ? Time::max() : agenda_.begin()->first;
       const Time arrival_due = arrivals_.due().value_or(Time::max());
-      const Time next = std::min({engine_due, arrival_due, routers_.due().value_or(Time::max())});
+      const Time fetch_due = network_.due().value_or(Time::max());
+      const Time next = std::min({engine_due, arrival_due, fetch_due, routers_.due().value_or(Time::max())});
       if (next >= end) {
         outcome_.duration_s = seconds(next == Time::max() ? now_ : end);
         break;
       }
       now_ = next;
       if (peer_) peer_->poll(engines_, now_);
-      if (next == engine_due) {
+      if (!is_drained_ && !peer_ && settings_.drain_at && now_ >= Time(*settings_.drain_at)) {
+        is_drained_ = true;
+        routers_.drain(0, now_);
+      }
+      if (next == fetch_due) {
+        end_fetch(network_.take());
+      } else if (next == engine_due) {
         drive(agenda_.begin()->second, [](Engine& engine) { engine.advance(); });
       } else if (next == arrival_due) {
         arrive(arrivals_.take());
@@ -93,6 +102,8 @@ class Simulation final : Engine::Listener {
     Served served;
     std::size_t worker = 0;
     Reservation reservation;
+    /// What the drained worker holds of it, if it is its conversation's first turn since the drain.
+    std::uint32_t drained_tokens = 0;
   };
 
   void arrive(const Arrival& arrival) {
@@ -105,7 +116,13 @@ class Simulation final : Engine::Listener {
       open.worker = routed.decision.candidate;
       open.reservation = std::move(routed.reservation);
       open.served.wait_s = seconds(now_) - open.served.arrival_s;
-      drive(open.worker, [&](Engine& engine) { engine.submit(std::move(work), now_); });
+      work.sent = now_;
+      if (is_drained_) open.drained_tokens = newly_drained_tokens(work);
+      if (routed.fetch) {
+        awaiting_.emplace(last_order_, std::move(work));
+      } else {
+        drive(open.worker, [&](Engine& engine) { engine.submit(std::move(work), now_); });
+      }
     };
     if (peer_) {
       const std::size_t worker = peer_->route(work.hashes, work.input_tokens);
@@ -113,6 +130,31 @@ class Simulation final : Engine::Listener {
     } else {
       routers_.route(std::move(work.hashes), work.input_tokens, now_, std::move(send));
     }
+  }
+
+  /// A request's order comes just before the request itself is sent.
+  void take_order(std::size_t worker, std::uint64_t id, FetchOrder order) {
+    last_order_ = id;
+    network_.start(worker, id, std::move(order), now_);
+    routers_.take_fetch_reply(id, std::nullopt, now_);
+  }
+
+  void end_fetch(const Network::Delivery& delivery) {
+    ++outcome_.fetches;
+    outcome_.fetched_tokens += std::uint64_t{delivery.result.blocks} * settings_.block_size;
+    routers_.take_fetch_reply(delivery.order, delivery.result, now_);
+    drive(delivery.worker, [&](Engine& engine) {
+      engine.receive(delivery.blocks);
+      if (auto waiter = awaiting_.extract(delivery.order)) engine.submit(std::move(waiter.mapped()), now_);
+    });
+  }
+
+  /// Later turns of a conversation find the same prefix on the drained worker, and count for nothing.
+  std::uint32_t newly_drained_tokens(const Work& work) {
+    const auto prompt = std::span(work.hashes).first((std::max(work.input_tokens, 1U) - 1) / settings_.block_size);
+    const std::size_t blocks = engines_.front().cached_blocks(prompt);
+    if (blocks == 0 || !drained_prefixes_.insert(sequence_hashes(prompt.first(blocks)).back()).second) return 0;
+    return static_cast<std::uint32_t>(blocks * settings_.block_size);
   }
 
   void drive(std::size_t worker, const auto& change) {
@@ -133,6 +175,8 @@ class Simulation final : Engine::Listener {
     open.reservation.finish(now_, {.cached_tokens = cached_tokens});
     open.served.latency_s = seconds(now_) - open.served.arrival_s;
     outcome_.requests.push_back(open.served);
+    outcome_.drained_tokens += open.drained_tokens;
+    outcome_.kept_tokens += std::min(open.drained_tokens, cached_tokens);
     if (peer_) peer_->finished(open.worker);
     arrivals_.finished(open.served.request, now_);
   }
@@ -145,6 +189,12 @@ class Simulation final : Engine::Listener {
   const std::unique_ptr<PeerRule> peer_;
   Routers routers_;
   std::deque<Engine> engines_;
+  Network network_{settings_, engines_};
+  /// The requests that wait for a fetch, by the id of its order.
+  std::unordered_map<std::uint64_t, Work> awaiting_;
+  std::uint64_t last_order_ = 0;
+  bool is_drained_ = false;
+  std::set<SequenceHash> drained_prefixes_;
 
   Time now_;
   /// When each busy engine is due.
@@ -171,6 +221,10 @@ void validate(const Settings& settings) {
   };
   check_size("--cache-tokens", settings.cache_tokens);
   if (settings.host_cache_tokens) check_size("--host-cache-tokens", settings.host_cache_tokens);
+  if (settings.fetch_rate > 0 && settings.host_cache_tokens == 0) {
+    throw std::invalid_argument("--fetch-rate needs --host-cache-tokens, where fetched blocks land");
+  }
+  if (settings.drain_at && settings.workers < 2) throw std::invalid_argument("--drain-at needs a second worker");
 }
 
 std::uint64_t cache_blocks(const Trace& trace, const Settings& settings) {

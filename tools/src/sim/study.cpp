@@ -52,6 +52,11 @@ void follow_up(const Trace& trace, Study& study) {
   const Plan& plan = study.plan;
   const Outcome& first = study.outcomes.front();
   study.pooled_hit_rate = pooled_hit_rate(trace, plan.settings, first);
+  if (plan.advice && plan.settings.fetch_rate > 0) {
+    Settings unlinked = plan.settings;
+    unlinked.fetch_rate = 0;
+    study.without_fetching = figures_of(simulate(trace, unlinked, first.policy));
+  }
   if (!plan.advice || first.total.missed_tokens[static_cast<std::size_t>(MissCause::evicted)] == 0) return;
   Settings doubled = plan.settings;
   doubled.cache_tokens *= 2;

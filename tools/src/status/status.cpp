@@ -165,6 +165,25 @@ std::string queue_table(const json& pools) {
   return rows.size() == 1 ? "" : '\n' + format_table(rows);
 }
 
+std::string peer_table(const json& workers) {
+  Rows rows{{"THE PEER PORT OF", "RANK", "ADDRESS", "FETCHES", "FAILED", "FETCHED TOKENS", "LENT TOKENS", "TOKENS/S"}};
+  for (const json& worker : workers) {
+    for (const json& rank : worker.at("ranks")) {
+      const json peers = rank.value("peers", json());
+      if (peers.is_null()) continue;
+      std::uint64_t fetches = 0;
+      for (const json& count : peers.at("fetches")) fetches += count.get<std::uint64_t>();
+      const double rate = peers.at("tokens_per_s");
+      rows.push_back({"worker " + text(worker.at("worker_id")), text(rank.at("dp_rank")), text(peers.at("address")),
+                      std::to_string(fetches),
+                      std::to_string(fetches - peers.at("fetches").at("complete").get<std::uint64_t>()),
+                      text(peers.at("fetched_tokens")), text(peers.at("lent_tokens")),
+                      rate > 0 ? fmt::format("{:.0f}", rate) : "-"});
+    }
+  }
+  return rows.size() == 1 ? "" : '\n' + format_table(rows);
+}
+
 std::string traffic_table(const json& status) {
   if (status.at("traffic").at("requests") == 0) return "";
   Rows rows{{"PROMPT TOKENS OF", "REQUESTS", "HIT", "NEVER SEEN", "EVICTED", "PASSED OVER", "NO TOKENS", "OUT OF SYNC",
@@ -232,8 +251,8 @@ std::string format_status(const std::string& body) {
     return headline(status) + worker_table(status.at("workers")) +
            departure_table(optional_field(status, "departed_workers")) + traffic_table(status) +
            latency_table(optional_field(status, "recent_requests_by_model")) +
-           queue_table(optional_field(status, "pools")) + error_table(status.at("workers")) +
-           problem_list(status.at("problems"));
+           queue_table(optional_field(status, "pools")) + peer_table(status.at("workers")) +
+           error_table(status.at("workers")) + problem_list(status.at("problems"));
   } catch (const json::exception&) {
     throw std::runtime_error("the reply is not that of `kvatlas serve`; check --url");
   }

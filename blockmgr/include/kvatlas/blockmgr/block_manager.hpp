@@ -46,6 +46,9 @@ struct BlockManagerOptions {
 struct SlotOptions {
   HashSeed seed = HashSeed::plain;
   Priority priority = 0;
+  /// With peers, set it to seal_scope() of the texts that the seed was made from. Otherwise two salts that were chosen
+  /// to have one seed would share their blocks.
+  Seal scope;
 };
 
 /// The first four count blocks as they are now; the others count blocks since the start.
@@ -78,6 +81,16 @@ struct ReadStats {
   double seconds = 0;
   /// Blocks that are being read now.
   std::uint64_t pending_blocks = 0;
+};
+
+/// Running totals of the exchange with peers.
+struct PeerStats {
+  /// The fetches that have ended, by FetchOutcome.
+  std::array<std::uint64_t, fetch_outcome_names.size()> fetches{};
+  std::uint64_t fetched_blocks = 0;
+  std::uint64_t lent_blocks = 0;
+  /// How often a request was refused a block that had its hash and another seal.
+  std::uint64_t collisions = 0;
 };
 
 class BlockManager {
@@ -113,6 +126,14 @@ class BlockManager {
   /// The longest prefix of a chain that one tier holds.
   std::vector<Block> match(std::span<const LocalHash> chain, Tier tier = Tier::device);
 
+  /// What peers and routers need to know about this manager. Its address is empty unless TierOptions::peers is set.
+  /// If the events go to a Publisher, that announces it, and routers then order fetches by themselves.
+  PeerInfo peer_info() const;
+
+  /// Starts copying a prefix from a peer to the host tier. `done` is called once, under the manager's lock and perhaps
+  /// within this call, so it must neither throw nor call the manager.
+  void fetch(FetchOrder order, std::function<void(const FetchResult&)> done = {});
+
   /// Empties every tier and announces Cleared, as is needed when the weights change. Blocks in use stay with their
   /// holders, but neither they nor blocks that follow them are ever matched.
   /// Throws std::runtime_error if the disk could not be cleared. The reset still holds, but a restart may undo it.
@@ -124,15 +145,21 @@ class BlockManager {
   std::uint32_t block_size() const;
   TierStats stats(Tier tier) const;
   ReadStats read_stats(Tier tier) const;
+  PeerStats peer_stats() const;
   /// Starts reading and checking up to this many of the disk's blocks, so that read_stats() has a rate to show.
   void measure_disk(std::size_t blocks);
   /// The statistics of every tier in Prometheus's text format.
   std::string metrics() const;
+  /// For a manager whose `events` pass through a sink of your own on their way to `publisher`: has that announce the
+  /// peer address, and takes its orders. It must outlive the manager. Call it at most once.
+  void take_orders_from(Publisher& publisher);
+
   /// The publisher that the manager made, or null.
   Publisher* publisher() const;
 
  private:
   std::unique_ptr<Publisher> publisher_;
+  Publisher* orders_from_ = nullptr;
   std::shared_ptr<blockmgr::Cache> cache_;
 };
 

@@ -40,6 +40,7 @@ class TierLeader final : public TierStorage {
   void clear() override;
   /// Becomes false when a rank misses a deadline or falls silent, and true once it reports that no late copy is left.
   bool usable() const override;
+  blockmgr::PeerPort* peers() override;
 
  private:
   class Impl;

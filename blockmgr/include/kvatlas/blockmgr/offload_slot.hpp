@@ -8,6 +8,7 @@
 // One thread at a time may use a slot. Dropping it releases all that it pins; its transfers go on.
 #pragma once
 
+#include <kvatlas/blockmgr/seal.hpp>
 #include <kvatlas/blockmgr/slot.hpp>
 
 #include <optional>
@@ -38,11 +39,17 @@ class OffloadSlot {
 
   /// Continues the request's chain of blocks.
   void append(std::span<const LocalHash> blocks);
+  /// The same with a seal for each block, without which a block is never lent to a peer. Throws std::invalid_argument
+  /// if the counts differ.
+  void append(std::span<const LocalHash> blocks, std::span<const Seal> seals);
   /// Valid until the next change.
   std::span<const SequenceHash> hashes() const;
 
   /// The name of another group's block in the events. Throws std::invalid_argument if the chain does not reach it.
   SequenceHash hash_of(GroupBlock block) const;
+
+  /// Whether a peer is sending blocks of the chain, so that the request had better wait before it looks for a hit.
+  bool fetching() const;
 
   /// The nearest lower tier that holds each block from `first` on, up to `end` or a gap. It pins nothing.
   std::vector<Tier> locate(std::size_t first, std::size_t end) const;

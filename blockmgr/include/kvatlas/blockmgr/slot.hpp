@@ -38,14 +38,17 @@ class Slot {
 
   /// Takes the longest cached prefix that leaves at least one token to compute. Blocks in lower tiers start loading,
   /// as far as the device has room; slots that want the same block share one load. While the slot holds blocks, a
-  /// further call changes nothing.
+  /// further call changes nothing. If a peer is sending more of the prefix, the slot is loading until that has come.
   CacheHit match();
+
+  /// Whether a peer is sending blocks of the prompt. A scheduler that cannot wait for a load may skip the request.
+  bool fetching() const;
 
   /// Whether blocks are still loading, so that wait() would block.
   bool loading() const;
 
-  /// Waits for the loads and returns the hit. It is shorter than match() said if a load failed.
-  /// allocate() and commit() wait in the same way.
+  /// Waits for the loads and returns the hit. It is shorter than match() said if a load failed, and longer if a peer
+  /// has sent more. allocate() and commit() wait in the same way.
   CacheHit wait();
   /// Waits until nothing is loading. False if something still is after this time.
   bool wait_for(std::chrono::milliseconds timeout) const;

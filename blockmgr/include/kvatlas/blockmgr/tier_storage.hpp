@@ -3,6 +3,8 @@
 #pragma once
 
 #include <kvatlas/blockmgr/block.hpp>
+#include <kvatlas/blockmgr/seal.hpp>
+#include <kvatlas/events/fetch.hpp>
 
 #include <chrono>
 #include <functional>
@@ -11,6 +13,10 @@
 #include <vector>
 
 namespace kvatlas {
+
+namespace blockmgr {
+class PeerPort;
+}
 
 /// Identifies a block by its parent's sequence hash and its own local hash.
 struct BlockKey {
@@ -24,6 +30,7 @@ struct BlockCopy {
   BlockId from{};
   BlockId to{};
   BlockKey key;
+  Seal seal;
 };
 
 /// An order from the disk to the disk only reads and checks its blocks.
@@ -31,6 +38,10 @@ struct CopyOrder {
   Tier from = Tier::device;
   Tier to = Tier::host;
   std::vector<BlockCopy> blocks;
+  /// Set for a fetch, to a PeerInfo::address. That peer finds the blocks by their keys, in whichever tier, and they go
+  /// to the host tier. None is written after `timeout`.
+  std::string peer;
+  std::chrono::microseconds timeout{};
 };
 
 struct CopyResult {
@@ -42,12 +53,16 @@ struct CopyResult {
   /// How long a read from a lower tier took, without its wait for earlier reads and for the compute stream. It is 0 if
   /// it was not measured.
   std::chrono::nanoseconds read_time{};
+  /// For a fetch: why it stopped, and the seals of the blocks that arrived, which are the first ones.
+  FetchOutcome outcome = FetchOutcome::cancelled;
+  std::vector<Seal> seals;
 };
 
 /// A block that an earlier run left on disk.
 struct SavedBlock {
   BlockId id{};
   BlockKey key;
+  Seal seal;
 
   friend bool operator==(const SavedBlock&, const SavedBlock&) = default;
 };
@@ -71,6 +86,8 @@ class TierStorage {
 
   /// False while every copy would fail. The manager then neither matches in the lower tiers nor offloads.
   virtual bool usable() const { return true; }
+  /// For the block manager. Null unless the storage has peers.
+  virtual blockmgr::PeerPort* peers() { return nullptr; }
 };
 
 }  // namespace kvatlas

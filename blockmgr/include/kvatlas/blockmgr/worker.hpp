@@ -21,6 +21,19 @@ struct TierSize {
   double gigabytes = 0;
 };
 
+/// How a worker exchanges blocks with other machines. See docs/peers.md.
+struct PeerOptions {
+  /// HOST:PORT, at which peers can reach this worker. Each rank adds its number to the port, unless that is 0, which
+  /// takes any free one. If it is empty, the worker has no peers.
+  std::string listen;
+  /// The secret that all peers share, of 32 characters or more.
+  std::string key;
+  /// Whether to encrypt the blocks. A connection is encrypted if either end asks for that.
+  bool tls = false;
+  /// The path of NIXL's libnixl_capi.so, to move blocks with NIXL between peers that both have it.
+  std::string nixl_library;
+};
+
 struct TierOptions {
   TierSize host;
   TierSize disk;
@@ -28,16 +41,19 @@ struct TierOptions {
   std::string disk_dir;
   bool direct_io = true;
 
-  /// What the bytes on disk mean. If one of these, the layout or the number of ranks changes, the disk starts empty.
-  /// A disk tier needs `model`.
+  /// What the bytes mean. If one of these, the layout or the number of ranks changes, the disk starts empty, and peers
+  /// must agree in all of them. A disk tier and peers need `model`.
   std::string model;
   /// The revision of the model's weights.
   std::string revision;
   /// Whatever else decides the bytes, such as their data type and the order of their axes.
   std::string format;
 
+  PeerOptions peers;
+
   /// Reads KVATLAS_ followed by HOST_CACHE_GB, HOST_CACHE_BLOCKS, DISK_CACHE_GB, DISK_CACHE_BLOCKS, DISK_DIR,
-  /// DIRECT_IO, MODEL or REVISION. Throws std::invalid_argument, naming the variable, for a bad value.
+  /// DIRECT_IO, MODEL, REVISION, PEER_LISTEN, FLEET_KEY, FLEET_KEY_FILE, PEER_TLS or NIXL_LIBRARY. Throws
+  /// std::invalid_argument, naming the variable, for a bad value.
   static TierOptions from_environment();
 };
 
@@ -77,6 +93,7 @@ class TierWorker final : public TierStorage {
   std::vector<SavedBlock> saved() override;
   void copy(CopyOrder order, std::function<void(CopyResult)> done) override;
   void clear() override;
+  blockmgr::PeerPort* peers() override;
 
  private:
   class Impl;

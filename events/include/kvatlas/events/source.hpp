@@ -1,7 +1,7 @@
 // A source is the KV cache of one data-parallel rank of one worker. These types identify and describe it.
 #pragma once
 
-#include <kvatlas/events/types.hpp>
+#include <kvatlas/events/fetch.hpp>
 
 #include <array>
 #include <compare>
@@ -51,6 +51,8 @@ struct SourceInfo {
   Rates rates;
   /// The tiers in which a hit must end at a resume point, as with a hybrid model. See resume_point.hpp.
   std::array<bool, tier_count> needs_resume_points{};
+  /// The block manager fills this in.
+  PeerInfo peer;
 
   friend bool operator==(const SourceInfo&, const SourceInfo&) = default;
 };

@@ -9,6 +9,15 @@ namespace kvatlas {
 
 enum class EngineKind : std::uint8_t { vllm, sglang, trtllm, vllm_rust };
 
+/// How a proxy gets one worker to compute a prompt for another. docs/prefill-decode.md has both protocols.
+enum class Pairing : std::uint8_t {
+  none,
+  /// The prefill worker's reply says where the KV is, and that goes to the decode worker. Both can also serve alone.
+  in_turn,
+  /// Both get the request at once, with the place where they meet. Neither can serve alone.
+  at_once,
+};
+
 struct EngineDescription {
   /// As flags and registrations spell it.
   std::string_view name;
@@ -53,6 +62,7 @@ struct EngineDescription {
   bool truncates_prompts = false;
   /// In /v1/messages it drops system text that starts with "x-anthropic-billing-header".
   bool drops_billing_header = false;
+  Pairing pairing = Pairing::none;
 };
 
 const EngineDescription& description_of(EngineKind kind);

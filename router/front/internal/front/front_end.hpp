@@ -46,6 +46,9 @@ class FrontEnd {
   /// Runs a check in the background, and leaves `check` empty. Call it once the request no longer needs a tokenizer.
   void start(Check& check, http::EventLoop& loop);
 
+  /// Waits a moment for the worker to take its order. A request that got there first would be computed in whole.
+  static http::Task<> await_order(std::shared_ptr<Fetch> fetch, http::Exchange& exchange);
+
   Planner& planner;
   const TenantHeaders tenant_headers;
   const Secret engine_key;

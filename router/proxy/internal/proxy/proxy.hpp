@@ -1,5 +1,5 @@
 // The OpenAI-compatible proxy. It has the planner choose a worker for each request, and relays the reply.
-// forward.cpp tells the life of one request.
+// forward.hpp tells the life of one request.
 #pragma once
 
 #include <array>

@@ -22,6 +22,9 @@ struct Target {
   /// The header that selects the rank behind the server, and its value. The name is empty if none is to be sent.
   std::string_view rank_header;
   std::uint32_t rank = 0;
+  /// Set if it is a decode worker that is to get this request's KV from a prefill worker.
+  Pairing pairing = Pairing::none;
+  std::uint16_t bootstrap_port = 0;
 
   const SourceKey& key() const { return cache->key(); }
 };
@@ -33,6 +36,8 @@ struct DispatchOptions {
   Duration reply_timeout = std::chrono::minutes(30);
   /// The same for a worker that shows no sign of life at all.
   Duration frozen_timeout = std::chrono::seconds(30);
+  /// It finds the prefill worker for another dispatch's target, and the client never sees its reply.
+  bool only_prefills = false;
 };
 
 class Dispatch {
@@ -68,6 +73,12 @@ class Dispatch {
   /// a reason, abort the attempt and report that as a timeout.
   std::string_view why_to_give_up(Time last_heard, Time now);
 
+  /// Moves a request with a pairing to a worker that serves it alone, because its prefill failed for this reason.
+  /// Throws RequestError if there is none.
+  void do_without_prefill(std::string_view reason, Time now);
+  /// Ends an attempt that the front end has broken off through no fault of the worker.
+  void abandon() { reservation_.cancel(); }
+
   /// Ends a request that is only scored.
   void finish_scoring(Time now) { record_.hit = reservation_.finish(now); }
 
@@ -77,6 +88,7 @@ class Dispatch {
   void adopt(Choice choice, Time now);
   void leave_server();
   bool continues_search(const Failure& failure, Time now);
+  bool may_be_fault_of_prefill(const Failure& failure, Time now);
   bool is_worth_retrying(const Failure& failure, Time now);
   bool may_retry(bool delivered, Time now);
   /// Returns nothing if the request has moved, and otherwise why no worker is left, which may be empty.
@@ -105,6 +117,8 @@ class Dispatch {
   /// The request names a stored response: it can go only to the worker that has it, or that worker is being looked for.
   bool pinned_ = false;
   bool searching_ = false;
+  Part part_ = options_.only_prefills ? Part::prefill : Part::reply;
+  bool has_blamed_prefill_ = false;
 
   Target target_;
   Time sent_;

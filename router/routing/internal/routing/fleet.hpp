@@ -8,6 +8,7 @@
 
 #include "events/engine/engine_description.hpp"
 #include "indexer/catalog.hpp"
+#include "routing/role.hpp"
 #include "routing/server.hpp"
 
 namespace kvatlas {
@@ -28,6 +29,8 @@ struct Listing {
   std::string url;
   /// Adapters that it serves, beside those that its engine lists. Null if none were given.
   std::shared_ptr<const NameSet> adapters;
+  Role role = Role::both;
+  std::uint16_t bootstrap_port = default_bootstrap_port;
 };
 
 /// One rank of a worker, with all that routing knows about it and its server.
@@ -49,12 +52,18 @@ struct FleetSource : ServerStatus {
   /// Its events are known not to arrive, so the index may be out of date about it.
   bool feed_cut = false;
   std::shared_ptr<const NameSet> listed_adapters;
+  Role role = Role::both;
+  std::uint16_t bootstrap_port = default_bootstrap_port;
+  /// It announces an address at which peers can fetch its blocks.
+  bool has_peers = false;
 
   SourceId id() const { return cache->id(); }
   const SourceKey& key() const { return cache->key(); }
   bool unhealthy() const { return health != Health::unchecked && health != Health::passing && !checks_ignored; }
   /// Whether it may get requests, silence aside.
   bool in_service() const { return !unhealthy() && !awaits_check && !drain.drained && !ejected_for; }
+  /// It refuses any prompt that does not come with a partner of the other role.
+  bool needs_partner() const { return role != Role::both && engine->pairing == Pairing::at_once; }
   /// Whether its server shows right now that it is up. A silent source gets requests only while this holds.
   bool answers(Time now) const;
   /// Whether it should stay in the fleet although its events have ended. If they ended without a goodbye, its server
@@ -82,6 +91,8 @@ struct FleetPool {
   std::vector<const FleetSource*> by_key;
   /// One source for each server.
   std::vector<const FleetSource*> by_server;
+  /// Some of them only prefill or only decode.
+  bool has_roles = false;
 };
 
 struct FleetView {

@@ -23,6 +23,8 @@ struct Probe {
   std::shared_ptr<Server> control;
   SourceKey source;
   ProbeKind kind;
+  /// Set for a server that takes no prompt without a partner. Its health check then stands in for the request.
+  std::string_view health_path;
 
   /// A refusal may mean that the probe does not suit the model, and silence that the whole pool is busy.
   bool needs_control(const Failure& failure) const {

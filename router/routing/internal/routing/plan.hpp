@@ -28,6 +28,8 @@ struct IncomingRequest {
   api::Tenant tenant;
   /// Whether to refuse a body that asks for a KV transfer, with which one tenant could read or replace another's KV.
   bool refuses_transfers = false;
+  /// The name of a header that asks for such a transfer; empty if there is none.
+  std::string_view transfer_header;
 
   /// These apply where neither the tenant nor the body names one.
   std::string_view routing_group = "default";
@@ -65,6 +67,11 @@ class Plan {
   /// Whether the reply's usage describes the prompt that was routed. That of a batch is the sum over its prompts.
   bool usage_applies() const { return routes_on_prompt() && !is_batch_; }
 
+  /// Whether a prefill worker can compute its prompt for a decode worker in this way.
+  bool suits(Pairing pairing) const;
+  bool asks_for_transfer() const { return !prompt_.transfer_field.empty() || !request_.transfer_header.empty(); }
+  /// Throws RequestError if the client itself asks for a KV transfer. `because` ends the sentence "this proxy ...".
+  void refuse_transfers(std::string_view because) const;
   /// The client's body, with the tenant's salt if there is one.
   std::string_view body_for_worker() const { return salted_body_.empty() ? request_.body : salted_body_; }
   /// Frees the prompt, once the request cannot be retried any more. Thousands of streams may be open at once.

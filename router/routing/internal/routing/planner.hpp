@@ -20,6 +20,15 @@ namespace kvatlas {
 
 inline constexpr std::size_t default_max_tokens = std::size_t{1} << 24;
 
+/// Which part of a request a worker is wanted for. It matters only in a pool with roles.
+enum class Part : std::uint8_t {
+  /// The reply. If a decode worker is chosen, a prefill worker may then be chosen for it.
+  reply,
+  prefill,
+  /// All of it, because no prefill worker could help.
+  whole,
+};
+
 /// What the planner needs to know about a request. It owns nothing. With no tokens, hashes or text, the request is
 /// routed by load alone.
 struct Query {
@@ -47,6 +56,7 @@ struct Query {
   /// Only sources with a server will do.
   bool needs_url = false;
   bool includes_drained = false;
+  Part part = Part::reply;
   std::span<const std::shared_ptr<Server>> tried;
   SelectOptions options;
 
@@ -73,6 +83,7 @@ struct Choice {
   Decision decision;
   /// Holds the load after route().
   Reservation reservation;
+  std::shared_ptr<Fetch> fetch;
   Prompt prompt;
   const FleetPool* pool = nullptr;
   /// One for each of the pool's sources.

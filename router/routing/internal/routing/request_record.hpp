@@ -30,6 +30,8 @@ struct RequestRecord {
   /// The last worker that was tried. If there was none, the decision and the hit are empty too.
   std::optional<SourceKey> source;
   bool integer_id = false;
+  /// The worker that computed the prompt for that one. The predicted hit, the fetch and the hit are then its own.
+  std::optional<SourceKey> prefill_source;
   std::vector<FailedAttempt> failed_attempts;
 
   /// When its body had been read.
@@ -46,6 +48,8 @@ struct RequestRecord {
   bool text_only = false;
   /// Without its costs.
   Decision decision;
+  /// Null unless the worker was ordered to fetch a part of the prompt.
+  std::shared_ptr<Fetch> fetch;
   /// As the engine reported it.
   Usage usage;
   /// Empty unless the reply was complete.

@@ -103,6 +103,9 @@ class Reader {
       read_salt(start);
     } else if (key == "lora_path") {
       request_.lora_path = read_first_text();
+    } else if (key == "n") {
+      const std::string_view count = json_.skip();
+      request_.has_several_outputs = count != "1" && count != "null";
     } else if (key == "previous_response_id") {
       request_.previous_response_id = read_text(key);
     } else if (!is_generate && key == (request_.route == Route::responses ? "input" : "messages")) {
@@ -234,7 +237,7 @@ std::string with_cache_salt(std::string_view body, const InferenceRequest& reque
     replaced = body.substr(close, 0);
   }
   std::string changed;
-  changed.reserve(body.size() + inserted.size());
+  changed.reserve(body.size() + inserted.size() + json_padding);
   const auto copy_up_to = [&](std::string_view left_out) {
     const auto size = static_cast<std::size_t>(left_out.data() - body.data());
     changed.append(body.substr(0, size));

@@ -34,7 +34,7 @@ bool is_cold(const Turn& turn, const ThroughputModel& model) {
 
 bool should_wait_for_caches(const DecisionInput& input, const Turn& turn, const Patience& patience) {
   ThroughputModel& model = input.pool->throughput;
-  if (!model.holding_pays() || !is_cold(turn, model)) return false;
+  if (input.has_roles || !model.holding_pays() || !is_cold(turn, model)) return false;
   return patience.is_behind_cold_turns ||
          model.lacks_room_for(turn.uncached, running_tokens(input), patience.used, input.now);
 }

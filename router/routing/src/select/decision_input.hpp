@@ -6,6 +6,21 @@
 
 namespace kvatlas::routing {
 
+/// The best way for a candidate to get more of the prompt from a peer.
+struct FetchOffer {
+  /// Positions among the candidates. The spare is asked for what the lender does not supply.
+  std::size_t lender = 0;
+  std::optional<std::size_t> spare;
+  /// The hit after the fetch, and how many tokens that adds.
+  std::uint32_t hit = 0;
+  std::uint32_t tokens = 0;
+  /// The expected time, as a number of tokens that could be computed meanwhile.
+  double cost = 0;
+  Duration timeout{};
+  /// The link has not been timed, or not lately. Such a fetch is worth trying, but not worth moving a request for.
+  bool is_trial = false;
+};
+
 /// One candidate, with its load and with what the history adds to its match.
 struct CandidateState {
   const Candidate* match = nullptr;
@@ -20,6 +35,7 @@ struct CandidateState {
   /// The longest prefix that it served so long ago that the index should show it, and the history's record of that.
   std::uint32_t due_tokens = 0;
   const History::Visit* due = nullptr;
+  std::optional<FetchOffer> fetch;
 };
 
 struct DecisionInput {
@@ -31,6 +47,8 @@ struct DecisionInput {
   /// The positions of the eligible ones.
   std::vector<std::size_t> eligible;
   std::vector<History::Step> path;
+  /// Some of the pool's workers only prefill or only decode.
+  bool has_roles = false;
 
   std::uint32_t tokens_of(const History::Step& step) const;
   std::uint32_t block_size(const CandidateState& candidate) const;

@@ -11,6 +11,10 @@ namespace {
 /// What loading a token from a lower tier costs, as a share of computing it again, at a source that announces no rates.
 constexpr double usual_host_cost = 0.1;
 constexpr double usual_disk_cost = 0.4;
+/// The same for a token that a decode worker gets from its prefill worker.
+constexpr double transfer_cost = 0.1;
+/// A fetch leaves a second copy. Where all prefill is for evicted conversations, each of its tokens costs this much.
+constexpr double copy_price = 4;
 /// Each request in a batch slows the others by about one part in this many.
 constexpr double batch_parts = 32;
 /// In an idle pool, a token written into a far busier cache than the others costs this much.
@@ -37,13 +41,15 @@ Duration age_of_cache(const SourceStats& source, Time now) {
   return source.joined ? now - *source.joined : Duration::max();
 }
 
+bool can_fetch(const CandidateState& at) { return at.fetch && !at.fetch->is_trial; }
+
 Overview overview_of(const DecisionInput& input) {
   Overview all{.sources = static_cast<double>(input.eligible.size())};
   for (const std::size_t position : input.eligible) {
     const CandidateState& at = input.candidates[position];
     all.mean_requests += static_cast<double>(at.load.requests);
     all.mean_churn += at.source->churn();
-    all.best_tokens = std::max(all.best_tokens, input.hit(at));
+    all.best_tokens = std::max(all.best_tokens, can_fetch(at) ? at.fetch->hit : input.hit(at));
     all.oldest_cache = std::max(all.oldest_cache, age_of_cache(*at.source, input.now));
   }
   all.mean_requests /= all.sources;
@@ -62,10 +68,16 @@ double price_of_company(const DecisionInput& input, const Overview& all) {
 }
 
 /// What loading a token at this rate costs. It is never more than computing the token, which a worker can do instead.
-double load_cost(const DecisionInput& input, const Rates& rates, double load_rate, double usual_cost) {
-  if (load_rate == 0) return usual_cost;
-  const double prefill_rate = rates.prefill_tokens_per_s > 0 ? rates.prefill_tokens_per_s : input.pool->prefill_rate();
-  return prefill_rate > 0 ? std::min(prefill_rate / load_rate, 1.0) : usual_cost;
+double load_cost(const SourceStats& source, double load_rate, double usual_cost) {
+  return load_rate > 0 && source.prefill_rate() > 0 ? std::min(source.prefill_rate() / load_rate, 1.0) : usual_cost;
+}
+
+/// The time that the fetch takes beyond the request's wait, the load from the host tier, which holds up the worker's
+/// other requests too, and the conversations that the second copy pushes out.
+double price_of_fetch(const DecisionInput& input, const CandidateState& at, double wait, double host_cost) {
+  const double load = host_cost * static_cast<double>(1 + at.load.requests);
+  const double space = copy_price * input.pool->throughput.recomputed_share();
+  return std::max(at.fetch->cost - wait, 0.0) + (load + space) * at.fetch->tokens;
 }
 
 bool is_flooded_newcomer(const DecisionInput& input, const Overview& all, const CandidateState& at) {
@@ -104,17 +116,22 @@ void add_default_costs(const DecisionInput& input, CostTable& costs) {
     const double wait = slowness * at.source->backlog_tokens(input.now);
     const double batch = slowness * requests * (company + fresh_tokens / batch_parts);
     const double pace = std::clamp((slowness - 1) * (fresh_tokens + company), -most_pull, most_pull);
-    const double recompute = best_price - disk;
     const Rates& rates = at.match->vitals.rates;
-    const double lower_tiers = load_cost(input, rates, rates.host_tokens_per_s, usual_host_cost) * (host - device) +
-                               load_cost(input, rates, rates.disk_tokens_per_s, usual_disk_cost) * (disk - host);
+    const double host_cost = load_cost(*at.source, rates.host_tokens_per_s, usual_host_cost);
+    const double lower_tiers =
+        host_cost * (host - device) + load_cost(*at.source, rates.disk_tokens_per_s, usual_disk_cost) * (disk - host);
+    const double fetched = can_fetch(at) ? prices.up_to(at.fetch->hit) - disk : 0;
+    const double fetch = can_fetch(at) ? std::min(price_of_fetch(input, at, wait, host_cost), fetched) : 0;
+    const double recompute =
+        at.match->only_decodes ? transfer_cost * (all.best_tokens - input.hit(at)) : best_price - disk - fetched;
     const double eviction = churn > 0 ? space * churn / (churn + all.mean_churn) : 0;
     const double warming = is_flooded_newcomer(input, all, at) ? barred : 0;
-    costs.add(position, wait + batch + pace + recompute + lower_tiers + eviction + warming,
+    costs.add(position, wait + batch + pace + recompute + fetch + lower_tiers + eviction + warming,
               {{"wait", wait},
                {"batch", batch},
                {"pace", pace},
                {"recompute", recompute},
+               {"fetch", fetch},
                {"lower_tiers", lower_tiers},
                {"eviction", eviction},
                {"warming", warming}});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_set>
 #include <utility>
 
 namespace kvatlas::routing {
@@ -37,7 +38,49 @@ void mark_served(Node& node, Visit& visit, std::optional<Time> served) {
   visit.written_tokens = visit.source->written_tokens;
 }
 
+/// The chains that end in the nodes with the highest ranks.
+template <typename Rank>
+std::vector<std::vector<LocalHash>> best_chains(std::vector<std::pair<Rank, const Node*>> ranked, std::size_t most) {
+  constexpr std::size_t max_hashes = std::size_t{1} << 22;
+  std::ranges::sort(ranked, std::greater(), &std::pair<Rank, const Node*>::first);
+  std::vector<std::vector<LocalHash>> chains;
+  for (std::size_t hashes = 0; chains.size() < std::min(ranked.size(), most) && hashes < max_hashes;) {
+    std::vector<LocalHash> chain;
+    for (const Node* node = ranked[chains.size()].second; node; node = node->parent) {
+      chain.insert(chain.end(), node->hashes.rbegin(), node->hashes.rend());
+    }
+    std::ranges::reverse(chain);
+    hashes += chain.size();
+    chains.push_back(std::move(chain));
+  }
+  return chains;
+}
+
 }  // namespace
+
+std::vector<std::vector<LocalHash>> History::last_prompts(const SourceStats& source, Time since) const {
+  constexpr std::size_t max_prompts = 4096;
+  std::vector<std::pair<Time, const Node*>> prompts;
+  std::unordered_set<const Node*> continued;
+  for (const auto& [key, node] : nodes_) {
+    const auto visit = visit_of(*node, source);
+    if (visit == node->visits.end() || !visit->served || (*visit->served < since && visit->active == 0)) continue;
+    prompts.emplace_back(*visit->served, node.get());
+    continued.insert(node->parent);
+  }
+  std::erase_if(prompts, [&](const auto& prompt) { return continued.contains(prompt.second); });
+  return best_chains(std::move(prompts), max_prompts);
+}
+
+std::vector<std::vector<LocalHash>> History::shared_prefixes(const PoolStats& pool) const {
+  constexpr std::size_t max_prefixes = 32;
+  std::vector<std::pair<double, const Node*>> prefixes;
+  for (const auto& [key, node] : nodes_) {
+    const bool is_of_pool = !node->visits.empty() && node->visits.front().source->pool.get() == &pool;
+    if (is_of_pool && node->is_widely_shared(pool)) prefixes.emplace_back(node->recent_forks(pool), node.get());
+  }
+  return best_chains(std::move(prefixes), max_prefixes);
+}
 
 double Node::recent_forks(const PoolStats& pool) const {
   return forks > 0 ? forks * std::exp(forks_as_of - pool.turnovers) : 0;

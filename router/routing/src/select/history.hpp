@@ -73,6 +73,12 @@ class History {
   void end_prefill(Node* last, const SourceStats& source, std::optional<Time> served);
   void end(Node* last, SourceStats& source, std::optional<Time> served);
 
+  // These two go through all nodes. Each gives whole chains of hashes, up to a limit on their number and their size.
+  /// The prompts that a source has had since then, and that none of its later ones continues. The latest is first.
+  std::vector<std::vector<LocalHash>> last_prompts(const SourceStats& source, Time since) const;
+  /// A pool's widely shared prefixes. The one with the most forks is first.
+  std::vector<std::vector<LocalHash>> shared_prefixes(const PoolStats& pool) const;
+
   std::size_t size_bytes() const { return bytes_; }
 
  private:

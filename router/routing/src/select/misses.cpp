@@ -30,7 +30,9 @@ std::string_view why_passed_over(const Candidate& holder, const Decision& decisi
 }  // namespace
 
 MissEvidence::MissEvidence(const DecisionInput& input, const Decision& decision)
-    : prompt_tokens_(decision.prompt_tokens), text_only_(input.prompt->text_only || decision.prompt_tokens == 0) {
+    : prompt_tokens_(decision.prompt_tokens),
+      predicted_(decision.cached_tokens),
+      text_only_(input.prompt->text_only || decision.prompt_tokens == 0) {
   const CandidateState& winner = input.candidates[decision.candidate];
   if (text_only_ || winner.match->vitals.silent) {
     // The index was of no use, so there is no telling what it would have shown.
@@ -39,7 +41,8 @@ MissEvidence::MissEvidence(const DecisionInput& input, const Decision& decision)
     return;
   }
 
-  expected_ = {decision.cached_tokens, reports_evictions(*winner.source) ? MissCause::evicted : MissCause::out_of_sync};
+  expected_ = {decision.cached_tokens - decision.fetched_tokens,
+               reports_evictions(*winner.source) ? MissCause::evicted : MissCause::out_of_sync};
   const CandidateState& holder = *std::ranges::max_element(input.candidates, {}, &CandidateState::disk_tokens);
   elsewhere_ = {input.hit(holder), holder.match->vitals.silent ? MissCause::out_of_sync : MissCause::passed_over};
   const auto served =
@@ -58,7 +61,7 @@ MissEvidence::MissEvidence(const DecisionInput& input, const Decision& decision)
 
 HitReport MissEvidence::settle(const Usage& usage) const {
   const std::uint32_t length = usage.prompt_tokens.value_or(prompt_tokens_);
-  const std::uint32_t cached = std::min(usage.cached_tokens.value_or(expected_.end), length);
+  const std::uint32_t cached = std::min(usage.cached_tokens.value_or(predicted_), length);
   Traffic traffic{.requests = 1, .text_requests = text_only_, .prompt_tokens = length, .cached_tokens = cached};
   if (!usage.cached_tokens) traffic.unreported_cached_tokens = cached;
 
@@ -71,9 +74,9 @@ HitReport MissEvidence::settle(const Usage& usage) const {
 
   if (usage.cached_tokens && !text_only_) {
     traffic.compared_requests = 1;
-    traffic.exact_predictions = cached == expected_.end;
-    traffic.overpredicted_tokens = std::max(cached, expected_.end) - cached;
-    traffic.underpredicted_tokens = std::max(cached, expected_.end) - expected_.end;
+    traffic.exact_predictions = cached == predicted_;
+    traffic.overpredicted_tokens = std::max(cached, predicted_) - cached;
+    traffic.underpredicted_tokens = std::max(cached, predicted_) - predicted_;
   }
 
   HitReport report{.traffic = traffic};

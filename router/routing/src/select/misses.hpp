@@ -21,6 +21,8 @@ class MissEvidence {
   };
 
   std::uint32_t prompt_tokens_;
+  /// The hit that was predicted, with what was to be fetched.
+  std::uint32_t predicted_;
   bool text_only_;
   /// The prefix that the winner was expected to hold, the one that any source held, and the one that was routed before.
   Stretch expected_;

@@ -115,11 +115,16 @@ Decision decide(PolicyKind policy, const DecisionInput& input, std::mt19937_64& 
                     .cached_tokens = input.hit(winner),
                     .costs = costs.take_costs()};
   decision.provisional_tokens = decision.cached_tokens - input.hit(winner, winner.match->disk_tokens);
-  decision.effective_prefill_tokens = decision.prompt_tokens - decision.cached_tokens;
   for (const std::size_t position : input.eligible) {
     decision.best_cached_tokens = std::max(decision.best_cached_tokens, input.hit(input.candidates[position]));
   }
   decision.reason = reason_for(policy, input, decision);
+
+  // A link that has been too slow is tried again only for a moment, so little of that fetch is expected to arrive.
+  if (winner.fetch && winner.fetch->cost < winner.fetch->tokens) decision.fetched_tokens = winner.fetch->tokens;
+  decision.cached_tokens += decision.fetched_tokens;
+  decision.best_cached_tokens = std::max(decision.best_cached_tokens, decision.cached_tokens);
+  decision.effective_prefill_tokens = decision.prompt_tokens - decision.cached_tokens;
   return decision;
 }
 

@@ -13,8 +13,9 @@ using routing::Ending;
 using routing::SelectorState;
 using Lock = std::lock_guard<std::mutex>;
 
-std::string trace_ids(const SelectorState& state, const Prompt& prompt, std::span<const Candidate> candidates) {
-  if (!state.options().trace || candidates.empty()) return {};
+std::string trace_ids(const SelectorState& state, const Prompt& prompt, std::span<const Candidate> candidates,
+                      const SelectOptions& options) {
+  if (!state.options().trace || candidates.empty() || options.only_prefills) return {};
   return state.options().trace->prefix_ids(prompt, candidates.front().key->model);
 }
 
@@ -46,6 +47,12 @@ void Reservation::prefill_complete(Time now) {
   state_->prefill_complete(number_, now);
 }
 
+void Reservation::prefill_elsewhere() {
+  if (!state_) return;
+  const Lock lock(state_->mutex);
+  state_->prefill_elsewhere(number_);
+}
+
 HitReport Reservation::finish(Time now, const Usage& usage) {
   return end_once(state_, number_, Ending::finished, now, usage);
 }
@@ -58,36 +65,66 @@ PolicyKind Selector::policy() const { return state_->options().policy; }
 
 std::optional<Decision> Selector::select(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
                                          const SelectOptions& options) {
+  SelectOptions without_orders = options;
+  without_orders.may_fetch = false;
   const Lock lock(state_->mutex);
-  return state_->choose(prompt, candidates, now, options);
+  return state_->choose(prompt, candidates, now, without_orders);
 }
 
 std::optional<Routed> Selector::route(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
                                       const SelectOptions& options) {
-  std::string ids = trace_ids(*state_, prompt, candidates);
+  std::string ids = trace_ids(*state_, prompt, candidates, options);
   std::unique_lock lock(state_->mutex);
   std::optional<Decision> decision = state_->choose(prompt, candidates, now, options);
   if (!decision) return std::nullopt;
   if (decision->hold != Hold::none) return Routed{std::move(*decision)};
-  const auto [number, reporter] = state_->book(*decision, std::move(ids));
+  const SelectorState::Booking booking = state_->book(*decision, std::move(ids));
   lock.unlock();
-  reporter.sent(candidates[decision->candidate], prompt);
-  return Routed{std::move(*decision), Reservation(state_, number)};
+  booking.announce(*decision, prompt, candidates);
+  return Routed{std::move(*decision), Reservation(state_, booking.number), booking.order.fetch};
 }
 
 std::optional<Decision> Selector::reserve(std::string_view id, const Prompt& prompt,
                                           std::span<const Candidate> candidates, Time now,
                                           const SelectOptions& options) {
-  std::string ids = trace_ids(*state_, prompt, candidates);
+  std::string ids = trace_ids(*state_, prompt, candidates, options);
   std::unique_lock lock(state_->mutex);
   state_->check_new_id(id);
   std::optional<Decision> decision = state_->choose(prompt, candidates, now, options);
   if (!decision || decision->hold != Hold::none) return decision;
-  const auto [number, reporter] = state_->book(*decision, std::move(ids));
-  state_->keep(id, number, now);
+  const SelectorState::Booking booking = state_->book(*decision, std::move(ids));
+  state_->keep(id, booking.number, now);
   lock.unlock();
-  reporter.sent(candidates[decision->candidate], prompt);
+  booking.announce(*decision, prompt, candidates);
   return decision;
+}
+
+void Selector::take_fetch_reply(std::uint64_t id, const std::optional<FetchResult>& result, Time now) {
+  const Lock lock(state_->mutex);
+  state_->fetches_.take_reply(id, result, now);
+}
+
+std::shared_ptr<Fetch> Selector::copy(const Prompt& prompt, std::span<const Candidate> candidates, Time now) {
+  std::unique_lock lock(state_->mutex);
+  const routing::OrderToSend order = state_->book_copy(prompt, candidates, now);
+  lock.unlock();
+  order.send(prompt, candidates);
+  return order.fetch;
+}
+
+std::vector<std::vector<LocalHash>> Selector::conversations(SourceId source, Time now) const {
+  const Lock lock(state_->mutex);
+  const auto found = state_->sources_.find(source);
+  if (found == state_->sources_.end()) return {};
+  return state_->history_.last_prompts(*found->second, now - state_->options().history_ttl);
+}
+
+std::vector<std::vector<LocalHash>> Selector::hot_prefixes(const PoolName& pool) const {
+  const Lock lock(state_->mutex);
+  const auto found = state_->pools_.find(pool);
+  const auto stats = found == state_->pools_.end() ? nullptr : found->second.lock();
+  if (!stats) return {};
+  return state_->history_.shared_prefixes(*stats);
 }
 
 bool Selector::prefill_complete(std::string_view id, Time now) {
@@ -152,7 +189,8 @@ SelectorStatistics Selector::statistics() const {
                                 .reservations = state_->open_.size(),
                                 .expired_reservations = state_->expired_,
                                 .history_bytes = state_->history_.size_bytes()};
-  for (const auto& [id, source] : state_->sources_) statistics.sources.push_back({id, source->key, source->traffic});
+  for (const auto& [id, source] : state_->sources_)
+    statistics.sources.push_back({id, source->key, source->traffic, source->link.traffic()});
   lock.unlock();
   std::ranges::sort(statistics.sources, {}, &SourceTraffic::key);
   return statistics;

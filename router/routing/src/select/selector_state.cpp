@@ -3,16 +3,19 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "admission.hpp"
+#include "events/block_hashing.hpp"
 #include "events/mix.hpp"
+#include "fetch_offers.hpp"
 #include "policy.hpp"
 #include "routing/select/traffic_trace.hpp"
 
 namespace kvatlas::routing {
 
 SelectorState::SelectorState(const SelectorOptions& options)
-    : options_(options), random_(options.seed), history_(options.max_history_bytes) {}
+    : options_(options), random_(options.seed), history_(options.max_history_bytes), fetches_(mix(options.seed)) {}
 
 SourceStats& SelectorState::stats_of(const Candidate& candidate, Time now) {
   std::shared_ptr<SourceStats>& source = sources_[candidate.id];
@@ -26,16 +29,14 @@ SourceStats& SelectorState::stats_of(const Candidate& candidate, Time now) {
   return *source;
 }
 
-std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
-                                              const SelectOptions& options) {
-  if (std::ranges::none_of(candidates, &Candidate::eligible)) return std::nullopt;
-  ++decisions_;
+void SelectorState::gather(const Prompt& prompt, std::span<const Candidate> candidates, Time now) {
+  input_.has_roles = false;
   input_.candidates.clear();
   input_.eligible.clear();
   input_sources_.clear();
   for (const Candidate& candidate : candidates) {
     SourceStats& source = stats_of(candidate, now);
-    source.decision = decisions_;
+    input_.has_roles |= candidate.role != Role::both;
     source.position = input_sources_.size();
     if (candidate.eligible) {
       input_.eligible.push_back(source.position);
@@ -51,6 +52,14 @@ std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<co
   input_.prompt = &prompt;
   input_.pool = input_sources_.front()->pool.get();
   input_.now = now;
+}
+
+std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
+                                              const SelectOptions& options) {
+  if (std::ranges::none_of(candidates, &Candidate::eligible)) return std::nullopt;
+  gather(prompt, candidates, now);
+  ++decisions_;
+  for (SourceStats* source : input_sources_) source->decision = decisions_;
   if (!prompt.tokens.empty() && !prompt.block_size_is_guess) {
     early_prompts_.rehash(*input_.pool, prompt.block_size, history_);
   }
@@ -68,6 +77,7 @@ std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<co
     return Decision{.hold = hold};
   }
   input_.pass_over_suspects();
+  if (options.may_fetch) add_fetch_offers(input_, Purpose::request);
   Decision decision = decide(options_.policy, input_, random_, options.explain);
   traffic_.decided(decisions_, input_, decision, options.request_id);
   return decision;
@@ -83,8 +93,9 @@ SelectorState::Booking SelectorState::book(const Decision& decision, std::string
   }
   observe_dispatch(input_sources_, *source, decision, input_.now);
   ThroughputModel& throughput = input_.pool->throughput;
-  throughput.add_turn(turn_, decision.effective_prefill_tokens, input_.now);
+  if (!input_.has_roles) throughput.add_turn(turn_, decision.effective_prefill_tokens, input_.now);
   if (throughput.is_due()) throughput.review(resources_of(input_));
+  const bool fetches = input_.candidates[decision.candidate].fetch.has_value();
   ++source->own.requests;
   source->own.prefill_tokens += decision.effective_prefill_tokens;
   open_.emplace(decisions_, OpenReservation{.source = source,
@@ -95,10 +106,46 @@ SelectorState::Booking SelectorState::book(const Decision& decision, std::string
                                             .prefill_tokens = decision.effective_prefill_tokens,
                                             .prompt_tokens = decision.prompt_tokens,
                                             .turn = turn_,
-                                            .is_behind_other_replicas = source->replicas.prefill_tokens > 0,
+                                            .is_untimed = fetches || source->replicas.prefill_tokens > 0,
+                                            .is_whole_turn = !input_.has_roles,
                                             .trace_ids = std::move(trace_ids),
                                             .reporter = reporter});
-  return {decisions_, reporter};
+  return {decisions_, reporter, fetches ? book_fetch(decision.candidate) : OrderToSend{}};
+}
+
+OrderToSend SelectorState::book_fetch(std::size_t position) {
+  const auto stats_at = [&](std::size_t candidate) { return sources_.at(input_sources_[candidate]->id); };
+  return fetches_.open(input_, position, stats_at(position), stats_at(input_.candidates[position].fetch->lender));
+}
+
+OrderToSend SelectorState::book_copy(const Prompt& prompt, std::span<const Candidate> candidates, Time now) {
+  if (candidates.empty()) return {};
+  gather(prompt, candidates, now);
+  add_fetch_offers(input_, Purpose::copy);
+
+  // The copy goes where most of it is already. Among equals, a hash of the first missing block decides, which spreads
+  // the conversations evenly, and has replicas agree.
+  const auto claim = [&](std::size_t position) {
+    const CandidateState& at = input_.candidates[position];
+    const auto missing = static_cast<std::uint64_t>(prompt.hashes[input_.hit(at) / prompt.block_size]);
+    return std::tuple(at.fetch.has_value(), input_.hit(at),
+                      hash_bytes(at.match->key->worker, missing + at.match->key->dp_rank));
+  };
+  const auto best = std::ranges::max_element(input_.eligible, {}, claim);
+  if (best == input_.eligible.end() || !input_.candidates[*best].fetch) return {};
+  const auto has_all = [&](std::size_t position) {
+    return input_.hit(input_.candidates[position]) >= input_.candidates[*best].fetch->hit;
+  };
+  if (std::ranges::any_of(input_.eligible, has_all)) return {};
+  OrderToSend order = book_fetch(*best);
+  order.is_awaited = false;
+  return order;
+}
+
+void SelectorState::prefill_elsewhere(std::uint64_t number) {
+  OpenReservation& request = open_.at(number);
+  request.source->own.prefill_tokens -= std::exchange(request.prefill_tokens, 0);
+  request.is_untimed = request.is_prefilled_elsewhere = true;
 }
 
 void SelectorState::prefill_complete(std::uint64_t number, Time now) {
@@ -107,7 +154,7 @@ void SelectorState::prefill_complete(std::uint64_t number, Time now) {
   request.first_token = now;
   request.source->own.prefill_tokens -= request.prefill_tokens;
   history_.end_prefill(request.last_node, *request.source, now);
-  if (!request.is_behind_other_replicas) time_prefill(*request.source, request.prefill_tokens, request.started, now);
+  if (!request.is_untimed) time_prefill(*request.source, request.prefill_tokens, request.started, now);
   request.source->head_since = now;
 }
 
@@ -120,21 +167,28 @@ HitReport SelectorState::end(std::uint64_t number, Ending ending, std::optional<
   if (!request.first_token) {
     source.own.prefill_tokens -= request.prefill_tokens;
     history_.end_prefill(request.last_node, source, served);
-  } else if (ending == Ending::finished) {
+  } else if (ending == Ending::finished && source.role != Role::prefill) {
     source.pool->decode_s.add(std::chrono::duration<double>(*served - *request.first_token).count());
   }
   history_.end(request.last_node, source, served);
   --source.own.requests;
-  request.reporter.ended(ending == Ending::finished || request.first_token, usage.cached_tokens);
+  // A decode worker reports the hit of its prefill worker.
+  request.reporter.ended(ending == Ending::finished || request.first_token,
+                         request.is_prefilled_elsewhere ? std::nullopt : usage.cached_tokens);
   if (ending == Ending::cancelled) {
-    source.pool->throughput.withdraw_turn(request.turn, request.prefill_tokens, request.started, input_.now);
+    if (request.is_whole_turn)
+      source.pool->throughput.withdraw_turn(request.turn, request.prefill_tokens, request.started, input_.now);
     return {};
   }
   HitReport hit = request.evidence.settle(usage);
 
-  if (ending == Ending::finished) learn_from_reply(request, usage, *served);
-  traffic_.count(source, hit.traffic);
-  if (usage.cached_tokens) traffic_.reported(number, *usage.cached_tokens);
+  if (request.is_prefilled_elsewhere) {
+    ++source.traffic.requests;
+  } else {
+    if (ending == Ending::finished && request.is_whole_turn) learn_from_reply(request, usage, *served);
+    traffic_.count(source, hit.traffic);
+    if (usage.cached_tokens) traffic_.reported(number, *usage.cached_tokens);
+  }
   if (!request.trace_ids.empty()) {
     options_.trace->add(request.arrived, now, request.prompt_tokens, hit.traffic.cached_tokens, usage,
                         request.trace_ids);
@@ -188,6 +242,7 @@ std::optional<std::uint64_t> SelectorState::release(std::string_view id) {
 }
 
 void SelectorState::expire(Time now) {
+  fetches_.expire(now);
   while (!named_.empty() && named_.front().deadline <= now) {
     const Time last_heard = named_.front().deadline - options_.reservation_ttl;
     end(*release(named_.front().id), Ending::given_up, last_heard, {});

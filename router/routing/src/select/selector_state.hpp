@@ -8,6 +8,7 @@
 
 #include "early_prompts.hpp"
 #include "misses.hpp"
+#include "open_fetches.hpp"
 #include "prompt_reports.hpp"
 #include "traffic_stats.hpp"
 
@@ -28,9 +29,20 @@ class SelectorState {
   struct Booking {
     std::uint64_t number;
     PromptReporter reporter;
+    OrderToSend order;
+
+    /// Tells the winner what it needs to know. Call it after releasing the lock.
+    void announce(const Decision& decision, const Prompt& prompt, std::span<const Candidate> candidates) const {
+      order.send(prompt, candidates);
+      reporter.sent(candidates[decision.candidate], prompt);
+    }
   };
   /// Starts the request that choose() has just decided on.
   Booking book(const Decision& decision, std::string trace_ids);
+  /// See Selector::copy().
+  OrderToSend book_copy(const Prompt& prompt, std::span<const Candidate> candidates, Time now);
+
+  void prefill_elsewhere(std::uint64_t number);
   void prefill_complete(std::uint64_t number, Time now);
   /// Without `now`, the time of the last decision is used.
   HitReport end(std::uint64_t number, Ending ending, std::optional<Time> now, const Usage& usage);
@@ -59,8 +71,12 @@ class SelectorState {
     std::uint32_t prefill_tokens;
     std::uint32_t prompt_tokens;
     Turn turn;
-    /// Its time to the first token then says nothing of its worker's speed.
-    bool is_behind_other_replicas;
+    /// Its time to the first token says nothing of its worker's speed: it waits for a fetch, or for the requests of
+    /// other replicas.
+    bool is_untimed;
+    /// In a pool with roles, one turn is two requests, and the throughput model takes neither.
+    bool is_whole_turn;
+    bool is_prefilled_elsewhere = false;
     std::string trace_ids;
     PromptReporter reporter;
   };
@@ -75,6 +91,9 @@ class SelectorState {
   };
 
   SourceStats& stats_of(const Candidate& candidate, Time now);
+  /// Fills input_ with what the index and the loads say.
+  void gather(const Prompt& prompt, std::span<const Candidate> candidates, Time now);
+  OrderToSend book_fetch(std::size_t position);
   static void learn_from_reply(const OpenReservation& request, const Usage& usage, Time now);
   void count_report(const ReplicaLoads& report, bool add);
   void count_new_work(const ReplicaLoads& before, std::span<const SourceLoad> loads, Time now);
@@ -85,6 +104,7 @@ class SelectorState {
   History history_;
   EarlyPrompts early_prompts_;
   TrafficStats traffic_;
+  OpenFetches fetches_;
 
   std::unordered_map<SourceId, std::shared_ptr<SourceStats>> sources_;
   std::map<PoolName, std::weak_ptr<PoolStats>> pools_;

@@ -97,6 +97,7 @@ void observe_vitals(std::span<const Candidate> candidates, std::span<SourceStats
     SourceStats& source = *sources[position];
     if (candidates[position].vitals.resets != source.vitals.resets) source.reset = now;
     const SourceVitals& vitals = source.vitals = candidates[position].vitals;
+    source.role = candidates[position].role;
     source.reported_cache_tokens = candidates[position].reported_cache_tokens;
     if (vitals.removed_blocks > 0) {
       source.fullest_tokens = std::max(source.fullest_tokens, std::ranges::max(vitals.blocks) * vitals.block_size);

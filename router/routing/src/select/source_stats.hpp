@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "peer_link.hpp"
 #include "routing/select/decision.hpp"
 #include "routing/select/prompt.hpp"
 #include "throughput_model.hpp"
@@ -60,6 +61,7 @@ struct PoolStats {
   /// rate, and all there is to go by if replies are not streamed.
   double fastest_prefill_rate = 0;
   ThroughputModel throughput;
+  LinkRate link_rate;
 
   /// Tokens a second; 0 until there is enough evidence.
   double prefill_rate() const;
@@ -94,9 +96,11 @@ struct SourceStats {
   Load own;
   Load replicas;
   Traffic traffic;
+  PeerLink link;
 
   /// As of the last decision.
   SourceVitals vitals;
+  Role role = Role::both;
   std::uint64_t reported_cache_tokens = 0;
   /// The most that the index has shown in one of its tiers since it began to evict.
   std::uint64_t fullest_tokens = 0;
@@ -132,6 +136,10 @@ struct SourceStats {
   double churn() const;
   /// How many times as long as the pool's average it takes for a prefill.
   double slowness() const;
+  /// Tokens a second, as it announces them or else as its pool was timed; 0 if that is unknown.
+  double prefill_rate() const {
+    return vitals.rates.prefill_tokens_per_s > 0 ? vitals.rates.prefill_tokens_per_s : pool->prefill_rate();
+  }
   /// The prefill tokens that it has yet to compute.
   double backlog_tokens(Time now) const;
 };

@@ -166,7 +166,7 @@ PoolPressure ThroughputModel::pressure(Time now) const {
   PoolPressure pressure{.is_overcommitted = last_lacked_room_ && to_seconds(now - *last_lacked_room_) < window_s_,
                         .prefill_share = prefill_share(now),
                         .best_prefill_share = best_.prefill_share,
-                        .recomputed_share = prefilled_ > 0 ? recomputed_ / prefilled_ : 0,
+                        .recomputed_share = recomputed_share(),
                         .mean_pause_s = returning_ > 0 ? returning_token_s_ / returning_ : 0,
                         .cache_tokens = static_cast<std::uint64_t>(resources_.cache_tokens)};
   if (best_.turns_per_s == 0) return pressure;

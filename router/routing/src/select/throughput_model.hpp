@@ -59,6 +59,8 @@ class ThroughputModel {
   bool holding_pays() const { return holding_pays_; }
   double usual_fresh_tokens() const { return turns_ > 0 ? fresh_ / turns_ : 0; }
 
+  /// The share of the latest prefill that recomputed evicted conversations.
+  double recomputed_share() const { return prefilled_ > 0 ? recomputed_ / prefilled_ : 0; }
   PoolPressure pressure(Time now) const;
 
  private:

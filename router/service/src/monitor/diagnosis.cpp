@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "peer_problems.hpp"
 #include "remedies.hpp"
 #include "root_causes.hpp"
 
@@ -356,6 +357,8 @@ void Diagnosis::examine(Report& report) {
   }
   histories_ = std::move(kept);
   examine_block_sizes(report);
+  examine_peers(report);
+  examine_roles(report);
   examine_brokers(report);
   examine_models(report);
   examine_traffic(report);

@@ -111,9 +111,24 @@ void add_feed(Samples& out, const SourceReport& source, const Labels& labels) {
   }
 }
 
+void add_peer_traffic(Samples& out, const PeerTraffic& peers, const Labels& labels) {
+  const char* help = "Fetches that this replica ordered at the worker, by how they ended";
+  for (std::size_t outcome = 0; outcome < peers.fetches.size(); ++outcome) {
+    if (outcome > 0 && peers.fetches.at(outcome) == 0) continue;
+    out.add("worker_fetches_total", help, with(labels, "outcome", fetch_outcome_names.at(outcome)),
+            peers.fetches.at(outcome));
+  }
+  out.add("worker_fetches_total", help, with(labels, "outcome", "unanswered"), peers.unanswered);
+  out.add("worker_fetched_tokens_total", "Tokens that it fetched from peers", labels, peers.fetched_tokens);
+  out.add("worker_lent_tokens_total", "Tokens that peers fetched from it", labels, peers.lent_tokens);
+  if (peers.tokens_per_s == 0) return;
+  out.add("worker_fetch_tokens_per_second", "The rate of its latest fetches", labels, peers.tokens_per_s);
+}
+
 void add_source(Samples& out, const SourceReport& source, Time now) {
   const Labels labels = labels_of(source.key());
   add_feed(out, source, labels);
+  if (source.has_peers) add_peer_traffic(out, source.peers, labels);
   add_problems(out, source.problems, labels);
   out.add("worker_in_service", "0 while the worker gets no requests", labels, source.serving(now));
   out.add("worker_drained", "1 while the worker is drained", labels, source.drain.drained);

@@ -32,13 +32,14 @@ Report Monitor::report() {
   report.selector = selector_.statistics();
   report.recent = since(report.selector.total, earlier);
 
-  std::map<SourceId, const Traffic*> traffic;
-  for (const SourceTraffic& each : report.selector.sources) traffic[each.source] = &each.traffic;
+  std::map<SourceId, const SourceTraffic*> traffic;
+  for (const SourceTraffic& each : report.selector.sources) traffic[each.source] = &each;
   for (const FleetSource* source : report.view->sources) {
     const CatalogSource& cache = *source->cache;
-    const Traffic* served = traffic[cache.id()];
+    const SourceTraffic* served = traffic[cache.id()];
     report.sources.push_back({*source, cache.info(), cache.status(), cache.counts(), selector_.load(cache.id()),
-                              served != nullptr ? *served : Traffic{}});
+                              served != nullptr ? served->traffic : Traffic{},
+                              served != nullptr ? served->peers : PeerTraffic{}});
     report.sources.back().feed_cut = false;  // the diagnosis decides that anew
   }
   complete_(report);

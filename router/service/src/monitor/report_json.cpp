@@ -114,6 +114,22 @@ void put_events(Json& json, const SourceReport& source) {
   for (const auto& [reason, count] : status.skipped) json["skipped"][reason] = count;
 }
 
+/// Null for a rank without peers.
+Json peers_json(const SourceReport& source) {
+  if (!source.has_peers) return {};
+  const PeerTraffic& peers = source.peers;
+  Json json;
+  json["address"] = source.info.peer.address.substr(0, source.info.peer.address.find('/'));
+  json["fetches"]["unanswered"] = peers.unanswered;
+  for (std::size_t outcome = 0; outcome < peers.fetches.size(); ++outcome) {
+    json["fetches"][std::string(fetch_outcome_names.at(outcome))] = peers.fetches.at(outcome);
+  }
+  json["fetched_tokens"] = peers.fetched_tokens;
+  json["lent_tokens"] = peers.lent_tokens;
+  json["tokens_per_s"] = peers.tokens_per_s;
+  return json;
+}
+
 Json rank_json(const SourceReport& source, const Report& report) {
   constexpr std::array health_names{"unchecked", "passing", "failing", "failing", "failing", "asleep"};
   Json json;
@@ -139,6 +155,7 @@ Json rank_json(const SourceReport& source, const Report& report) {
   put_load(json, source.load);
   put_events(json, source);
   json["traffic"] = traffic_json(source.traffic);
+  json["peers"] = peers_json(source);
   json["errors"] = errors_json(report, source.key());
   json["problems"] = Json::array();
   for (const Problem& problem : source.problems) json["problems"].push_back(problem_json(problem));
@@ -172,6 +189,7 @@ Json worker_json(Ranks ranks, const Report& report) {
   json["source"] = to_string(first.cache->feed());
   json["block_size"] = ranks.front().info.block_size;
   json["url"] = text_or_null(first.url);
+  json["role"] = to_string(first.role);
   json["adapters"] = first.knows_adapters() ? Json(first.adapters()) : Json();
   json["healthy"] =
       std::ranges::none_of(ranks, [](const SourceReport& rank) { return rank.unhealthy() || rank.awaits_check; });

@@ -80,6 +80,22 @@ void put_choice(ObjectWriter& json, const RequestRecord& record) {
   json.number("predicted_cached_tokens", record.decision.cached_tokens);
 }
 
+/// These two fields are left out where they do not apply.
+void put_helpers(ObjectWriter& json, const RequestRecord& record) {
+  if (record.prefill_source) {
+    ObjectWriter prefill(json.field("prefill"));
+    put_worker(prefill, *record.prefill_source, record);
+  }
+  if (!record.fetch) return;
+  const Fetch::Progress progress = record.fetch->progress();
+  ObjectWriter fetch(json.field("fetch"));
+  put_worker(fetch, record.fetch->source, record);
+  fetch.text("outcome", progress.outcome());
+  fetch.number("ordered_tokens", record.fetch->tokens);
+  fetch.number("tokens", std::int64_t{progress.result.value_or(FetchResult{}).blocks} * record.fetch->block_size);
+  fetch.milliseconds("took_ms", progress.result ? std::optional(progress.result->took) : std::nullopt);
+}
+
 void put_miss(ObjectWriter& json, const RequestRecord& record) {
   const Traffic& traffic = record.hit.traffic;
   const bool missed = traffic.cached_tokens < traffic.prompt_tokens;
@@ -137,6 +153,7 @@ void append_request_json(std::string& out, const FinishedRequest& request, Audie
   put_choice(json, record);
   json.number("reported_cached_tokens", record.usage.cached_tokens);
   json.number("output_tokens", record.usage.output_tokens);
+  put_helpers(json, record);
   put_miss(json, record);
   json.text("prefix_hash", request.prefix_hash);
   append_attempts(json.field("failed_attempts"), record, audience);

@@ -29,6 +29,7 @@ Drains::Drains(Fleet& fleet, Selector& selector, Peers& peers, std::string repli
   fetch_marks();
   fetcher_.emplace("kvatlas-marks", fetch_every, [this] { fetch_marks(); });
   tidier_.emplace("kvatlas-drains", tidy_every, [this] {
+    handover_.advance(Clock::now());
     const std::lock_guard lock(mutex_);
     tidy();
   });
@@ -60,6 +61,9 @@ std::optional<Drains::Outcome> Drains::order(const WorkerFilter& filter, bool dr
   // The worker may be stopped as soon as the order is answered, so its source has to be sighted now.
   tidy();
   for (const SourceId id : ids) outcome.active_requests += selector_.load(id).requests;
+  // This comes second, so that a request which has just ended is counted as one or as the other.
+  handover_.advance(Clock::now());
+  for (const SourceId id : ids) outcome.moving_conversations += handover_.moving(id);
   for (const SourceLoad& own : selector_.own_loads()) {
     if (ids.contains(own.source)) outcome.own_requests += own.load.requests;
   }
@@ -84,6 +88,7 @@ void Drains::pass_on(std::string_view path, std::string_view body, Outcome& outc
         if (!has_broker_) requests += known;
       } else if (counted.insert(answer.at("replica").get<std::string>()).second) {
         requests += answer.at("own_requests").get<std::uint64_t>();
+        outcome.moving_conversations += answer.value("moving_conversations", std::uint64_t{0});
       }
     } catch (const Json::exception&) {
       outcome.uncounted_peers.push_back(url);

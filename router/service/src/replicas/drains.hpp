@@ -14,11 +14,10 @@
 #include "base/periodic_task.hpp"
 #include "peers.hpp"
 #include "replica_report.hpp"
+#include "routing/handover.hpp"
 #include "service/workers/worker_spec.hpp"
 
 namespace kvatlas {
-
-class Selector;
 
 class Drains {
  public:
@@ -28,6 +27,8 @@ class Drains {
     std::uint64_t active_requests = 0;
     /// Those of them that this replica sent.
     std::uint64_t own_requests = 0;
+    /// Those whose blocks are still on their way to its siblings.
+    std::uint64_t moving_conversations = 0;
     /// Peers that may have further requests there, because they timed out or answered with an error.
     std::vector<std::string> uncounted_peers;
   };
@@ -68,6 +69,7 @@ class Drains {
   Peers& peers_;
   const std::string replica_;
   const bool has_broker_;
+  Handover handover_{fleet_, selector_};
   std::mutex mutex_;
   std::map<SourceKey, Sighting> sightings_;
 

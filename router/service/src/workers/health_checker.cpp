@@ -144,8 +144,9 @@ http::Task<> HealthChecker::probe(Probe probe) {
 }
 
 http::Task<std::optional<Failure>> HealthChecker::infer(const Server& server, const Probe& probe) {
-  const http::Reply reply =
-      co_await fetch(server, probe.kind.path, Probe::timeout, probe.kind.body(probe.source.model));
+  const bool infers = probe.health_path.empty();
+  const std::string body = infers ? probe.kind.body(probe.source.model) : "";
+  const http::Reply reply = co_await fetch(server, infers ? probe.kind.path : probe.health_path, Probe::timeout, body);
   if (reply.status == 0) co_return failure_of(reply.mishap, reply.failure);
   co_return judge_reply(reply.status, http::is_event_stream(reply.header("content-type")), reply.body);
 }

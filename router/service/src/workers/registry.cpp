@@ -73,7 +73,8 @@ void Registry::add_locked(const WorkerSpec& spec, Origin origin) {
   parts_.fleet.list(
       spec.key,
       {spec.integer_id, spec.engine.kind, spec.url,
-       spec.adapters ? std::make_shared<const NameSet>(spec.adapters->begin(), spec.adapters->end()) : nullptr});
+       spec.adapters ? std::make_shared<const NameSet>(spec.adapters->begin(), spec.adapters->end()) : nullptr,
+       spec.role, static_cast<std::uint16_t>(spec.bootstrap_port)});
   entries_.insert_or_assign(spec.key, Entry{spec, origin});
   log::info("registered {}", describe(spec.key));
 }

@@ -48,6 +48,10 @@ WorkerSpec read_flag(std::string_view item, WorkerSpec spec) {
   for (std::size_t start = equals + 1; start < item.size();) {
     const std::string_view address = item.substr(start, item.find('+', start) - start);
     start += address.size() + 1;
+    if (std::ranges::count(role_names, address) > 0) {
+      spec.role = parse_role(address);
+      continue;
+    }
     EngineAddress& events = spec.events;
     std::string& place = address.starts_with("http") ? spec.url
                          : events.endpoint.empty()   ? events.endpoint
@@ -83,6 +87,8 @@ void set_field(WorkerSpec& spec, const std::string& name, const ConfigValue& val
       {"routing_group", [&] { spec.key.routing_group = text; }},
       {"dp_rank", [&] { spec.key.dp_rank = number(); }},
       {"url", [&] { spec.url = text; }},
+      {"role", [&] { spec.role = parse_role(text); }},
+      {"bootstrap_port", [&] { spec.bootstrap_port = number(); }},
       {"endpoint", [&] { spec.events.endpoint = text; }},
       {"bind", [&] { spec.events.bind = truth(); }},
       {"topic", [&] { spec.events.topic = text; }},

@@ -29,6 +29,8 @@ WorkerSpec read_spec(const JsonBody& body, std::string_view id_field) {
   spec.events.topic = body.text("topic");
   spec.events.replay_endpoint = body.text("replay_endpoint");
   spec.adapters = body.texts("adapters");
+  spec.role = parse_role(body.text("role", "both"));
+  spec.bootstrap_port = body.number("bootstrap_port", 1, UINT16_MAX).value_or(default_bootstrap_port);
   return spec;
 }
 
@@ -100,6 +102,7 @@ Answer drain_answer(const Drains& drains, const Drains::Outcome& outcome) {
   return {200, to_text({{"status", "ok"},
                         {"active_requests", outcome.active_requests},
                         {"own_requests", outcome.own_requests},
+                        {"moving_conversations", outcome.moving_conversations},
                         {"replica", drains.replica()},
                         {"uncounted_peers", outcome.uncounted_peers}})};
 }

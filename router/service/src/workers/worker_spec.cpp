@@ -14,6 +14,9 @@ void validate(const WorkerSpec& spec) {
   validate(spec.key);
   validate(SourceInfo{.block_size = spec.engine.block_size, .url = spec.url});
   if (!spec.url.empty()) Url::parse(spec.url);
+  if (spec.bootstrap_port == 0 || spec.bootstrap_port > UINT16_MAX) {
+    throw std::invalid_argument("bootstrap_port must be from 1 to 65535");
+  }
 
   const EngineAddress& events = spec.events;
   if (events.endpoint.empty() && (events.bind || !events.replay_endpoint.empty() || !events.topic.empty())) {

@@ -28,6 +28,7 @@ struct Options {
   std::uint64_t disk_cache_tokens = 0;
   std::string disk_dir;
   bool no_disk_filter = false;
+  std::string peer_listen;
 
   bool no_delay = false;
   Duration step_time = std::chrono::milliseconds(6);

@@ -27,6 +27,10 @@ struct Settings {
   std::uint32_t step_prefill_tokens = 2048;
   double prefill_rate = 8000;
   double host_load_rate = 80000;
+  /// Tokens a second between two workers. At 0 they do not fetch from each other.
+  double fetch_rate = 0;
+  /// The first worker is drained after this long.
+  std::optional<Duration> drain_at;
   /// The workers' speeds, repeated as needed. At 0.5 every step takes twice as long.
   std::vector<double> worker_speeds = {1};
   double event_delay_ms = 5;
@@ -89,6 +93,14 @@ struct Outcome {
   /// The requests that were under way when the run stopped, and the sum of their times so far.
   std::size_t unfinished = 0;
   double unfinished_s = 0;
+  std::uint64_t fetches = 0;
+  std::uint64_t fetched_tokens = 0;
+  /// Over the first turn of each conversation after the drain: the tokens that the drained worker held, and those of
+  /// them that hit elsewhere.
+  std::uint64_t drained_tokens = 0;
+  std::uint64_t kept_tokens = 0;
+
+  double kept_share() const { return static_cast<double>(kept_tokens) / static_cast<double>(drained_tokens); }
 };
 
 /// The router's own policies, and then the rules of other routers.

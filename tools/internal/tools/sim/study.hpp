@@ -112,6 +112,8 @@ struct Study {
   std::vector<Outcome> outcomes;
   /// With both tiers twice as large. It is run only for advice, and only if something was evicted.
   std::optional<Figures> doubled_cache;
+  /// The same fleet without its links. It is run only for advice, and only if it has links.
+  std::optional<Figures> without_fetching;
   Capacity capacity;
   std::vector<CurvePoint> curve;
   /// By workers, then by host cache.

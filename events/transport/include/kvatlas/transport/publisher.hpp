@@ -82,7 +82,7 @@ class Publisher final : public EventSink {
   PublisherStats stats() const;
 
  private:
-  friend struct RelayAccess;
+  friend struct PublisherAccess;
   class Impl;
   std::unique_ptr<Impl> impl_;
 };

@@ -42,6 +42,8 @@ struct InferenceRequest {
   /// A prompt given as token ids. Here and below, a batch of prompts is represented by its first.
   EngineTokens given;
   bool is_batch = false;
+  /// `n` asks for more than one completion.
+  bool has_several_outputs = false;
   /// The prompt as JSON, if it is a string.
   std::string_view text_prompt;
   Conversation conversation;
@@ -67,7 +69,8 @@ bool starts_like_json(std::string_view body);
 /// Reads the model, the salt and `transfer_field` from a form (form.hpp). Throws RequestError.
 InferenceRequest read_inference_form(std::string_view content_type, std::string_view body);
 
-/// The body that `request` was read from, with this as its only cache_salt, and no other change.
+/// The body that `request` was read from, with this as its only cache_salt, and no other change. Its capacity
+/// leaves `json_padding` bytes after it.
 std::string with_cache_salt(std::string_view body, const InferenceRequest& request, std::string_view salt);
 
 }  // namespace kvatlas

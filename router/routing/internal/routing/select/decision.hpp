@@ -71,6 +71,8 @@ struct Decision {
   std::uint32_t cached_tokens = 0;
   /// The part of cached_tokens that comes from the history of routed prompts, and that no event has confirmed yet.
   std::uint32_t provisional_tokens = 0;
+  /// The part of cached_tokens that the winner is ordered to fetch from a peer.
+  std::uint32_t fetched_tokens = 0;
   /// prompt_tokens - cached_tokens
   std::uint32_t effective_prefill_tokens = 0;
   /// The largest expected hit at any eligible candidate.
@@ -113,10 +115,26 @@ struct Traffic {
   bool hit_rate_is_predicted() const { return unreported_cached_tokens > cached_tokens / 10; }
 };
 
+/// Running totals of the fetches that this replica has ordered at one source, or from it.
+struct PeerTraffic {
+  /// By FetchOutcome.
+  std::array<std::uint64_t, fetch_outcome_names.size()> fetches{};
+  /// Orders to which no result came.
+  std::uint64_t unanswered = 0;
+  std::uint64_t fetched_tokens = 0;
+  std::uint64_t lent_tokens = 0;
+  /// The rate of its latest fetches, in either direction; 0 if none has been timed.
+  double tokens_per_s = 0;
+  /// How the last of several failures in a row ended, as a literal, in each direction. Empty if the last one succeeded.
+  std::string_view fails_to_fetch;
+  std::string_view fails_to_lend;
+};
+
 struct SourceTraffic {
   SourceId source{};
   SourceKey key;
   Traffic traffic;
+  PeerTraffic peers;
 };
 
 struct RecentDecision {

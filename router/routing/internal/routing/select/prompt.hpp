@@ -3,6 +3,7 @@
 #pragma once
 
 #include "indexer/catalog.hpp"
+#include "routing/role.hpp"
 
 namespace kvatlas {
 
@@ -102,6 +103,9 @@ struct Candidate {
   bool suspect = false;
   /// It takes requests, though perhaps not this one.
   bool in_service = true;
+  Role role = Role::both;
+  /// If it is chosen, a prefill worker will compute what it lacks.
+  bool only_decodes = false;
   /// The size of its device cache as its server reports it; 0 if that is unknown.
   std::uint64_t reported_cache_tokens = 0;
   /// While its cache is empty, this is the number of blocks that it has ever stored, and otherwise 0. A larger value

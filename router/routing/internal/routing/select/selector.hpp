@@ -12,6 +12,7 @@
 #include <stdexcept>
 
 #include "routing/select/decision.hpp"
+#include "routing/select/fetch.hpp"
 #include "routing/select/prompt.hpp"
 
 namespace kvatlas {
@@ -66,6 +67,10 @@ struct SelectOptions {
   std::string_view request_id;
   /// Without it, the request is never held.
   std::optional<Patience> patience;
+  /// Whether the winner may be ordered to fetch a prefix from a peer. select() never orders that.
+  bool may_fetch = true;
+  /// The request is only the prefill of one that another worker decodes.
+  bool only_prefills = false;
 };
 
 /// What an engine's reply said of its request.
@@ -114,6 +119,8 @@ class Reservation {
 
   /// The first token came. Only the first call counts. Do not call it for a reply that is not streamed.
   void prefill_complete(Time now);
+  /// Another worker computes the prompt, so it adds no prefill load here, and that worker's reservation counts its hit.
+  void prefill_elsewhere();
   /// The reply is complete.
   HitReport finish(Time now, const Usage& usage = {});
   /// The source never served it (no connection, or an error status), so it leaves no history and is not counted.
@@ -131,6 +138,8 @@ class Reservation {
 struct Routed {
   Decision decision;
   Reservation reservation;
+  /// Null unless the winner has been ordered to fetch.
+  std::shared_ptr<Fetch> fetch;
 };
 
 /// The id of a new reservation is in use.
@@ -168,6 +177,16 @@ class Selector {
   /// Both return false if there is no such reservation.
   bool prefill_complete(std::string_view id, Time now);
   bool free(std::string_view id, Time now, const Usage& usage = {});
+
+  /// Takes a worker's reply to an order: see SyncOptions::on_fetch_reply.
+  void take_fetch_reply(std::uint64_t id, const std::optional<FetchResult>& result, Time now);
+  /// Orders one of the eligible candidates to fetch a prompt, with no request waiting for it. Null if one of them has
+  /// as much of it as any peer could lend, or none can fetch it.
+  std::shared_ptr<Fetch> copy(const Prompt& prompt, std::span<const Candidate> candidates, Time now);
+  /// The last prompt of each conversation that a source has lately served, the most recent first.
+  std::vector<std::vector<LocalHash>> conversations(SourceId source, Time now) const;
+  /// The prefixes that the most conversations of a pool share, the hottest first.
+  std::vector<std::vector<LocalHash>> hot_prefixes(const PoolName& pool) const;
 
   /// Call it about once a second. It ends abandoned reservations, drops old reports and samples the timeline.
   void tick(Time now);

@@ -34,6 +34,7 @@ struct SourceReport : FleetSource {
   SourceCounts counts;
   Load load;
   Traffic traffic;
+  PeerTraffic peers;
   /// Empty unless it is read over ZMQ.
   EngineAddress events;
 

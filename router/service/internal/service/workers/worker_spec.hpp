@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "events/engine/engine_options.hpp"
+#include "routing/role.hpp"
 #include "transport/zmq/engine_address.hpp"
 
 namespace kvatlas {
@@ -21,6 +22,8 @@ struct WorkerSpec {
   EngineOptions engine;
   std::string url;
   std::optional<std::vector<std::string>> adapters;
+  Role role = Role::both;
+  std::uint32_t bootstrap_port = default_bootstrap_port;
 
   friend bool operator==(const WorkerSpec&, const WorkerSpec&) = default;
 };
