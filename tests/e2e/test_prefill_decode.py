@@ -4,7 +4,6 @@ import json
 import threading
 
 import pytest
-from fake_worker import fake  # noqa: F401
 from harness import eventually
 from service_api import active, select, warnings, workers
 from streams import Stream, metric
@@ -13,8 +12,6 @@ PATH = "/v1/completions"
 BODY = {"model": "m", "prompt": list(range(400)), "max_tokens": 9, "min_tokens": 2, "temperature": 0.5}
 HANDOFF = {"do_remote_prefill": True, "remote_block_ids": [[1, 2]], "a_later_field": {"x": None}}
 USAGE = {"prompt_tokens": 400, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 0}}
-
-pytestmark = pytest.mark.usefixtures("fake")
 
 
 def prefills(handler):
@@ -77,11 +74,11 @@ class Fleet:
 
 
 @pytest.fixture
-def fleet(stage, request):
+def fleet(stage, fake):
     made = []
 
     def make(*arguments, **options):
-        made.append(Fleet(stage, request.getfixturevalue("fake"), *arguments, **options))
+        made.append(Fleet(stage, fake, *arguments, **options))
         return made[-1]
 
     yield make

@@ -1,5 +1,6 @@
 # ./run check vllm-gpu [PART...]: runs the connector in whole vLLM servers on an NVIDIA GPU. The parts are llama, window,
-# mamba, fleet, tensors and timing, and by default all of them run. Each leaves its log in build/vllm-gpu/.
+# mamba, fleet, tensors, timing and fetch. By default all run but fetch, which needs the GPU to itself. Each
+# leaves its log in build/vllm-gpu/.
 #
 # KVATLAS_VLLM_PYTHON may name a Python that already has vLLM; it must be of the same version as the system's. On a machine
 # without a network, set KVATLAS_OFFLINE=1 and bring that Python, pytest, nats-server, and the build in build/.
@@ -28,7 +29,7 @@ run_part() {
   local test=(flock --shared --close "$logs/lock" "$KVATLAS_VLLM_PYTHON" -m pytest -q -rP --tb=short --timeout 1800)
   case $1 in
     llama | window | mamba) "${isolated[@]}" "${test[@]}" tests/live/connector/check_models.py -k "$1" ;;
-    fleet) "${isolated[@]}" "${test[@]}" tests/live/vllm_gpu/check_fleet.py ;;
+    fleet | fetch) "${isolated[@]}" "${test[@]}" "tests/live/vllm_gpu/check_$1.py" ;;
     tensors) "${test[@]}" tests/python/test_offload_tensors.py ;;
     timing) "${isolated[@]}" "$KVATLAS_VLLM_PYTHON" tests/live/vllm_gpu/timing.py $logs/lock ;;
     *) fail "there is no part $1" ;;

@@ -17,7 +17,7 @@ void declare_workers(cli::Command& command, ServeOptions& options) {
   command.heading("Workers (those that publish to NATS need none of this)");
   command
       .option("--workers", options.workers, "ID[:RANK]=ADDRESS,...",
-              "Each worker's URL, ZMQ event endpoint and replay endpoint, any of them, joined by +")
+              "Each worker's URL, ZMQ event endpoint, replay endpoint and role, any of them, joined by +")
       .comma_separated();
   command.option("--model", options.model, "NAME", "The model of the workers that are named or found here");
   command.option("--routing-group", options.routing_group, "NAME", "Their routing group");

@@ -21,7 +21,7 @@ class MemoryStorage final : public Storage {
   std::unique_ptr<DeviceBlocks> on_device_;
 };
 
-/// Blocks behind blocking calls: a file, or a peer on a network. The transfer engine supplies the threads, the host
+/// Blocks behind blocking calls, such as a file's. The transfer engine supplies the threads, the host
 /// buffers, the checksums and the path to the GPU.
 ///
 /// A slot is a block's content, padded to slot_bytes(), at a multiple of disk_alignment in host memory. Calls come

@@ -7,6 +7,7 @@ import re
 import sys
 from typing import NamedTuple
 
+import psutil
 from harness import eventually, free_port, request
 from models import MODELS, write_model
 
@@ -41,8 +42,11 @@ class Server:
         """`flags` is a function of the server's URL. Call wait_until_ready() before anything else."""
         self.model, port = model, free_port()
         self.url = f"http://127.0.0.1:{port}"
+        folder = stage.folder / model  # peers need the same path
+        if not folder.exists():
+            write_model(model, folder)
         self.process = stage.start(
-            *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", write_model(model, stage.folder / str(port))),
+            *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder),
             *("--served-model-name", model, "--host", "127.0.0.1", "--port", port, "--load-format", "dummy"),
             *("--worker-extension-cls", "worker_extension.Extension", "--enable-prompt-tokens-details"),
             *("--enable-prefix-caching", "--disable-uvicorn-access-log", *(GPU_FLAGS if ON_GPU else CPU_FLAGS)),
@@ -66,6 +70,12 @@ class Server:
         reply = request("POST", self.url + path, body, timeout=900)
         assert reply.status == 200, reply.body
         return reply
+
+    def signal_engine(self, number):
+        """Signals the server and every process under it."""
+        family = psutil.Process(self.process.child.pid)
+        for process in [*family.children(recursive=True), family]:
+            process.send_signal(number)
 
     def overwrite_kv(self):
         self.post("/collective_rpc", {"method": "overwrite_kv"})
