@@ -243,9 +243,13 @@ def test_sglang_is_told_the_prefill_workers_rank(fleet):
 @pytest.mark.parametrize("failing", ["prefill", "decode"])
 @pytest.mark.parametrize("fault", [dies, fails(500)])
 def test_when_one_sglang_worker_fails_the_other_is_closed_and_they_meet_in_a_new_room(fleet, failing, fault):
-    hang = Hang()
-    prefill = in_turn(hang.then(fault) if failing == "prefill" else hang, prefills)
-    decode = in_turn(hang.then(fault) if failing == "decode" else hang, decodes)
+    hang, met = Hang(), threading.Barrier(2, timeout=30)
+
+    def meets(behaviour):
+        return lambda handler: (met.wait(), behaviour(handler))
+
+    prefill = in_turn(hang.then(fault) if failing == "prefill" else hang, meets(prefills))
+    decode = in_turn(hang.then(fault) if failing == "decode" else hang, meets(decodes))
     pair = fleet("sglang", [prefill, prefill], [decode, decode])
     assert pair.ask().status == 200 and hang.closed.wait(30)
     eventually(pair.is_idle)

@@ -45,7 +45,7 @@ def test_new_weights_in_the_same_folder_are_noticed(tmp_path):
 
 def test_only_the_first_adapter_of_a_name_has_plain_hashes_even_after_a_restart(tmp_path):
     def key(keys, path):
-        return keys.key("sql", path).result(60)
+        return keys.key("sql", path).result(60).extra_key
 
     record = tmp_path / "adapters.json"
     assert key(AdapterKeys(record, cache_is_empty=True), "org/one") is None
