@@ -15,7 +15,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_core PRIVATE kvatlas::blockmgr kvatlas::feeds)
+target_link_libraries(_core PRIVATE kvatlas::blockmgr kvatlas::feeds kvatlas::relay)
 set_source_files_properties(src/module.cpp PROPERTIES COMPILE_DEFINITIONS KVATLAS_VERSION="${PROJECT_VERSION}")
 # The CUDA runtime in here must not be mixed up with the one that PyTorch loads.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

@@ -63,7 +63,7 @@ BlockManager::BlockManager(const BlockManagerOptions& options) {
 }
 
 void BlockManager::take_orders_from(Publisher& publisher) {
-  if (!cache_->tiers.has_seals()) return;
+  if (!cache_->tiers.has_peers()) return;
   PublisherAccess::take_orders(publisher, peer_info(), std::bind_front(&BlockManager::fetch, this));
   orders_from_ = &publisher;
 }

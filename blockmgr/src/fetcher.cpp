@@ -19,7 +19,7 @@ bool is_fault_of_source(FetchOutcome outcome) {
 void Fetcher::start(FetchOrder order, Done done) {
   BlockPool& host = tiers_.pool(Tier::host);
   std::erase(order.sources, "");
-  if (!tiers_.has_seals()) return conclude({FetchOutcome::cancelled}, done);
+  if (!tiers_.has_peers()) return conclude({FetchOutcome::cancelled}, done);
   if (order.sources.empty()) return conclude({FetchOutcome::unreachable}, done);
   if (fetches_.size() >= max_open_fetches) return conclude({FetchOutcome::busy}, done);
   // One block beyond the tier's size is enough to end the fetch for want of room.
@@ -124,6 +124,14 @@ void Fetcher::conclude(const FetchResult& result, const Done& done) {
 
 void Fetcher::cancel_all() {
   for (Fetch& fetch : fetches_) fetch.result.outcome = FetchOutcome::cancelled;
+}
+
+std::optional<Time> Fetcher::awaited_until() const {
+  std::optional<Time> until;
+  for (const Fetch& fetch : fetches_) {
+    if (fetch.order.awaited) until = std::max(until, std::optional(fetch.started + fetch.order.timeout));
+  }
+  return until;
 }
 
 std::optional<Time> Fetcher::awaited_until(std::span<const SequenceHash> chain) const {

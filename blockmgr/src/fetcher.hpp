@@ -31,6 +31,8 @@ class Fetcher {
   /// Until when a request for this chain should wait for its blocks; nothing if it should not. A request that needs
   /// only a part of a fetch waits for only that part of its time.
   std::optional<Time> awaited_until(std::span<const SequenceHash> chain) const;
+  /// The same for a request whose chain is not known, and which any fetch may be for.
+  std::optional<Time> awaited_until() const;
 
  private:
   struct Fetch {

@@ -80,7 +80,7 @@ std::string BlockManager::metrics() const {
       families.back().metric.push_back(sample(stats.*metric.field, {{"tier", blockmgr::tier_name(tier)}}));
     }
   }
-  if (cache_->tiers.has_seals()) add_peer_metrics(peer_stats(), families);
+  if (cache_->tiers.has_peers()) add_peer_metrics(peer_stats(), families);
   return prometheus::TextSerializer().Serialize(families);
 }
 

@@ -83,6 +83,33 @@ class OffloadSlot::Impl {
     return std::exchange(matched, {});
   }
 
+  /// How many of the leading seals belong to held blocks that follow each other, and where the last of those is.
+  std::pair<std::size_t, LowerBlock> find_run(std::span<const Seal> seals) const {
+    LowerBlock last;
+    for (std::size_t i = 0; i < seals.size(); ++i) {
+      LowerBlock next{Tier::host, cache->tiers.find_sealed(Tier::host, seals[i])};
+      if (next.node == blockmgr::no_node) next = {Tier::disk, cache->tiers.find_sealed(Tier::disk, seals[i])};
+      if (next.node == blockmgr::no_node ||
+          (i > 0 && cache->tiers.key(next.tier, next.node).parent != cache->tiers.pool(last.tier)[last.node].hash)) {
+        return {i, last};
+      }
+      last = next;
+    }
+    return {seals.size(), last};
+  }
+
+  bool has_arrivals() const {
+    const auto is_pending = [this](SequenceHash hash) {
+      return std::ranges::any_of(std::array{Tier::host, Tier::disk}, [&](Tier tier) {
+        const blockmgr::BlockPool& pool = cache->tiers.pool(tier);
+        const blockmgr::NodeId node = pool.find(hash);
+        return node != blockmgr::no_node && pool[node].pending;
+      });
+    };
+    return (reads_ahead && !cache->read_ahead.idle()) ||
+           std::any_of(chain.hashes.rbegin(), chain.hashes.rend(), is_pending);
+  }
+
   std::shared_ptr<blockmgr::Cache> cache;
   Priority priority;
   std::uint64_t generation = 0;
@@ -121,6 +148,39 @@ void OffloadSlot::append(std::span<const LocalHash> blocks, std::span<const Seal
   chain.seals.resize(chain.size());
   chain.seals.insert(chain.seals.end(), seals.begin(), seals.end());
   chain.append(blocks);
+}
+
+std::size_t OffloadSlot::find(std::span<const Seal> seals) {
+  blockmgr::Cache& cache = *impl_->cache;
+  blockmgr::Chain& chain = impl_->chain;
+  if (chain.size() > 0) throw std::invalid_argument("only a slot with an empty chain can find blocks by their seals");
+  Lock lock = impl_->lock();
+  if (const auto until = cache.fetcher.awaited_until()) {
+    cache.tiers.changed.wait_until(
+        lock, *until, [&] { return !cache.fetcher.awaited_until() || impl_->find_run(seals).first == seals.size(); });
+  }
+  const auto [count, last] = impl_->find_run(seals);
+  const blockmgr::BlockPool& pool = cache.tiers.pool(last.tier);
+  for (blockmgr::NodeId node = last.node; node != blockmgr::no_node; node = pool[node].parent) {
+    chain.locals.push_back(pool[node].local);
+  }
+  lock.unlock();
+  std::ranges::reverse(chain.locals);
+  chain.hash_new_locals();
+  chain.seals.assign(chain.size() - count, Seal{});
+  chain.seals.insert(chain.seals.end(), seals.begin(), seals.begin() + static_cast<std::ptrdiff_t>(count));
+  return count;
+}
+
+bool OffloadSlot::wait_for_arrivals(std::chrono::milliseconds timeout) {
+  blockmgr::Cache& cache = *impl_->cache;
+  const Time deadline = Clock::now() + timeout;
+  Lock lock = impl_->lock();
+  while (const auto until = cache.fetcher.awaited_until(hashes())) {
+    if (Clock::now() >= deadline) return false;
+    cache.tiers.changed.wait_until(lock, std::min(*until, deadline));
+  }
+  return cache.tiers.changed.wait_until(lock, deadline, [&] { return !impl_->has_arrivals(); });
 }
 
 bool OffloadSlot::fetching() const {

@@ -21,6 +21,7 @@ class ReadAhead {
   void add(const void* owner, const Run& run, std::span<const Leaf> leaves, Priority priority);
   void cancel(const void* owner);
   void cancel_all();
+  bool idle() const { return queue_.empty() && jobs_ == 0; }
 
  private:
   /// Both nodes are pinned. The target is not pending until its job starts, so an offload may get there first.

@@ -15,7 +15,7 @@ class RequestBlocks {
   RequestBlocks& operator=(const RequestBlocks&) = delete;
 
   std::uint32_t block_size() const { return cache_->block_size; }
-  bool has_seals() const { return cache_->tiers.has_seals(); }
+  bool has_peers() const { return cache_->tiers.has_peers(); }
   std::span<const BlockId> ids() const { return loading_.empty() ? ids_ : std::span<const BlockId>(); }
 
   /// Matches at most the first `limit` blocks. If some are on their way from a peer, that is put off until they come.

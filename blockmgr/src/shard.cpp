@@ -102,7 +102,7 @@ void Shard::open_disk(const TierWorkerOptions& options, std::uint32_t blocks) {
   block_file_->shrink(blocks * stride);
   space_.emplace(*block_file_, stride).warn_if_too_small(blocks, options.ranks);
   index_.emplace(stem + ".index", identity_of(options), blocks, block_file_->size() / stride);
-  if (!tiers.peers.listen.empty()) index_->keep_seals_in(stem + ".seals");
+  index_->keep_seals_in(stem + ".seals");
   const auto& disk = tiers_[static_cast<std::size_t>(Tier::disk)] =
       gpu::Storage::open_file(block_file_->path(), layout.packed(blocks), {.direct_io = tiers.direct_io});
   if (tiers.direct_io && !disk->direct_io()) {

@@ -44,7 +44,7 @@ class Slot::Impl {
     chain.locals.resize(chain.size() + count);
     hash_blocks(tokens.data(), blocks.block_size(), *seed, std::span(chain.locals).last(count));
     chain.hash_new_locals();
-    for (std::size_t i = 0; blocks.has_seals() && i < count; ++i) {
+    for (std::size_t i = 0; blocks.has_peers() && i < count; ++i) {
       const auto block = tokens.subspan(i * blocks.block_size(), blocks.block_size());
       chain.seals.push_back(seal_block(chain.seals.empty() ? scope : chain.seals.back(), block, *seed));
     }

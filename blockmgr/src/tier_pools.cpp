@@ -4,11 +4,17 @@
 
 namespace kvatlas::blockmgr {
 
-TierPools::TierPools(const Capacities& capacities, EventSink* events, bool has_seals)
+TierPools::TierPools(const Capacities& capacities, EventSink* events, bool has_peers)
     : pools_{BlockPool(capacities[0]), BlockPool(capacities[1]), BlockPool(capacities[2])},
-      has_seals_(has_seals),
-      events_(events) {
-  for (std::size_t tier = 0; has_seals && tier < tier_count; ++tier) seals_[tier].resize(capacities[tier]);
+      has_peers_(has_peers),
+      seals_{SealTable(capacities[0]), SealTable(capacities[1]), SealTable(capacities[2])},
+      events_(events) {}
+
+NodeId TierPools::find_sealed(Tier tier, Seal wanted) const {
+  const BlockPool& pool = pools_[index_of(tier)];
+  const auto hash = seals_[index_of(tier)].hash_of(wanted);
+  const NodeId node = hash ? pool.find_held(*hash) : no_node;
+  return node != no_node && seal(tier, pool[node].block) == wanted ? node : no_node;
 }
 
 TierStats TierPools::stats(Tier tier) const {
@@ -41,7 +47,7 @@ void TierPools::fill(Tier tier, NodeId id, BlockId block, Seal seal) {
   const Node& node = blocks[id];
   if (node.held()) return blocks.give_back(block);
   blocks.fill(id, block);
-  if (has_seals_) seals_[index_of(tier)][static_cast<std::size_t>(block)] = seal;
+  seals_[index_of(tier)].set(block, seal, node.hash);
   if (node.detached) return;
   ++counters(tier).stored;
   if (events_ == nullptr) return;

@@ -8,6 +8,7 @@
 #include <kvatlas/blockmgr/tier_storage.hpp>
 
 #include "block_pool.hpp"
+#include "seal_table.hpp"
 
 #include <condition_variable>
 #include <mutex>
@@ -23,7 +24,7 @@ constexpr const char* tier_name(Tier tier) { return std::array{"device", "host",
 /// Every method needs `mutex`.
 class TierPools {
  public:
-  TierPools(const Capacities& capacities, EventSink* events, bool has_seals);
+  TierPools(const Capacities& capacities, EventSink* events, bool has_peers);
 
   std::mutex mutex;
   /// Signalled when blocks are released and when copies end.
@@ -36,11 +37,11 @@ class TierPools {
   TierStats& counters(Tier tier) { return counters_[index_of(tier)]; }
   TierStats stats(Tier tier) const;
   BlockKey key(Tier tier, NodeId id) const;
-  /// Only a manager with peers keeps seals. This one method needs no lock.
-  bool has_seals() const { return has_seals_; }
-  Seal seal(Tier tier, BlockId block) const {
-    return has_seals_ ? seals_[index_of(tier)][static_cast<std::size_t>(block)] : Seal{};
-  }
+  /// Only a manager with peers works out seals by itself. This one method needs no lock.
+  bool has_peers() const { return has_peers_; }
+  Seal seal(Tier tier, BlockId block) const { return seals_[index_of(tier)].of(block); }
+  /// The node that holds the block with this seal, or no_node.
+  NodeId find_sealed(Tier tier, Seal wanted) const;
   /// Whether a request whose own seal is `wanted` may use this block. A refusal is counted.
   bool admits(Tier tier, BlockId block, Seal wanted) {
     const bool differs = wanted && seal(tier, block) && seal(tier, block) != wanted;
@@ -70,9 +71,8 @@ class TierPools {
 
  private:
   std::array<BlockPool, tier_count> pools_;
-  const bool has_seals_;
-  /// By block.
-  std::array<std::vector<Seal>, tier_count> seals_;
+  const bool has_peers_;
+  std::array<SealTable, tier_count> seals_;
   std::array<TierStats, tier_count> counters_;
   std::uint64_t generation_ = 0;
   EventSink* events_;

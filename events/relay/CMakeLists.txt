@@ -1,1 +1,1 @@
-kvatlas_module(relay kvatlas::transport)
+kvatlas_module(relay kvatlas::transport kvatlas::net)

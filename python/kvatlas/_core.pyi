@@ -442,11 +442,19 @@ class OffloadSlot:
         cache_salt: str | None,
         keys: Mapping[int, Sequence[int]],
         adapter_weights: str = "",
+        seals: bytes | None = None,
     ) -> list[int]:
         """
         Adds whole blocks, some with further keys, and returns their sequence hashes.
         """
 
+    def find(self, seals: bytes) -> int:
+        """
+        How many of these blocks are held. The chain becomes the prefix that ends with them.
+        """
+
+    def __len__(self) -> int: ...
+    def wait_for_arrivals(self, timeout: float) -> bool: ...
     def hash_of(self, group: int, end: int) -> int: ...
     def locate(self, first: int, end: int) -> bytes:
         """The value of each block's tier, up to the first that none holds."""
@@ -497,7 +505,13 @@ class Offloader:
         dp_rank: int,
         url: str,
         groups: Sequence[tuple[int, int, int | None]] = [],
+        device_blocks: int = 0,
     ) -> None: ...
+    def watch_engine(self, engine: str, endpoint: str = "", bind: bool = False, replay_endpoint: str = "") -> None:
+        """
+        Publishes the engine's own events too. Without an endpoint, they are polled at its URL.
+        """
+
     def open(self, priority: int) -> OffloadSlot: ...
     def reclaim(self, blocks: Sequence[int]) -> None: ...
     def reset(self) -> None: ...

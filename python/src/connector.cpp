@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "connector_events.hpp"
+#include "engine_watcher.hpp"
 #include "tiers.hpp"
 
 namespace kvatlas::python {
@@ -16,22 +17,24 @@ using Others = std::vector<std::pair<std::uint32_t, std::size_t>>;
 struct Offloading {
   Offloading(BlockManagerOptions options, const PublisherOptions& publishing, const OtherGroups& groups,
              bool keep_events)
-      : events(publishing, groups, keep_events), manager((options.events = &events, options)) {
+      : key(publishing.source), events(publishing, groups, keep_events), manager((options.events = &events, options)) {
     if (events.source) manager.take_orders_from(events.source->publisher());
   }
 
+  const SourceKey key;
   ConnectorEvents events;
   BlockManager manager;
+  std::optional<EngineWatcher> watcher;
 };
 
 using Offloader = Held<Offloading>;
 using Loan = AbandonedInChild<HostLoan>;
 
-/// Only the scheduler's thread uses it.
+/// One thread at a time uses it.
 struct Request {
   AbandonedInChild<OffloadSlot> slot;
   std::uint32_t block_size;
-  bool has_seals;
+  bool has_peers;
   /// The seal of the chain's last block.
   std::optional<Seal> last_seal;
 };
@@ -39,7 +42,7 @@ struct Request {
 void make_offloader(Offloader* self, Tiers& tiers, std::int64_t block_size, bool disk_filter, bool keep_events,
                     const std::string& nats, const std::string& name_space, const std::string& model,
                     const std::string& worker, const std::string& routing_group, std::uint32_t dp_rank,
-                    const std::string& url, const OtherGroups& groups) {
+                    const std::string& url, const OtherGroups& groups, std::uint32_t device_blocks) {
   const BlockManagerOptions options{
       .block_size = to_block_size(block_size), .storage = tiers.share_exclusively(), .disk_filter = disk_filter};
   auto publishing = PublisherOptions::from_environment();
@@ -51,8 +54,29 @@ void make_offloader(Offloader* self, Tiers& tiers, std::int64_t block_size, bool
   for (std::size_t tier = 0; tier < tier_count; ++tier) {
     publishing.info.capacity_blocks[tier] = options.storage->capacity(static_cast<Tier>(tier));
   }
+  if (device_blocks > 0) publishing.info.capacity_blocks[0] = device_blocks;
   new (self) Offloader(make_released<Offloading>(options, publishing, groups, keep_events));
   self->needs_threads();
+}
+
+void watch_engine(const Offloader& self, const std::string& engine, const std::string& endpoint, bool bind,
+                  const std::string& replay_endpoint) {
+  self.call([&](Offloading& own) {
+    Publisher& publisher = own.events.source.value().publisher();
+    own.watcher.emplace(
+        publisher, own.key,
+        EngineSourceOptions{.engine = {parse_engine_kind(engine), own.manager.block_size()},
+                            .address = {.endpoint = endpoint, .bind = bind, .replay_endpoint = replay_endpoint},
+                            .url = publisher.info().url});
+  });
+}
+
+std::vector<Seal> to_seals(const nb::bytes& bytes) {
+  if (bytes.size() % sizeof(Seal) != 0) throw std::invalid_argument("a seal has 16 bytes");
+  std::vector<Seal> seals(bytes.size() / sizeof(Seal));
+  std::ranges::copy(std::as_bytes(std::span(bytes.c_str(), bytes.size())),
+                    std::as_writable_bytes(std::span(seals)).begin());
+  return seals;
 }
 
 std::vector<BlockId> to_block_ids(const std::vector<std::uint32_t>& numbers) {
@@ -86,7 +110,7 @@ nb::bytes locate_group(const Request& self, std::uint32_t group, std::size_t blo
 
 std::vector<std::uint64_t> append(Request& self, const Integers& integers, const Text& lora_name,
                                   const Text& cache_salt, const std::map<std::size_t, std::vector<std::uint64_t>>& keys,
-                                  const std::string& adapter_weights) {
+                                  const std::string& adapter_weights, const std::optional<nb::bytes>& given_seals) {
   const Tokens tokens(integers);
   const HashSeed seed = to_seed(lora_name, cache_salt);
   std::vector<LocalHash> locals = local_hashes(tokens.span(), self.block_size, seed);
@@ -94,8 +118,8 @@ std::vector<std::uint64_t> append(Request& self, const Integers& integers, const
     LocalHash& local = locals.at(block);
     local = local_hash(tokens.span().subspan(block * self.block_size, self.block_size), seed, extra);
   }
-  std::vector<Seal> seals(locals.size());
-  for (std::size_t block = 0; self.has_seals && block < locals.size(); ++block) {
+  std::vector<Seal> seals = given_seals ? to_seals(*given_seals) : std::vector<Seal>(locals.size());
+  for (std::size_t block = 0; self.has_peers && !given_seals && block < locals.size(); ++block) {
     if (!self.last_seal) self.last_seal = seal_scope(adapter_weights + lora_name.value_or(""), cache_salt.value_or(""));
     const auto extra = keys.find(block);
     self.last_seal = seals[block] =
@@ -112,7 +136,25 @@ void bind_offload_slot(nb::module_& module) {
       .def_prop_ro("blocks", [](const Loan& self) { return to_numbers(self.value.blocks); });
   nb::class_<Request>(module, "OffloadSlot", "One request of a connector.")
       .def("append", append, "tokens"_a, "lora_name"_a.none(), "cache_salt"_a.none(), "keys"_a,
-           "adapter_weights"_a = "", "Adds whole blocks, some with further keys, and returns their sequence hashes.")
+           "adapter_weights"_a = "", "seals"_a = nb::none(),
+           "Adds whole blocks, some with further keys, and returns their sequence hashes.")
+      .def(
+          "find",
+          [](Request& self, const nb::bytes& bytes) {
+            const std::vector<Seal> seals = to_seals(bytes);
+            const WithoutGil without_gil;
+            return self.slot.value.find(seals);
+          },
+          "seals"_a, "How many of these blocks are held. The chain becomes the prefix that ends with them.")
+      .def("__len__", [](const Request& self) { return self.slot.value.hashes().size(); })
+      .def(
+          "wait_for_arrivals",
+          [](Request& self, double timeout) {
+            const auto limit = to_duration(timeout);
+            const WithoutGil without_gil;
+            return self.slot.value.wait_for_arrivals(limit);
+          },
+          "timeout"_a)
       .def(
           "hash_of",
           [](const Request& self, std::uint32_t group, std::size_t end) {
@@ -140,7 +182,7 @@ void bind_offload_slot(nb::module_& module) {
       .def(
           "load", [](Request& self, const Ids& blocks) { self.slot.value.load(to_block_ids(blocks)); }, "blocks"_a,
           released)
-      .def_prop_ro("fetching", [](const Request& self) { return self.has_seals && self.slot.value.fetching(); })
+      .def_prop_ro("fetching", [](const Request& self) { return self.has_peers && self.slot.value.fetching(); })
       .def_prop_ro("loading", [](const Request& self) { return self.slot.value.loading(); })
       .def(
           "wait", [](Request& self) { return self.slot.value.wait(); }, released)
@@ -216,7 +258,9 @@ void bind_connector(nb::module_& module) {
   nb::class_<Offloader> type(module, "Offloader", "A connector's block manager and publisher.");
   type.def("__init__", make_offloader, "tiers"_a, "block_size"_a, nb::kw_only(), "disk_filter"_a, "keep_events"_a,
            "nats"_a, "namespace"_a, "model"_a, "worker"_a, "routing_group"_a, "dp_rank"_a, "url"_a,
-           "groups"_a = OtherGroups())
+           "groups"_a = OtherGroups(), "device_blocks"_a = 0)
+      .def("watch_engine", watch_engine, "engine"_a, "endpoint"_a = "", "bind"_a = false, "replay_endpoint"_a = "",
+           "Publishes the engine's own events too. Without an endpoint, they are polled at its URL.")
       .def(
           "open",
           [](const Offloader& self, Priority priority) {

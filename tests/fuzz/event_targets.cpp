@@ -6,6 +6,7 @@
 #include "events/block_hashing.hpp"
 #include "events/dynamo/dynamo_stream.hpp"
 #include "events/engine/engine_stream.hpp"
+#include "events/engine/polled_events.hpp"
 #include "events/learning/cache_learner.hpp"
 #include "events/src/wire_bytes.hpp"
 #include "indexer/sync.hpp"
@@ -223,6 +224,29 @@ const Registration dynamo(
         {"worker_id": 7, "event": {"event_id": 3, "data": "cleared"}}])");
       const json envelope{{"publisher_id", 7}, {"sequence", 0}, {"payload", json::binary(json::to_msgpack(events))}};
       return Seeds{events.dump(), events[0].dump(), msgpack(envelope)};
+    });
+
+const Registration polled_events(
+    "polled-events",
+    [](std::string_view input) {
+      EngineStream stream({.kind = EngineKind::trtllm});
+      EventBatch events;
+      const bool accepted = accepts([&] {
+        PolledEvents().read(std::string(input), 0, [&](std::uint32_t, std::uint64_t id, std::string_view batch) {
+          stream.live(id, batch, Time{}, events);
+        });
+      });
+      apply_everywhere(events, false);
+      return accepted;
+    },
+    [] {
+      return Seeds{R"([
+        {"event_id": 0, "window_size": 64, "data": {"type": "created", "num_blocks_per_cache_level": [4, 2]}},
+        {"event_id": 1, "attention_dp_rank": 0, "data": {"type": "stored", "lora_name": "a", "blocks": [
+          {"block_hash": 1, "cache_salt": "s", "tokens": [{"token_id": 1, "token_extra_id": 2}, {"token_id": 3}]},
+          {"block_hash": "b", "cache_level": 1, "tokens": [{"token_id": 4}], "mm_keys": [{"hash": "ab"}]}]}},
+        {"event_id": 2, "data": {"type": "updated", "block_hash": 1, "cache_level": {"old_value": 0, "new_value": 1}}},
+        {"event_id": 3, "data": {"type": "removed", "block_hashes": [1, -2]}}])"};
     });
 
 }  // namespace

@@ -110,7 +110,8 @@ const Registration api_bodies(
 
 void check_tokenize_bodies(const InferenceRequest& request) {
   if (!request.has_conversation() && request.text_prompt.empty()) return;
-  for (const BodyForm form : {BodyForm{.is_for_render = true}, BodyForm{.repeats_reasoning = true}}) {
+  for (const BodyForm form :
+       {BodyForm{.is_for_render = true, .declines_tensors = true}, BodyForm{.repeats_reasoning = true}}) {
     require(json::accept(tokenize_body(request, form)), "the body that asks for tokens is JSON");
     if (request.conversation.messages.empty()) continue;
     const ShortChat chat(request, form, request.conversation.messages.size() - 1);

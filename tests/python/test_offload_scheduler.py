@@ -36,11 +36,12 @@ def start(tmp_path):
     """Starts an engine in place of the last, on the same disk."""
     running = []
 
-    def start(groups=(FULL,), blocks=96, overlap=False, listener=None, **settings):
+    def start(groups=(FULL,), blocks=96, overlap=False, listener=None, offers_only_host=False, **settings):
         if running:
             running.pop().close()
         tiers = {"host_cache_blocks": 100, "disk_cache_blocks": 900, "disk_dir": str(tmp_path), "disk_filter": False}
-        running.append(Engine(tiers | {"direct_io": False} | settings, groups, blocks, overlap, listener=listener))
+        options = {"listener": listener, "offers_only_host": offers_only_host}
+        running.append(Engine(tiers | {"direct_io": False} | settings, groups, blocks, overlap, **options))
         return running[0]
 
     yield start
@@ -134,6 +135,18 @@ def test_a_shard_that_is_lost_is_computed_again(start, tmp_path, model, hit):
     os.truncate(tmp_path / "dp-0/rank-1.blocks", 2 * 4096)
     assert engine.serve(PROMPT) == hit
     assert engine.holds_nothing() and engine.serve(PROMPT) == HIT
+
+
+def test_an_engine_that_cannot_survive_a_failed_load_is_offered_only_what_has_reached_the_host(start, tmp_path):
+    engine = start()
+    engine.serve(stranger(1))
+    engine.serve(stranger(2))
+    engine = start(offers_only_host=True, always_load=True)
+    os.truncate(tmp_path / "dp-0/rank-1.blocks", 15 * 4096)
+    requests = [engine.add(stranger(seed)) for seed in (1, 2)]
+    engine.finish()
+    assert [request.hit for request in requests] == [12 * BLOCK, 3 * BLOCK]
+    assert (engine.layer_loads, engine.loads_reported, engine.stats(Tier.DISK).hits) == (1, [], 0)
 
 
 def test_a_hybrid_hit_that_the_engine_cuts_short_is_not_loaded(start):

@@ -64,7 +64,7 @@ class Request:
 
 
 class Engine:
-    def __init__(self, settings, groups=(FULL,), blocks=64, overlap=False, by_layer=True, listener=None):
+    def __init__(self, settings, groups=(FULL,), blocks=64, overlap=False, by_layer=True, **options):
         """With `overlap`, a step is scheduled before the last one has run."""
         self.groups, self.now, self.seconds_per_token, self.budget = CacheGroups(groups), 0.0, 0.0, 40
         self.placement = Placement(Settings(**settings), uuid.uuid4().hex, RANKS)
@@ -76,7 +76,7 @@ class Engine:
         ]
         log = logging.getLogger("toy")
         self.tiers = Tiers(self.placement, self.groups, model="toy", log=log, keep_events=True, clock=lambda: self.now)
-        self.scheduler = Scheduler(self.tiers, blocks, loads_by_layer=by_layer, listener=listener)
+        self.scheduler = Scheduler(self.tiers, blocks, loads_by_layer=by_layer, **options)
         self.free, self.uses, self.depth = deque(range(blocks)), [0] * blocks, int(overlap)
         self.requests, self.queue, self.preempted, self.max_running = {}, deque(), [], 4
         self.announced_layers, self.layer_loads, self.preemptions, self.loads_reported = list(LAYERS), 0, 0, []

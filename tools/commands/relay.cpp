@@ -17,15 +17,16 @@ struct Flags {
 
 int run_relay(Flags& flags) {
   RelayOptions& options = flags.relay;
-  options.engine.kind = parse_engine_kind(flags.engine);
-  if (!flags.count_copies.empty()) options.engine.count_copies = flags.count_copies == "true";
+  EngineSourceOptions& source = options.source;
+  source.engine.kind = parse_engine_kind(flags.engine);
+  if (!flags.count_copies.empty()) source.engine.count_copies = flags.count_copies == "true";
   if (flags.no_checkpoint && !flags.checkpoint.empty()) {
     throw std::invalid_argument("give either --checkpoint or --no-checkpoint");
   }
   options.checkpoint = flags.checkpoint;
   if (!flags.no_checkpoint && flags.checkpoint.empty()) {
-    options.checkpoint =
-        default_checkpoint_path(options.publisher.nats.name_space, options.publisher.source, options.address.endpoint);
+    options.checkpoint = default_checkpoint_path(options.publisher.nats.name_space, options.publisher.source,
+                                                 source.polls() ? options.publisher.info.url : source.address.endpoint);
   }
 
   catch_stop_signals();
@@ -38,7 +39,7 @@ int run_relay(Flags& flags) {
 void declare(cli::Command& command) {
   auto& flags = command.state<Flags>();
   PublisherOptions& publisher = flags.relay.publisher;
-  EngineAddress& address = flags.relay.address;
+  EngineAddress& address = flags.relay.source.address;
   command.service();
 
   command.heading("Worker");
@@ -51,19 +52,21 @@ void declare(cli::Command& command) {
   command.option("--capacity-blocks", publisher.info.capacity_blocks[0], "N", "How many blocks its device cache holds");
 
   command.heading("Engine");
-  command.option("--endpoint", address.endpoint, "ZMQ", "Its event socket, such as tcp://127.0.0.1:5557").required();
+  command.option("--endpoint", address.endpoint, "ZMQ",
+                 "Its event socket, such as tcp://127.0.0.1:5557. Without it, trtllm is polled at --url");
   command.flag("--bind", address.bind, "Listen at the endpoint, for an engine that dials");
   command.option("--replay-endpoint", address.replay_endpoint, "ZMQ", "Its replay socket, which repairs gaps");
   command.option("--topic", address.topic, "TEXT", "Take only messages with this topic");
   command.option("--engine", flags.engine, "NAME", "Its kind").choices({"vllm", "sglang", "trtllm"});
   command
-      .option("--block-size", flags.relay.engine.block_size, "N", "Tokens in a block, if not learned from the events")
+      .option("--block-size", flags.relay.source.engine.block_size, "N",
+              "Tokens in a block, if not learned from the events")
       .range(1, max_block_size);
   command.option("--count-copies", flags.count_copies, "BOOL", "Two stores need two removals; by default only for vLLM")
       .choices({"true", "false"});
 
   command.heading("Restarts");
-  command.option("--forget-after", flags.relay.forget_after, "TIME", "When a disconnected engine is forgotten")
+  command.option("--forget-after", flags.relay.source.forget_after, "TIME", "When a disconnected engine is forgotten")
       .range(1.5);
   command.option("--checkpoint", flags.checkpoint, "FILE",
                  "Where the mirror is kept; by default in ~/.local/state/kvatlas");
@@ -80,7 +83,7 @@ void declare(cli::Command& command) {
   });
 }
 
-const cli::Registration registration("relay", "Publish a stock engine's ZMQ events on NATS", declare);
+const cli::Registration registration("relay", "Publish a stock engine's events on NATS", declare);
 
 }  // namespace
 }  // namespace kvatlas

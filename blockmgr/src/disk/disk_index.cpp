@@ -108,7 +108,7 @@ void DiskIndex::record(BlockId place, const BlockKey& key, std::uint64_t checksu
   if (generation != generation_) return;
   Record record{++last_serial_, key.parent ? 1U : 0U, key.parent.value_or(SequenceHash{}), key.local, checksum};
   record.checksum = checksum_of(record, identity_ + static_cast<std::uint64_t>(place));
-  if (seals_) seals_->write(static_cast<std::size_t>(place), record.checksum, seal);
+  if (seals_ && seal) seals_->write(static_cast<std::size_t>(place), record.checksum, seal);
   put(place, record);
 }
 

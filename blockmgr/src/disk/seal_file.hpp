@@ -1,8 +1,8 @@
-// Keeps the seals of a rank's blocks on disk, so that the blocks can be lent after a restart. docs/tiers.md has the
-// format.
+// Keeps the seals of a rank's blocks on disk, so that they can be found by seal and lent after a restart. docs/tiers.md
+// has the format.
 //
-// The file is separate from the index, which a worker without peers must still be able to read and write. Each entry is
-// therefore bound to the checksum of one index record, and counts for no other. It is not thread-safe.
+// The file is separate from the index, which a release without seals must still be able to read and write. Each entry
+// is therefore bound to the checksum of one index record, and counts for no other. It is not thread-safe.
 #pragma once
 
 #include <kvatlas/blockmgr/seal.hpp>

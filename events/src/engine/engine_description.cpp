@@ -43,7 +43,12 @@ constexpr EngineDescription sglang{.name = "sglang",
                                    .adapter_is_suffix = true,
                                    .pairing = Pairing::at_once};
 
-constexpr EngineDescription trtllm{.name = "trtllm", .owner = "tensorrt_llm"};
+constexpr EngineDescription trtllm{.name = "trtllm",
+                                   .onboards_by_name = true,
+                                   .owner = "tensorrt_llm",
+                                   .events_path = "/kv_cache_events",
+                                   .only_renders = true,
+                                   .render_remedy = "Start TensorRT-LLM with TRTLLM_ENABLE_RENDER_ENDPOINTS=1"};
 
 /// In the order of EngineKind.
 constexpr std::array descriptions{vllm, sglang, trtllm, vllm_rust};

@@ -222,7 +222,8 @@ class Normaliser::Impl {
 
   std::optional<Skip> store(const EngineEvent& event, Tier tier) {
     if (event.names.empty()) return event.tokens.empty() ? std::nullopt : std::optional(Skip::token_count);
-    const bool by_name = event.tokens.empty() && tier != Tier::device;
+    const bool by_name =
+        event.tokens.empty() && (tier != Tier::device || description_of(options_.kind).onboards_by_name);
     if (!by_name && (event.tokens.empty() || event.tokens.size() != event.names.size() * event.block_size)) {
       return Skip::token_count;
     }

@@ -50,13 +50,15 @@ class Holdings:
             end = gap // unit * unit
         return None
 
+    def before_disk(self) -> Hit | None:
+        """The longest hit that ends before the chain's first block on disk."""
+        return self.longest(self._start + len(self._chain.partition(bytes([DISK]))[0]) * self._groups.chain.block_size)
+
     def quickest(self, longest: Hit, rates: Rates) -> Hit | None:
         """The part of the longest hit with which the request starts soonest, or None if computing it all is quicker."""
         best, most = None, -NEGLIGIBLE_SECONDS
         # A later token costs more to compute and no more to load, so it never pays to stop within a run of one tier.
-        first_on_disk = self._chain.find(DISK)
-        before_disk = self.longest(self._start + max(first_on_disk, 0) * self._groups.chain.block_size)
-        for hit in filter(None, (before_disk, longest)):
+        for hit in filter(None, (self.before_disk(), longest)):
             computing = rates.compute_seconds(hit.start, hit.end)
             if computing is None:
                 return longest

@@ -1,5 +1,6 @@
 """Identifies weights, so that blocks on disk are reused only where they are valid."""
 
+import contextlib
 import hashlib
 import os
 from pathlib import Path
@@ -15,6 +16,19 @@ def weight_files(location: str) -> list[tuple[str, int, int]]:
     """Returns the name, size and modification time of each local weight file. A model on a hub has none."""
     found = [(file.name, file.stat()) for file in _weight_paths(location)]
     return [(name, status.st_size, status.st_mtime_ns) for name, status in found]
+
+
+def local_weights(location: str, revision: str | None) -> object:
+    """What changes when a model does: its files, or for a model from the Hugging Face hub, the commit in its cache."""
+    configuration = Path(location, "config.json")
+    if configuration.is_file():
+        return weight_files(location), configuration.read_bytes()
+    from huggingface_hub import try_to_load_from_cache  # every engine has it
+
+    with contextlib.suppress(ValueError):
+        if isinstance(cached := try_to_load_from_cache(location, "config.json", revision=revision), str):
+            return Path(cached).parent.name
+    return revision, weight_files(location)
 
 
 def weights_digest(location: str) -> str:

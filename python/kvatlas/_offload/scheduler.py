@@ -5,7 +5,8 @@ build_step(), and step_returned() once the ranks have answered. A later step may
 
 No call touches the file system for a request. Three things wait, each with a deadline: a lookup for its adapter's key
 (KEY_WAIT_SECONDS), a step for copies that still read blocks that it will overwrite (a second, or the transfer timeout
-for a write straight to disk), and a reset for the ranks (the transfer timeout).
+for a write straight to disk), and a reset for the ranks (the transfer timeout). Only with `offers_only_host` does a
+lookup also wait for the disk and for peers (the transfer timeout).
 """
 
 import concurrent.futures
@@ -42,14 +43,18 @@ class Scheduler:
         *,
         loads_by_layer: bool = False,
         zeroes_new_blocks: bool = False,
+        offers_only_host: bool = False,
         listener: StoreListener | None = None,
     ) -> None:
         """`loads_by_layer` says that the engine can take an offer that is not in the background. `zeroes_new_blocks`
-        says that a step may clear the blocks that were allocated in it."""
+        says that a step may clear the blocks that were allocated in it. `offers_only_host` is for an engine that can
+        neither ask again later nor survive a failed load: a lookup then brings its hit to the host tier, which checks
+        it, and every load belongs to its step."""
+        tiers.warn_of_small_tiers(device_blocks)
         self._tiers, self._offloader, self._groups = tiers, tiers.offloader, tiers.groups
         self._block_size = self._groups.chain.block_size
         self._loads_by_layer = loads_by_layer and not self._groups.others
-        self._zeroes_new_blocks = zeroes_new_blocks
+        self._zeroes_new_blocks, self._offers_only_host = zeroes_new_blocks, offers_only_host
 
         self._stores = Stores(self._offloader, self._groups, device_blocks, listener)
         self._loads = Loads(fails_whole_requests=tiers.fails_whole_requests)
@@ -62,7 +67,7 @@ class Scheduler:
         self._leaving: list[Tracked] = []
         self._step = Step(1)  # the one that is being scheduled
         self._launched_step = 0
-        self._loans: dict[int, HostLoan] = {}
+        self._loans: dict[int, list[HostLoan]] = {}
         self._running = 0
         self._warned_of_adapters = False
 
@@ -104,7 +109,9 @@ class Scheduler:
 
         tracked.hash_up_to(tracked.settled_blocks())
         if tracked.slot.fetching:
-            return None
+            if not self._offers_only_host:
+                return None
+            tracked.slot.wait_for_arrivals(self._tiers.settings.transfer_timeout_s)
         holdings = Holdings(tracked.slot, self._groups, device_tokens, tracked.settled_blocks() * self._block_size)
         longest = holdings.longest()
         if longest is None:
@@ -112,12 +119,15 @@ class Scheduler:
         hit = longest if self._tiers.settings.always_load else holdings.quickest(longest, self._tiers.rates)
         if hit is None or hit.end < longest.end:
             tracked.passed_over = longest
+        if hit is not None and self._offers_only_host and hit.blocks_in(Tier.DISK):
+            hit = self._bring_to_host(tracked, hit)
         disk_blocks = None if hit is None else self._pin(tracked, hit)
-        if hit is None or disk_blocks is None:
+        if hit is None or disk_blocks is None or (disk_blocks and self._offers_only_host):
             return Offer()
         tracked.hit = hit
         # Other requests keep the GPU busy during a background load, and a step must not keep them waiting.
-        tracked.loads_by_layer = self._loads_by_layer and len(self._requests) == 1 and disk_blocks == 0
+        is_alone = self._loads_by_layer and len(self._requests) == 1
+        tracked.loads_by_layer = self._offers_only_host or (is_alone and disk_blocks == 0)
         return Offer(hit.end - hit.start, in_background=not tracked.loads_by_layer)
 
     def disk_tokens(self, request_id: str) -> int:
@@ -129,6 +139,11 @@ class Scheduler:
     def handed_out(self, block_ids: Sequence[int]) -> None:
         """Call it for every device block that the engine allocates, whatever for."""
         self._stores.handed_out(block_ids, self._step.number)
+
+    def give_back(self, block_ids: Sequence[int]) -> None:
+        """For an engine that does not report every allocation: returns once these blocks may be freed."""
+        self.handed_out(block_ids)
+        self._stores.reclaim()
 
     def admit(self, request_id: str, tokens: int) -> None:
         """The request has its blocks, and takes this many of the tokens that it was offered."""
@@ -184,7 +199,8 @@ class Scheduler:
         self._launched_step = max(self._launched_step, launched.step)
         self._timer.returned(launched.step)
         for step in [step for step in self._loans if step <= launched.step]:
-            self._tiers.rates.note_load(Tier.HOST, len(self._loans.pop(step).blocks), launched.load_seconds)
+            blocks = sum(len(loan.blocks) for loan in self._loans.pop(step))
+            self._tiers.rates.note_load(Tier.HOST, blocks, launched.load_seconds)
         self._loads.launched(self._launched_step)
         self._stores.launched(self._launched_step)
 
@@ -223,6 +239,12 @@ class Scheduler:
             self._warned_of_adapters = True
         return True
 
+    def _bring_to_host(self, tracked: Tracked, hit: Hit) -> Hit | None:
+        """Returns the part of the hit that arrived."""
+        tracked.slot.read_ahead(hit.end // self._block_size, hit.others)
+        tracked.slot.wait_for_arrivals(self._tiers.settings.transfer_timeout_s)
+        return Holdings(tracked.slot, self._groups, hit.start, hit.end).before_disk()
+
     def _pin(self, tracked: Tracked, hit: Hit) -> int | None:
         """Returns how many of the hit's blocks are on disk, or None if one has been evicted since it was located."""
         found = tracked.slot.match(hit.start // self._block_size, hit.end // self._block_size, hit.others)
@@ -242,8 +264,10 @@ class Scheduler:
             block_ids += tracked.request.block_ids(group, group.needed(hit.start, end))
         self._stores.reclaim()
         if tracked.loads_by_layer:
-            loan = self._loans[self._step.number] = tracked.slot.lend(block_ids)
-            self._step.layer_load = loan.blocks, block_ids
+            loan = tracked.slot.lend(block_ids)
+            self._loans.setdefault(self._step.number, []).append(loan)
+            sources, targets = self._step.layer_load or ([], [])
+            self._step.layer_load = sources + loan.blocks, targets + block_ids
             return
         after_step = self._step.number - (0 if self._zeroes_new_blocks else 1)
         self._loads.add(request_id, Load(tracked, block_ids, hit.others, after_step))

@@ -32,11 +32,13 @@ class Tiers:
         log: logging.Logger,
         keep_events: bool = False,
         fails_whole_requests: bool = False,
+        device_blocks: int = 0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """Waits for every Rank. With `keep_events`, the caller must take the tiers' events from `offloader`.
 
         `fails_whole_requests` is for an engine that cannot recompute from the first block that failed to load.
+        `device_blocks` is what routers are told of the GPU's cache, if the ranks have lent other memory than that.
         """
         self.settings = settings = placement.settings
         self.groups, self.log = groups, log
@@ -64,11 +66,11 @@ class Tiers:
             dp_rank=placement.dp_rank,
             url=settings.url,
             groups=[(group.index, group.block_size, _window_for_routers(group)) for group in groups.others],
+            device_blocks=device_blocks,
         )
         host, disk = self.offloader.stats(Tier.HOST), self.offloader.stats(Tier.DISK)
         self.host_blocks, self.disk_blocks = host.capacity, disk.capacity
         log.info("kvatlas: %d host blocks, %d disk blocks, %d restored", host.capacity, disk.capacity, disk.cached)
-        self._warn_of_small_tiers(leader.capacity(Tier.DEVICE))
 
         folder = placement.disk_dir if settings.has_disk else None
         self.adapters = AdapterKeys(
@@ -114,7 +116,7 @@ class Tiers:
             values |= {("peer", name): total for name, total in zip(PEER_TOTALS, totals, strict=True)}
         return values
 
-    def _warn_of_small_tiers(self, device_blocks: int) -> None:
+    def warn_of_small_tiers(self, device_blocks: int) -> None:
         """A tier holds the most recent blocks, as do those above it, so only what it holds beyond them counts."""
         above, name_above = device_blocks, "the GPU's cache"
         for name, blocks in (("host", self.host_blocks), ("disk", self.disk_blocks)):

@@ -12,6 +12,7 @@ constexpr Duration breaker_lifetime = std::chrono::minutes(10);
 
 /// The engine may have been restarted with other flags by then.
 constexpr Duration missing_route_lifetime = std::chrono::minutes(1);
+constexpr std::string_view tokenize_path = "/tokenize";
 constexpr std::size_t max_checks = 8;
 constexpr std::size_t max_check_bytes = std::size_t{64} << 20;
 
@@ -56,14 +57,14 @@ std::optional<Tokenizer::Place> Tokenizer::pick(const std::string& model, Worker
   const std::lock_guard lock(mutex_);
   const bool admitted = failed != nullptr || admit(models_, model, now);
   const std::size_t count = server_ ? 1 : workers.size();
+  const std::string_view path = render_path.empty() ? tokenize_path : render_path;
   // The servers that are busy with a check get their turn in a second round.
   for (std::size_t step = 0; admitted && step < 2 * count; ++step) {
     const FleetSource& worker = *workers[turn_++ % workers.size()];
     const Server& server = server_for(worker);
-    if (checking_.contains(server.name) != (step >= count) || lacks(server, render_path, now)) continue;
+    if (checking_.contains(server.name) != (step >= count) || lacks(server, path, now)) continue;
     if ((failed != nullptr && server.name == name_of(*failed)) || !admit(servers_, server.name, now)) continue;
-    const std::string_view tokenize_path = server_ ? "/tokenize" : worker.engine->tokenize_path;
-    return Place{&server.address, render_path.empty() ? tokenize_path : render_path, worker.engine};
+    return Place{&server.address, path, worker.engine};
   }
   if (failed == nullptr) ++stats_.fallbacks;
   return std::nullopt;
@@ -88,12 +89,16 @@ void Tokenizer::record_failure(const Place& server, const std::string& error, Ti
   fail(servers_, name_of(*server.url), now);
 }
 
-void Tokenizer::record_missing_route(const Place& server, Time now) {
+void Tokenizer::record_missing_route(const std::string& model, const Place& server, Time now) {
   const std::lock_guard lock(mutex_);
   auto& servers = missing_routes_[std::string(server.path)];
-  if (servers.empty()) {
-    log::info("{} does not serve {}, so some prompts lack exact tokens; vLLM needs --enable-scale-out for it",
-              name_of(*server.url), server.path);
+  if (server.path == tokenize_path) {
+    // Until the engine was recognised, the same reply counted as a failure.
+    models_.erase(model);
+    render_remedy_ = server.engine->render_remedy;
+  } else if (servers.empty()) {
+    log::info("{} does not serve {}, so some prompts lack exact tokens. {}", name_of(*server.url), server.path,
+              server.engine->render_remedy);
   }
   std::erase_if(servers, [&](const auto& entry) { return entry.second + missing_route_lifetime < now; });
   servers[name_of(*server.url)] = now;
@@ -141,6 +146,11 @@ void Tokenizer::record_check(std::size_t tokens, bool passed) {
 TokenizerStats Tokenizer::stats(Time now) const {
   const std::lock_guard lock(mutex_);
   TokenizerStats stats = stats_;
+  if (const auto servers = missing_routes_.find(tokenize_path); servers != missing_routes_.end()) {
+    for (const auto& [server, since] : servers->second) {
+      if (now < since + missing_route_lifetime) stats.render_remedy = render_remedy_;
+    }
+  }
   for (const auto& [model, breaker] : models_) {
     if (breaker.last_failure() + breaker_lifetime < now) continue;
     stats.failing = true;

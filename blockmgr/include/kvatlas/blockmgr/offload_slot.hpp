@@ -42,6 +42,10 @@ class OffloadSlot {
   /// The same with a seal for each block, without which a block is never lent to a peer. Throws std::invalid_argument
   /// if the counts differ.
   void append(std::span<const LocalHash> blocks, std::span<const Seal> seals);
+  /// For an engine that names consecutive blocks by their seals alone. Returns how many of the leading ones the lower
+  /// tiers hold, and makes the chain the prefix that ends with the last of those. If some are missing, it first waits
+  /// for the fetches that are under way. Throws std::invalid_argument unless the chain is empty.
+  std::size_t find(std::span<const Seal> seals);
   /// Valid until the next change.
   std::span<const SequenceHash> hashes() const;
 
@@ -80,6 +84,10 @@ class OffloadSlot {
 
   /// The same for blocks of other groups. Store the chain's blocks first.
   void store(std::span<const GroupBlock> blocks, std::span<const BlockId> device_blocks);
+
+  /// Waits until no block of the chain is on its way into a lower tier, whether from a peer, from read_ahead() or from
+  /// store(). Returns false if the time passes first.
+  bool wait_for_arrivals(std::chrono::milliseconds timeout);
 
   /// Unpins everything, and keeps the chain.
   void release();

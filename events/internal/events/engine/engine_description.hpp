@@ -27,6 +27,8 @@ struct EngineDescription {
   bool announces_each_copy = false;
   /// Its stores to lower tiers may carry only the name of a block that it stored on the device before.
   bool offloads_by_name = false;
+  /// It also brings blocks back to the device by their names alone.
+  bool onboards_by_name = false;
   /// Its AllBlocksCleared event is about the device, and its connectors may keep their blocks.
   bool clears_only_device = false;
   /// Every store carries the cache salt. Otherwise only a prompt's first block does.
@@ -47,7 +49,12 @@ struct EngineDescription {
   /// unless the sample's value does.
   std::string_view cache_size_metric;
   std::string_view cache_size_label;
-  std::string_view tokenize_path = "/tokenize";
+  /// It hands its events out there, to one reader; empty if it has no such route.
+  std::string_view events_path;
+  /// It has no /tokenize, so all tokens come from its render routes.
+  bool only_renders = false;
+  /// How to turn its render routes on.
+  std::string_view render_remedy = "vLLM needs --enable-scale-out for it";
   /// Sends a request to one data-parallel rank.
   std::string_view rank_header = "x-data-parallel-rank";
   /// That header counts from 0 behind each URL. Otherwise it takes the rank that the events carry.

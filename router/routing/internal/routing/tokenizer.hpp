@@ -46,6 +46,8 @@ struct TokenizerStats {
   /// Whether some model's breaker is open, so that its tokenizer is only probed.
   bool breaker_open = false;
   std::string last_error;
+  /// Set while some worker has no route at all that gives tokens. It says how to turn one on.
+  std::string_view render_remedy;
 };
 
 class Tokenizer {
@@ -73,7 +75,7 @@ class Tokenizer {
   void record_call();
   void record_success(const std::string& model, const Place& server, std::size_t tokens);
   void record_failure(const Place& server, const std::string& error, Time now);
-  void record_missing_route(const Place& server, Time now);
+  void record_missing_route(const std::string& model, const Place& server, Time now);
   /// Every call for one request has failed.
   void record_fallback(const std::string& model, Time now);
   void record_untokenizable();
@@ -101,7 +103,8 @@ class Tokenizer {
   std::size_t turn_ = 0;
   Breakers servers_;
   Breakers models_;
-  /// For each render route, the servers that have lacked it, and when.
+  std::string_view render_remedy_;
+  /// For each route, the servers that have lacked it, and when.
   std::map<std::string, std::map<std::string, Time>, std::less<>> missing_routes_;
   /// The server of each check under way.
   std::multiset<std::string> checking_;

@@ -74,6 +74,8 @@ std::vector<Image> read_images(JsonReader& json) { return FeatureReader(json).re
 std::optional<EngineTokens> read_engine_tokens(std::string_view body) {
   EngineTokens found;
   bool has_tokens = false;
+  // The render route of completions answers with a list, which has an entry for each prompt.
+  if (body.starts_with('[')) body.remove_prefix(1);
   try {
     JsonReader json = JsonReader::of_body(body, JsonReader::Dialect::python);
     json.each_member([&](std::string_view key, const char*) {

@@ -52,6 +52,7 @@ bool is_routed_by_prompt(Route route) {
 }
 
 std::string_view render_path(Route route) {
+  if (route == Route::completion) return "/v1/completions/render";
   if (route == Route::chat) return "/v1/chat/completions/render";
   if (route == Route::messages) return "/v1/messages/render";
   if (route == Route::responses) return "/v1/responses/render";

@@ -50,13 +50,14 @@ std::string tokenize_body(const InferenceRequest& request, BodyForm form, std::s
     const std::string_view head = member.json.substr(0, member.json.size() - member.value.size());
     pieces.insert(pieces.end(), {head, other == replacements.end() ? member.value : other->value, ","});
   }
-  // A render route judges the request as its own route would, and by default returns each image's tensors.
+  // A render route judges the request as its own route would.
   std::string for_render;
   if (form.is_for_render) {
     const char* limit = request.route == Route::responses ? "max_output_tokens" : "max_tokens";
-    if (request.max_output_tokens > 0) for_render = fmt::format(R"("{}":{},)", limit, request.max_output_tokens);
-    pieces.insert(pieces.end(), {for_render, R"("mm_payload":"none")", ","});
+    if (request.max_output_tokens > 0) for_render = fmt::format(R"("{}":{})", limit, request.max_output_tokens);
+    if (!for_render.empty()) pieces.insert(pieces.end(), {for_render, ","});
   }
+  if (form.declines_tensors) pieces.insert(pieces.end(), {R"("mm_payload":"none")", ","});
   pieces.back() = "}";
 
   std::size_t size = 0;

@@ -62,7 +62,8 @@ bool Tokenizing::prefers_render() const {
   const std::string_view tool_choice = request_.value_of("tool_choice");
   const bool limits_tools =
       (!tool_choice.empty() && tool_choice != R"("auto")") || request_.value_of("parallel_tool_calls") == "false";
-  return limits_tools && !request_.value_of("tools").empty() && workers_.front()->engine->tokenize_reads_less;
+  const EngineDescription& engine = *workers_.front()->engine;
+  return engine.only_renders || (limits_tools && !request_.value_of("tools").empty() && engine.tokenize_reads_less);
 }
 
 /// Until the first events reveal the block size, the selector needs all of a prompt's tokens to hash them again.
@@ -87,7 +88,9 @@ void Tokenizing::choose_server(Time now) {
     if (failed_ != nullptr) tokenizer_.record_fallback(hashing_.model, now);
     return;
   }
-  form_ = {.is_for_render = !path.empty(), .repeats_reasoning = path.empty() && server_->engine->tokenize_reads_less};
+  form_ = {.is_for_render = !path.empty(),
+           .repeats_reasoning = path.empty() && server_->engine->tokenize_reads_less,
+           .declines_tensors = !path.empty() && !server_->engine->only_renders};
 
   if (!IncrementalChat::applies_to(request_) || awaits_block_size()) return;
   trust_ = memo_.trust_of(hashing_.model);
@@ -126,9 +129,10 @@ void Tokenizing::take_failure(const TokenizeReply& reply, Time now) {
   if (chat_ && !chat_->asks_for_whole() && (objects_to_body || status == 500)) return chat_->take_refusal();
 
   const Tokenizer::Place server = *std::exchange(server_, std::nullopt);
-  if (form_.is_for_render && says_route_is_missing(reply, tokenizer_.options().uses_client_key)) {
-    --renders_left_;
-    return tokenizer_.record_missing_route(server, now);
+  const bool may_lack_route = form_.is_for_render || (server.engine->only_renders && tokenizer_.options().url.empty());
+  if (may_lack_route && says_route_is_missing(reply, tokenizer_.options().uses_client_key)) {
+    form_.is_for_render ? static_cast<void>(--renders_left_) : refuse();
+    return tokenizer_.record_missing_route(hashing_.model, server, now);
   }
   // What a client can bring about must not open a breaker, or one client could turn tokenizing off for all. That
   // includes any failure to fetch or decode its images.

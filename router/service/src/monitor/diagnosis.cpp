@@ -144,6 +144,11 @@ void examine_traffic(Report& report) {
         report.has_tokenizer_url ? "Check the server at --tokenizer-url, and the engines' API key"
                                  : "Check /tokenize on the workers and the engines' API key, or give --tokenizer-url");
   }
+  if (!report.tokenizer.render_remedy.empty()) {
+    add(report.problems, "render_route_off",
+        "a worker's render routes are off, so prompts are routed by the history of their text",
+        report.tokenizer.render_remedy, true);
+  }
   for (const auto& [model, difference] : report.memo.differences) {
     add(report.problems, "tokenizing_whole",
         fmt::format("prompts of model \"{}\" are tokenized whole for now, which is slower: {}", model, difference),

@@ -14,6 +14,8 @@ struct BodyForm {
   bool is_for_render = false;
   /// Each `reasoning_content` is to be repeated as `reasoning`, which is how vLLM's chat route reads it.
   bool repeats_reasoning = false;
+  /// The route returns each image's tensors unless it is told not to.
+  bool declines_tensors = false;
 };
 
 /// A list of messages that is being put together.
