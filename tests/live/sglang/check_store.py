@@ -58,6 +58,7 @@ class Server:
                 "KVATLAS_FLEET_KEY": "k" * 32,
                 **dict.fromkeys(("SGLANG_USE_CPU_ENGINE", "HF_HUB_OFFLINE", "TORCHDYNAMO_DISABLE"), "1"),
                 "GLOO_SOCKET_IFNAME": "lo",
+                "SGLANG_CPU_OMP_THREADS_BIND": "0|1" if "--tp-size" in flags else "all",
             },
         )
         self.starts = 1

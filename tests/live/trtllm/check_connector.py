@@ -67,11 +67,11 @@ def test_blocks_survive_eviction_a_restart_and_damage_and_the_scores_follow(flee
     assert warnings(fleet.router) == {}
 
     engine.close()
+    engine, watched = fleet.start(ranks=ranks)
+    eventually(lambda: watched.tiers(prompt(0)) == (0, 0, HIT))
     with next((fleet.folder / "w").rglob(f"*{ranks - 1}.blocks")).open("r+b") as blocks:
         blocks.seek(4 * BLOCK_BYTES + 100)
         blocks.write(b"damage")
-    engine, watched = fleet.start(ranks=ranks)
-    eventually(lambda: watched.tiers(prompt(0)) == (0, 0, HIT))
     assert engine.serve(Request(prompt(0)), fails=True) == [4 * BLOCK]
     eventually(lambda: watched.tiers(prompt(0))[2] == 4 * BLOCK)
     assert engine.serve(Request(prompt(3), cache_salt="s"), Request(prompt(0))) == [HIT, 4 * BLOCK]
