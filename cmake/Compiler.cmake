@@ -28,3 +28,7 @@ if(KVATLAS_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Relative paths let several checkouts share one cache.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${KVATLAS_CCACHE})
 endif()
+if(KVATLAS_SANITIZE STREQUAL "thread")
+  # GCC warns that the sanitizer cannot follow the fences in Asio.
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-tsan>")
+endif()

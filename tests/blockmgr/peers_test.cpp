@@ -413,3 +413,31 @@ TEST_CASE("NIXL: blocks come past the socket, and a source that freezes or dies 
   worker.serve(letters);
   CHECK(has_settled(worker));
 }
+
+TEST_CASE("peers: blocks are found by their seals alone, once a fetch that is under way has ended") {
+  const auto memory = ordinary_memory();
+  const auto start = [&] {
+    return std::make_unique<BlockManager>(
+        BlockManagerOptions{.block_size = tokens_per_block,
+                            .storage = std::make_shared<TierWorker>(TierWorkerOptions{memory, peer_tiers()})});
+  };
+  const auto source = start();
+  const auto worker = start();
+  const std::array seals{Seal{{1, 1}}, Seal{{2, 2}}, Seal{{3, 3}}};
+  OffloadSlot stored = source->open_offload();
+  stored.append(chain("abc"), seals);
+  stored.store(0, std::array{BlockId{0}, BlockId{1}, BlockId{2}});
+  REQUIRE(stored.wait_for_arrivals(patience));
+  CHECK(source->stats(Tier::host).cached == 3);
+  CHECK_THROWS_WITH(stored.find(seals), contains("empty chain"));
+
+  worker->fetch(
+      {.blocks = chain("abc"), .sources = {source->peer_info().address}, .timeout = patience, .awaited = true});
+  OffloadSlot found = worker->open_offload();
+  CHECK(found.find(std::span(seals).subspan(1)) == 2);
+  CHECK(std::ranges::equal(found.hashes(), stored.hashes()));
+  CHECK(worker->open_offload().find(std::array{seals[0], seals[2]}) == 1);
+  CHECK(worker->open_offload().find(std::array{Seal{{1, 9}}}) == 0);
+  worker->reset();
+  CHECK(worker->open_offload().find(seals) == 0);
+}

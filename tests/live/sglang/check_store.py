@@ -58,6 +58,7 @@ class Server:
                 "KVATLAS_FLEET_KEY": "k" * 32,
                 **dict.fromkeys(("SGLANG_USE_CPU_ENGINE", "HF_HUB_OFFLINE", "TORCHDYNAMO_DISABLE"), "1"),
                 "GLOO_SOCKET_IFNAME": "lo",
+                "SGLANG_NCCL_SO_PATH": "none",
                 "SGLANG_CPU_OMP_THREADS_BIND": "0|1" if "--tp-size" in flags else "all",
             },
         )
@@ -176,7 +177,7 @@ def test_a_prefix_is_fetched_from_a_peer(servers):
 
 
 def test_two_tensor_parallel_ranks_each_keep_their_share(servers):
-    server, watched = servers("w", "--tp-size", 2).ready(), Watched(servers.router)
+    server, watched = servers("w", "--tp-size", 2, "--disable-custom-all-reduce").ready(), Watched(servers.router)
     expected = store(server, watched, prompt(0))
     server.kill()
     server.start()
