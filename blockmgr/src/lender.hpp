@@ -3,7 +3,7 @@
 
 #include <unordered_map>
 
-#include "peer/peer_port.hpp"
+#include "blockmgr/peer_port.hpp"
 #include "tier_pools.hpp"
 
 namespace kvatlas::blockmgr {

@@ -2,7 +2,7 @@
 // Both ends must come from the same release.
 #pragma once
 
-#include "peer/peer_port.hpp"
+#include "blockmgr/peer_port.hpp"
 
 #include <array>
 #include <chrono>

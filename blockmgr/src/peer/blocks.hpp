@@ -3,7 +3,7 @@
 
 #include <kvatlas/gpu/storage.hpp>
 
-#include "peer_port.hpp"
+#include "blockmgr/peer_port.hpp"
 
 namespace kvatlas::blockmgr::peer {
 
