@@ -317,6 +317,9 @@ TEST_CASE("peers: strangers that hold connections open do not keep a peer out") 
 }
 
 TEST_CASE("peers: each rank fetches its own part, and a block counts only once all have it") {
+#ifdef __SANITIZE_THREAD__
+  return;  // These ranks share a process, and the sanitizer cannot see that libzmq orders their work.
+#endif
   RankedEngine source(peer_tiers());
   RankedEngine worker(peer_tiers());
   source.engine->serve("abcd");
