@@ -21,6 +21,8 @@ endif()
 if(KVATLAS_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${KVATLAS_SANITIZE};-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
   add_link_options(-fsanitize=${KVATLAS_SANITIZE})
+  # With the sanitizers' code in it, GCC 12 reports an uninitialised value inside <stop_token>.
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-maybe-uninitialized>")
 endif()
 
 find_program(KVATLAS_CCACHE ccache)

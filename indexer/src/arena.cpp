@@ -16,25 +16,18 @@
 
 namespace kvatlas {
 
-/// In a free piece's first line. Its last line starts with the size too.
+/// In a free piece's first grain. Its last grain starts with the size too.
 struct Arena::Free {
   std::size_t bytes;
   Free* previous;
   Free* next;
 };
 
-namespace {
-
-constexpr std::size_t slab_bytes = std::size_t{2} << 20;
-// A slab starts with a mark for each of its lines. Its last line is never used, so every piece has two neighbours.
-constexpr std::size_t marks_bytes = slab_bytes / Arena::line_bytes / 8;
-constexpr std::size_t usable_bytes = slab_bytes - marks_bytes - Arena::line_bytes;
-
-struct Mark {
-  explicit Mark(std::byte* line) {
-    const std::size_t offset = reinterpret_cast<std::uintptr_t>(line) % slab_bytes;
-    word = reinterpret_cast<std::uint64_t*>(line - offset) + offset / Arena::line_bytes / 64;
-    bit = std::uint64_t{1} << offset / Arena::line_bytes % 64;
+struct Arena::Mark {
+  explicit Mark(std::byte* grain) {
+    const std::size_t offset = reinterpret_cast<std::uintptr_t>(grain) % slab_bytes;
+    word = &reinterpret_cast<SlabHead*>(grain - offset)->marks[offset / grain_bytes / 64];
+    bit = std::uint64_t{1} << offset / grain_bytes % 64;
   }
   explicit operator bool() const { return (*word & bit) != 0; }
   void set(bool on) const { *word = on ? *word | bit : *word & ~bit; }
@@ -43,39 +36,58 @@ struct Mark {
   std::uint64_t bit;
 };
 
-/// One list for each size up to 16 lines, and then eight for each doubling.
-std::size_t list_of(std::size_t bytes) {
-  const std::size_t lines = bytes / Arena::line_bytes;
-  const int shift = std::max(0, static_cast<int>(std::bit_width(lines)) - 4);
-  return static_cast<std::size_t>(shift) * 8 + (lines >> shift);
-}
+namespace {
 
-void unmap(std::byte* slab) {
-  ASAN_UNPOISON_MEMORY_REGION(slab, slab_bytes);
-  munmap(slab, slab_bytes);
+/// A huge page is resident as a whole, which only an arena of this many slabs can afford.
+constexpr std::uint32_t slabs_of_small_pages = 6;
+
+/// One list for each size up to 16 grains, and then eight for each doubling.
+std::size_t list_of(std::size_t bytes) {
+  const std::size_t grains = bytes / Arena::grain_bytes;
+  const int shift = std::max(0, static_cast<int>(std::bit_width(grains)) - 4);
+  return static_cast<std::size_t>(shift) * 8 + (grains >> shift);
 }
 
 }  // namespace
 
-Arena::~Arena() { std::ranges::for_each(slabs_, unmap); }
+Arena::Arena() : slabs_(std::make_unique_for_overwrite<std::uintptr_t[]>(max_slabs)) { slabs_[0] = 0; }
 
-void Arena::add_slab() {
-  slabs_.reserve(std::bit_ceil(slabs_.size() + 1));
-  void* const mapped = mmap(nullptr, 2 * slab_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+Arena::~Arena() {
+  for (std::uint32_t number = 1; number < slab_count_; ++number) {
+    if (slabs_[number] != 0) unmap_slab(number);
+  }
+}
+
+std::byte* Arena::map_slab(std::size_t bytes) {
+  if (free_numbers_.empty() && slab_count_ == max_slabs) throw std::bad_alloc();
+  free_numbers_.reserve(std::bit_ceil(slab_count_));
+  void* const mapped = mmap(nullptr, bytes + slab_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) throw std::bad_alloc();
   const std::size_t before = -reinterpret_cast<std::uintptr_t>(mapped) % slab_bytes;
   std::byte* const slab = static_cast<std::byte*>(mapped) + before;
   if (before > 0) munmap(mapped, before);
-  munmap(slab + slab_bytes, slab_bytes - before);
-  // The first slab keeps small pages, so that a small model costs little.
-  madvise(slab, slab_bytes, slabs_.empty() ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
-  slabs_.push_back(slab);
-  ASAN_POISON_MEMORY_REGION(slab + marks_bytes, usable_bytes);
-  link(slab + marks_bytes, usable_bytes);
+  munmap(slab + bytes, slab_bytes - before);
+
+  if (free_numbers_.empty()) free_numbers_.push_back(slab_count_++);
+  const std::uint32_t number = free_numbers_.back();
+  free_numbers_.pop_back();
+  madvise(slab, bytes, number <= slabs_of_small_pages ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  auto* const head = reinterpret_cast<SlabHead*>(slab);
+  head->number = number;
+  head->mapped_bytes = bytes;
+  std::atomic_ref(slabs_[number]).store(reinterpret_cast<std::uintptr_t>(slab), std::memory_order_relaxed);
+  return slab + sizeof(SlabHead);
+}
+
+void Arena::unmap_slab(std::uint32_t number) {
+  auto* const head = reinterpret_cast<SlabHead*>(std::atomic_ref(slabs_[number]).exchange(0));
+  ASAN_UNPOISON_MEMORY_REGION(head, head->mapped_bytes);
+  munmap(head, head->mapped_bytes);
+  free_numbers_.push_back(number);
 }
 
 void Arena::link(std::byte* piece, std::size_t bytes) {
-  std::byte* const last = piece + bytes - line_bytes;
+  std::byte* const last = piece + bytes - grain_bytes;
   ASAN_UNPOISON_MEMORY_REGION(piece, sizeof(Free));
   ASAN_UNPOISON_MEMORY_REGION(last, sizeof(Free));
   const std::size_t list = list_of(bytes);
@@ -95,7 +107,7 @@ void Arena::unlink(Free* piece) {
   if (lists_[list] == nullptr) filled_lists_[list / 64] &= ~(std::uint64_t{1} << list % 64);
   auto* const first = reinterpret_cast<std::byte*>(piece);
   Mark(first).set(false);
-  Mark(first + piece->bytes - line_bytes).set(false);
+  Mark(first + piece->bytes - grain_bytes).set(false);
 }
 
 void* Arena::cut(Free* piece, std::size_t bytes) {
@@ -119,8 +131,15 @@ Arena::Free* Arena::find(std::size_t bytes) const {
 }
 
 void* Arena::take(std::size_t bytes) {
+  if (bytes > max_cut_bytes) {
+    std::byte* const piece = map_slab((sizeof(SlabHead) + bytes + slab_bytes - 1) / slab_bytes * slab_bytes);
+    peak_bytes_ = std::max(peak_bytes_, taken_bytes_ += bytes);
+    return piece;
+  }
   if (Free* const piece = find(bytes)) return cut(piece, bytes);
-  add_slab();
+  std::byte* const usable = map_slab(slab_bytes);
+  ASAN_POISON_MEMORY_REGION(usable, usable_bytes);
+  link(usable, usable_bytes);
   return cut(find(bytes), bytes);
 }
 
@@ -131,12 +150,13 @@ bool Arena::take_at(void* end, std::size_t bytes) {
 }
 
 void Arena::give_back(void* piece, std::size_t bytes) noexcept {
-  ASAN_POISON_MEMORY_REGION(piece, bytes);
   taken_bytes_ -= bytes;
+  if (bytes > max_cut_bytes) return unmap_slab(static_cast<std::uint32_t>(ref_of(piece)) >> 16);
+  ASAN_POISON_MEMORY_REGION(piece, bytes);
   auto* begin = static_cast<std::byte*>(piece);
   std::byte* end = begin + bytes;
-  if (Mark(begin - line_bytes)) {
-    begin -= reinterpret_cast<Free*>(begin - line_bytes)->bytes;
+  if (Mark(begin - grain_bytes)) {
+    begin -= reinterpret_cast<Free*>(begin - grain_bytes)->bytes;
     unlink(reinterpret_cast<Free*>(begin));
   }
   if (Mark(end)) {
@@ -150,19 +170,19 @@ void Arena::give_back(void* piece, std::size_t bytes) noexcept {
 }
 
 void Arena::release_free_pages() {
-  std::erase_if(slabs_, [this](std::byte* slab) {
-    auto* const first = reinterpret_cast<Free*>(slab + marks_bytes);
-    if (!Mark(slab + marks_bytes) || first->bytes < usable_bytes) return false;
+  for (std::uint32_t number = 1; number < slab_count_; ++number) {
+    if (slabs_[number] == 0) continue;
+    auto* const first = reinterpret_cast<Free*>(slabs_[number] + sizeof(SlabHead));
+    if (!Mark(reinterpret_cast<std::byte*>(first)) || first->bytes < usable_bytes) continue;
     unlink(first);
-    unmap(slab);
-    return true;
-  });
+    unmap_slab(number);
+  }
   const auto page_bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   for (std::size_t list = list_of(2 * page_bytes); list < list_count; ++list) {
     for (Free* piece = lists_[list]; piece != nullptr; piece = piece->next) {
       auto* const first = reinterpret_cast<std::byte*>(piece);
       const std::size_t kept = page_bytes - reinterpret_cast<std::uintptr_t>(first) % page_bytes;
-      madvise(first + kept, (piece->bytes - kept - line_bytes) / page_bytes * page_bytes, MADV_DONTNEED);
+      madvise(first + kept, (piece->bytes - kept - grain_bytes) / page_bytes * page_bytes, MADV_DONTNEED);
     }
   }
   peak_bytes_ = taken_bytes_;

@@ -24,7 +24,7 @@ SourceId id_of(const Overlap& overlap) { return overlap.source->id(); }
 }  // namespace
 
 void Pool::collect(std::vector<Match>& matches, std::uint32_t block_size, std::vector<Overlap>& overlaps) const {
-  std::ranges::sort(matches, {}, &Match::source);
+  if (!std::ranges::is_sorted(matches, {}, &Match::source)) std::ranges::sort(matches, {}, &Match::source);
   overlaps.reserve(overlaps.size() + matches.size());
   auto source = sources_.begin();
   for (const Match& match : matches) {
@@ -40,11 +40,30 @@ void Pool::collect(std::vector<Match>& matches, std::uint32_t block_size, std::v
   }
 }
 
+void Pool::match_in_all(std::span<const LocalHash> hashes, std::vector<Match>& matches) const {
+  indexes_.front().match(hashes, matches);
+  thread_local std::vector<Match> more;
+  for (const Index& index : std::span(indexes_).subspan(1)) {
+    index.match(hashes, more);
+    matches.insert(matches.end(), more.begin(), more.end());
+  }
+}
+
+std::size_t Pool::memory_bytes() const {
+  std::size_t bytes = 0;
+  for (const Index& index : indexes_) bytes += index.memory_bytes();
+  return bytes;
+}
+
 std::vector<Overlap> Pool::match(std::span<const Token> tokens, HashSeed seed) const {
   thread_local std::vector<Match> matches;
   std::vector<Overlap> overlaps;
   for (const std::uint32_t block_size : block_sizes_) {
-    index_.match(tokens, block_size, seed, matches);
+    if (indexes_.size() == 1) {
+      indexes_.front().match(tokens, block_size, seed, matches);
+    } else {
+      match_in_all(local_hashes(tokens, block_size, seed), matches);
+    }
     collect(matches, block_size, overlaps);
   }
   if (block_sizes_.size() > 1) std::ranges::sort(overlaps, {}, id_of);
@@ -63,7 +82,7 @@ void Pool::match_with_lookahead(std::span<const Token> tokens, HashSeed seed, st
   for (bool more = blocks > 0; more;) {
     const std::size_t end = std::min(blocks, 4 * hashes.size() + 1);
     while (hashes.size() < end) hashes.push_back(local_hash(tokens.subspan(hashes.size() * size, size + 1), seed));
-    index_.match(hashes, matches);
+    match_in_all(hashes, matches);
     more = end < blocks && std::ranges::count(matches, end, &Match::disk) > 0;
   }
   if (matches.empty()) return;
@@ -75,7 +94,7 @@ void Pool::match_with_lookahead(std::span<const Token> tokens, HashSeed seed, st
 std::vector<Overlap> Pool::match(std::span<const LocalHash> hashes) const {
   thread_local std::vector<Match> matches;
   std::vector<Overlap> overlaps;
-  index_.match(hashes, matches);
+  match_in_all(hashes, matches);
   collect(matches, 0, overlaps);
   return overlaps;
 }
@@ -117,8 +136,14 @@ std::shared_ptr<CatalogSource> Catalog::open(const SourceKey& key, FeedKind feed
   }
   Pool pool = existing == pools_.end() ? Pool() : *existing->second;
   const SourceId id{next_id_++};
-  const std::shared_ptr<CatalogSource> source(new CatalogSource(
-      *this, id, key, feed, count_copies, pool.index_.add_source(id, {count_copies, limits_.max_orphan_blocks})));
+  std::vector<std::size_t> sizes(pool.indexes_.size() + 1);
+  for (const auto& other : pool.sources_) ++sizes[other->shard_];
+  const auto has_room = [](std::size_t size) { return size < Pool::max_sources_in_an_index; };
+  const auto shard = static_cast<std::size_t>(std::ranges::find_if(sizes, has_room) - sizes.begin());
+  if (shard == pool.indexes_.size()) pool.indexes_.emplace_back();
+  auto blocks = pool.indexes_[shard].add_source(id, {count_copies, limits_.max_orphan_blocks});
+  const std::shared_ptr<CatalogSource> source(new CatalogSource(*this, id, key, feed, count_copies, std::move(blocks)));
+  source->shard_ = shard;
   pool.sources_.push_back(source);
   sources_.emplace(key, source);
   publish_pool(pool_key, std::move(pool));
@@ -172,16 +197,17 @@ std::vector<std::shared_ptr<CatalogSource>> Catalog::sources() const {
   return all;
 }
 
-std::vector<Index> Catalog::indexes() const {
+std::vector<std::shared_ptr<const Pool>> Catalog::pools() const {
   const std::lock_guard guard(mutex_);
-  std::vector<Index> all;
-  for (const auto& [key, pool] : pools_) all.push_back(pool->index_);
+  std::vector<std::shared_ptr<const Pool>> all;
+  all.reserve(pools_.size());
+  for (const auto& [key, pool] : pools_) all.push_back(pool);
   return all;
 }
 
 std::size_t Catalog::memory_bytes() const {
   std::size_t bytes = 0;
-  for (const Index& index : indexes()) bytes += index.memory_bytes();
+  for (const auto& pool : pools()) bytes += pool->memory_bytes();
   return bytes;
 }
 
@@ -199,15 +225,15 @@ void Catalog::trim() {
   const std::lock_guard guard(trim_mutex_);
   std::size_t bytes = memory_bytes();
   if (bytes <= limits_.max_index_bytes) return;
-  // The largest index gives way, so that a flood in one model spares the others. It goes well below the limit,
-  // because each round reads a whole index.
+  // The largest pool gives way, so that a flood in one model spares the others. It goes well below the limit,
+  // because each round reads a whole pool.
   const std::size_t target = limits_.max_index_bytes / 8 * 7;
   constexpr int max_rounds = 64;
-  std::vector<Index> all = indexes();
+  const std::vector<std::shared_ptr<const Pool>> all = pools();
   for (int round = 0; round < max_rounds && bytes > target && !all.empty(); ++round) {
-    Index& largest = *std::ranges::max_element(all, {}, &Index::memory_bytes);
+    const Pool& largest = **std::ranges::max_element(all, {}, &Pool::memory_bytes);
     const double excess = static_cast<double>(bytes - target) / static_cast<double>(largest.memory_bytes());
-    largest.forget_coldest(std::clamp(excess, 0.05, 0.5));
+    for (Index index : largest.indexes_) index.forget_coldest(std::clamp(excess, 0.05, 0.5));
     bytes = memory_bytes();
   }
   for (const auto& source : sources()) source->write([](Index::Source&) {});  // brings its counts up to date

@@ -1,7 +1,7 @@
 #include <utility>
 
 #include "indexer/catalog.hpp"
-#include "indexer/edit_source.hpp"
+#include "indexer/source_access.hpp"
 
 namespace kvatlas {
 
@@ -78,9 +78,9 @@ void CatalogSource::send_order(std::uint64_t id, FetchOrder order) const {
   if (outlet) (*outlet)(id, std::move(order));
 }
 
-void CatalogSource::dump(EventSink& sink) const {
+Dump CatalogSource::begin_dump() const {
   const std::lock_guard write_guard(write_mutex_);
-  if (blocks_) blocks_->dump(sink);
+  return blocks_ ? kvatlas::begin_dump(*blocks_) : [](EventSink&) {};
 }
 
 SourceInfo CatalogSource::info() const {

@@ -1,10 +1,12 @@
-// Records which sources hold which blocks of one run (run_tree.hpp), in each tier. The tree's lock guards it.
+// Records which sources hold which blocks of one run (run.hpp), in each tier. Lookups may call all() at any time.
 #pragma once
 
 #include <kvatlas/events/types.hpp>
 
-#include <boost/container/small_vector.hpp>
+#include <bit>
 #include <span>
+
+#include "tree_memory.hpp"
 
 namespace kvatlas {
 
@@ -21,32 +23,44 @@ constexpr SourceSlot slot_of(Holder holder) { return SourceSlot{static_cast<std:
 constexpr Tier tier_of(Holder holder) { return static_cast<Tier>(static_cast<std::uint32_t>(holder) & 3); }
 
 /// The blocks at offsets [begin, end).
-struct Hold {
+struct alignas(8) Hold {
   Holder holder;
-  std::uint32_t begin;
-  std::uint32_t end;
+  std::uint16_t begin;
+  std::uint16_t end;
 };
 
 /// Sorted by holder, then offset. One holder's stretches neither overlap nor touch, so it usually has one.
+///
+/// Most runs have a single hold, which is kept in place. Several are kept in a list, which each change replaces.
 class Holds {
  public:
-  void add(Hold hold);
-  /// The holder must hold the whole stretch.
-  void remove(Hold hold);
-  void remove_all(SourceSlot slot);
+  /// A single hold is copied to `only`.
+  std::span<const Hold> all(const Arena& arena, Hold& only) const {
+    const Word word = word_.load(std::memory_order_acquire);
+    if ((word.count & is_list) != 0) return {arena.at<Hold>(word.list), word.count & ~is_list};
+    only = std::bit_cast<Hold>(word);
+    return {&only, 1};
+  }
 
-  bool overlaps(Hold hold) const;
-  std::span<const Hold> all() const { return {holds_.data(), holds_.size()}; }
-  /// The memory that it has allocated, without the object itself.
-  std::size_t memory_bytes() const { return holds_.capacity() > held_inline ? holds_.capacity() * sizeof(Hold) : 0; }
+  void add(Hold hold, TreeMemory& memory);
+  /// The holder must hold the whole stretch.
+  void remove(Hold hold, TreeMemory& memory);
+  void remove_all(SourceSlot slot, TreeMemory& memory);
+  bool overlaps(Hold hold, const Arena& arena) const;
 
  private:
-  /// The holder's first stretch that ends at or after `offset`, or where one would go.
-  std::size_t position(Holder holder, std::uint32_t offset) const;
-  void erase(std::size_t first, std::size_t last);
+  /// The bits of a Hold, unless `count` has this one, which no Holder has.
+  static constexpr std::uint32_t is_list = 1U << 31;
+  struct alignas(8) Word {
+    std::uint32_t count;
+    Arena::Ref list;
+  };
 
-  static constexpr std::size_t held_inline = 4;
-  boost::container::small_vector<Hold, held_inline> holds_;
+  /// Puts `with` in the place of old[first, last).
+  void splice(std::span<const Hold> old, std::size_t first, std::size_t last, std::span<const Hold> with,
+              TreeMemory& memory);
+
+  std::atomic<Word> word_{Word{is_list, Arena::Ref::none}};
 };
 
 }  // namespace kvatlas

@@ -6,7 +6,7 @@
 #include <stdexcept>
 
 #include "events/block_hashing.hpp"
-#include "indexer/edit_source.hpp"
+#include "indexer/source_access.hpp"
 #include "source_blocks.hpp"
 
 namespace kvatlas {
@@ -16,6 +16,7 @@ namespace {
 class EditableSource : public Index::Source {
  public:
   virtual void edit(const std::function<void(Resolver&)>& change) = 0;
+  virtual Dump begin_dump() const = 0;
 };
 
 }  // namespace
@@ -24,11 +25,14 @@ void edit_source(Index::Source& source, const std::function<void(Resolver&)>& ch
   dynamic_cast<EditableSource&>(source).edit(change);
 }
 
+Dump begin_dump(const Index::Source& source) { return dynamic_cast<const EditableSource&>(source).begin_dump(); }
+
 struct Index::Shared {
   class Writer;
   class IndexedSource;
 
   RunTree tree;
+  Arena name_arena;
   std::mutex writer_mutex;
   std::list<SourceBlocks> sources;
 };
@@ -38,7 +42,7 @@ class Index::Shared::Writer final : public EventSink {
  public:
   Writer(Shared& shared, const SourceOptions& options) : shared_(shared) {
     const std::lock_guard guard(shared_.writer_mutex);
-    source = shared_.sources.emplace(shared_.sources.end(), shared_.tree, options);
+    source = shared_.sources.emplace(shared_.sources.end(), shared_.tree, shared_.name_arena, options);
   }
   ~Writer() override {
     const std::lock_guard guard(shared_.writer_mutex);
@@ -105,13 +109,30 @@ class Index::Shared::IndexedSource final : public EditableSource {
     std::swap(writer_.source, other.source);
   }
 
-  void dump(EventSink& sink) const override {
-    EventBatch events;
-    {
-      const std::lock_guard guard(shared_->writer_mutex);
-      writer_.source->dump(events);
-    }
-    events.play(sink);
+  void dump(EventSink& sink) const override { begin_dump()(sink); }
+
+  Dump begin_dump() const override {
+    struct Pin {
+      explicit Pin(std::shared_ptr<Shared> index) : shared(std::move(index)) {
+        const std::lock_guard guard(shared->writer_mutex);
+        shared->tree.memory().pin();
+      }
+      ~Pin() {
+        const std::lock_guard guard(shared->writer_mutex);
+        shared->tree.memory().unpin();
+      }
+      std::shared_ptr<Shared> shared;
+    };
+    const auto pin = std::make_shared<const Pin>(shared_);
+    std::unique_lock lock(shared_->writer_mutex);
+    auto finish = writer_.source->begin_dump();
+    lock.unlock();
+    return [finish = std::move(finish), pin = pin](EventSink& sink) mutable {
+      EventBatch events;
+      finish(events);
+      pin.reset();
+      events.play(sink);
+    };
   }
 
   void set_group_blocks(const std::array<std::uint32_t, tier_count>& group_blocks) override {

@@ -1,5 +1,6 @@
 // The readers' side of the tree: the walk that scores every source.
 #include <algorithm>
+#include <cstring>
 #include <shared_mutex>
 #include <utility>
 
@@ -10,20 +11,14 @@ namespace kvatlas {
 namespace {
 
 // A run is seldom in the cache, and is too short for the processor's own prefetching to get going.
-constexpr std::size_t blocks_ahead = 256;
-constexpr std::size_t first_blocks_bytes = 512;
+constexpr std::size_t prefetched_blocks = 128;
 
 std::uint32_t common_prefix(const LocalHash* run, const LocalHash* prompt, std::size_t most) {
-  constexpr std::size_t stride = 16;
-  prefetch_bytes(run, std::min(most, blocks_ahead) * sizeof(LocalHash));
   std::size_t count = 0;
-  for (; count + stride <= most; count += stride) {
-    if (count + blocks_ahead < most) prefetch_bytes(run + count + blocks_ahead, stride * sizeof(LocalHash));
-    std::uint64_t different = 0;
-    for (std::size_t at = 0; at < stride; ++at) {
-      different |= static_cast<std::uint64_t>(run[count + at]) ^ static_cast<std::uint64_t>(prompt[count + at]);
+  for (const std::size_t stride : {64, 8}) {
+    while (count + stride <= most && std::memcmp(run + count, prompt + count, stride * sizeof(LocalHash)) == 0) {
+      count += stride;
     }
-    if (different != 0) break;
   }
   while (count < most && run[count] == prompt[count]) ++count;
   return static_cast<std::uint32_t>(count);
@@ -49,9 +44,22 @@ class Tally {
     const RunTree::SourceEntry* const sources = sources_.data();
     std::uint64_t* const rows = scratch_.rows.data();
     const std::uint64_t first_row = scratch_.first_row;
-    std::size_t count = 0;
-    bool walking = false;
-    for (std::size_t at = 0; at < holds.size();) {
+    // Every worker may hold a system prompt, so the plain case has a loop of its own: one hold, on the device.
+    std::size_t at = 0;
+    std::uint32_t longest = 0;
+    for (; at < holds.size(); ++at) {
+      const Hold hold = holds[at];
+      const auto slot = static_cast<std::size_t>(slot_of(hold.holder));
+      if ((static_cast<std::uint32_t>(tier_of(hold.holder)) | hold.begin) != 0 || !sources[slot].visible) break;
+      const std::uint32_t reached = std::min<std::uint32_t>(hold.end, length);
+      longest = std::max(longest, reached);
+      matches[at] = {sources[slot].id, reached, reached, reached};
+      rows[slot] = first_row + at;
+    }
+    if (at > 0 && at < holds.size() && slot_of(holds[at].holder) == slot_of(holds[at - 1].holder)) --at;
+    bool walking = longest == length;
+    std::size_t count = at;
+    while (at < holds.size()) {
       const std::span<const Hold> own = next_slot(holds, at);
       const auto slot = static_cast<std::size_t>(slot_of(own.front().holder));
       if (!sources[slot].visible) continue;
@@ -181,7 +189,7 @@ class Tally {
     if (own.size() > 1 || tier_of(hold.holder) != Tier::device || match.device != depth) [[unlikely]] {
       return advance_through_tiers(match, own, depth, length);
     }
-    const std::uint32_t reached = hold.begin == 0 ? std::min(hold.end, length) : 0;
+    const std::uint32_t reached = hold.begin == 0 ? std::min<std::uint32_t>(hold.end, length) : 0;
     match.device = match.host = match.disk = depth + reached;
     return reached == length;
   }
@@ -197,8 +205,9 @@ bool Tally::advance_through_tiers(Match& match, std::span<const Hold> own, std::
   std::uint32_t reached = 0;
   const auto extend = [&](Tier tier) {
     for (const Hold& hold : own) {
-      if (tier_of(hold.holder) == tier && hold.begin <= reached && reached < std::min(hold.end, length)) {
-        reached = std::min(hold.end, length);
+      if (tier_of(hold.holder) == tier && hold.begin <= reached &&
+          reached < std::min<std::uint32_t>(hold.end, length)) {
+        reached = std::min<std::uint32_t>(hold.end, length);
         return true;
       }
     }
@@ -220,49 +229,57 @@ bool Tally::advance_through_tiers(Match& match, std::span<const Hold> own, std::
   return reached == length;
 }
 
-/// A conversation is a chain of runs, one for each turn. This fetches the next two while one is compared.
-void prefetch_below(const Run& run) {
-  if (run.newest_branch == nullptr) return;
-  prefetch_bytes(run.newest_branch, 2 * Arena::line_bytes);
-  prefetch_bytes(run.later_run, 2 * Arena::line_bytes);
-  prefetch_bytes(run.later_locals, first_blocks_bytes);
+/// A conversation is a chain of runs, one for each turn. While one is compared, this fetches the run four turns on, and
+/// the blocks of the run two turns on, which an earlier call has fetched.
+void prefetch_below(const Run& run, const Arena& arena) {
+  const Arena::Ref next = run.branches.first();
+  if (next == Arena::Ref::none) return;
+  const Arena::Ref later = run.later_run.load(std::memory_order_relaxed);
+  if (later == Arena::Ref::none) return prefetch_bytes(arena.at<Run>(next), 2 * sizeof(Run));
+  prefetch_bytes(arena.at<Run>(later), sizeof(Run));
+  const Arena::Ref second = arena.at<Run>(next)->branches.first();
+  if (second == Arena::Ref::none) return;
+  const Run& soon = *arena.at<Run>(second);
+  const std::size_t blocks = std::min<std::size_t>(soon.size.load(std::memory_order_relaxed), prefetched_blocks);
+  prefetch_bytes(soon.locals(arena), blocks * sizeof(LocalHash));
 }
 
 }  // namespace
 
 bool RunTree::match(std::span<const LocalHash> hashes, std::vector<Match>& matches) const {
-  matches.clear();
-  if (hashes.empty()) return true;
-  // A writer on another core may have taken these lines. Asked for together, they cost one wait.
-  prefetch_line(&lock_);
-  prefetch_line(&root_);
-  prefetch_bytes(&branches_, sizeof branches_);
-  prefetch_line(&clock_);
-  const std::shared_lock guard(lock_);
+  const std::shared_lock guard(memory_.lock);
+  const Arena& arena = memory_.arena;
+  const Run* run = hashes.empty() ? nullptr : root_.branches.find(root_, 0, hashes.front(), arena);
+  if (run == nullptr) {
+    matches.clear();
+    return hashes.empty();
+  }
   Tally tally(sources_, matches);
   const std::uint32_t now = clock_.load(std::memory_order_relaxed);
   std::uint32_t depth = 0;
   bool walking = true;
   const Run* last = nullptr;
-  for (const Run* run = branch(&root_, 0, hashes.front()); run != nullptr && walking;) {
-    prefetch_below(*run);
-    prefetch_bytes(run->holds.all().data(), std::min(run->holds.all().size_bytes(), first_blocks_bytes));
-    if (run->used.load(std::memory_order_relaxed) != now) run->used.store(now, std::memory_order_relaxed);
+  Hold only;
+  while (run != nullptr && walking) {
     const std::size_t most = std::min<std::size_t>(run->size.load(std::memory_order_acquire), hashes.size() - depth);
-    const std::uint32_t length = common_prefix(run->locals, &hashes[depth], most);
-    const Run* const next = depth + length < hashes.size() ? branch(run, length, hashes[depth + length]) : nullptr;
-    if (next != nullptr) prefetch_bytes(next, 2 * Arena::line_bytes);
-    walking = depth == 0 ? tally.start(run->holds.all(), length) : tally.go_on(run->holds.all(), depth, length);
-    if (depth == 0 && hybrid_sources_ > 0) tally.note_sources(run->holds.all());
+    const LocalHash* const locals = run->locals(arena);
+    const std::span<const Hold> holds = run->holds.all(arena, only);
+    prefetch_line(holds.data());
+    prefetch_below(*run, arena);
+    if (run->used.load(std::memory_order_relaxed) != now) run->used.store(now, std::memory_order_relaxed);
+    const std::uint32_t length = common_prefix(locals, &hashes[depth], most);
+    const bool goes_on = depth + length < hashes.size();
+    last = std::exchange(run, goes_on ? run->branches.find(*run, length, hashes[depth + length], arena) : nullptr);
+    walking = depth == 0 ? tally.start(holds, length) : tally.go_on(holds, depth, length);
+    if (depth == 0 && hybrid_sources_ > 0) tally.note_sources(holds);
     depth += length;
-    last = std::exchange(run, next);
   }
   tally.cut_to_whole_groups();
   if (hybrid_sources_ > 0) {
     tally.cut_to_resume_points(depth, [&](std::uint32_t blocks) {
-      while (last->depth >= blocks) last = last->parent;
-      const Run* const point = branch(last, blocks - last->depth, resume_hash);
-      return point != nullptr ? point->holds.all() : std::span<const Hold>();
+      while (last->depth >= blocks) last = arena.at<Run>(last->parent);
+      const Run* const point = last->branches.find(*last, blocks - last->depth, resume_hash, arena);
+      return point != nullptr ? point->holds.all(arena, only) : std::span<const Hold>();
     });
   }
   if (hybrid_sources_ > 0 || tally.used_lower_tiers()) tally.drop_empty();

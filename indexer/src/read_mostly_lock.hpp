@@ -1,4 +1,4 @@
-// A lock for many short readers and one writer that holds it for well under a microsecond.
+// A lock for many short readers and one writer that takes it seldom, and for well under a microsecond.
 //
 // Readers count themselves in separate cache lines, so they do not slow each other. A waiting writer goes first. Both
 // sides spin before they sleep, since waking a thread takes longer than the wait. Writers must exclude each other.

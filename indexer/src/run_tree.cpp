@@ -2,28 +2,22 @@
 #include "run_tree.hpp"
 
 #include <algorithm>
-#include <mutex>
-
-#include "events/flat_map.hpp"
-#include "prefetch.hpp"
+#include <utility>
 
 namespace kvatlas {
 namespace {
 
 constexpr std::uint64_t blocks_per_tick = 4096;
-constexpr std::uint32_t max_hinted_branches = 8;
-constexpr std::uint32_t blocks_per_line = Arena::line_bytes / sizeof(LocalHash);
-// With its place in its parent's forks.
-constexpr std::size_t bytes_per_run = sizeof(Run) + sizeof(Run::Fork);
+/// What is left of a run's own piece once its blocks have moved out.
+constexpr std::size_t bare_run_bytes = Arena::in_grains(sizeof(Run));
 
-std::uint32_t in_whole_lines(std::uint32_t blocks) {
-  return (blocks + blocks_per_line - 1) / blocks_per_line * blocks_per_line;
+/// The least capacity of at least this many blocks that ends on a grain, if the blocks come after `lead_bytes`.
+std::uint32_t capacity_for(std::uint32_t blocks, std::size_t lead_bytes) {
+  const std::size_t bytes = Arena::in_grains(lead_bytes + blocks * sizeof(LocalHash));
+  return static_cast<std::uint32_t>((bytes - lead_bytes) / sizeof(LocalHash));
 }
 
-auto fork_at(Run* run, std::uint32_t offset) {
-  return std::partition_point(run->forks.begin(), run->forks.end(),
-                              [&](const Run::Fork& fork) { return fork.offset < offset; });
-}
+std::size_t lead_bytes(const Run& run) { return run.moved_locals == Arena::Ref::none ? sizeof(Run) : 0; }
 
 void copy_locals(std::span<const StoredBlock> blocks, LocalHash* to) {
   for (const StoredBlock& block : blocks) *to++ = block.local;
@@ -33,7 +27,7 @@ void copy_locals(std::span<const StoredBlock> blocks, LocalHash* to) {
 
 SourceSlot RunTree::take_slot() {
   if (free_slots_.empty()) {
-    const std::lock_guard guard(lock_);
+    const std::lock_guard guard(memory_.lock);
     sources_.emplace_back();
     return SourceSlot{static_cast<std::uint32_t>(sources_.size() - 1)};
   }
@@ -48,7 +42,7 @@ void RunTree::free_slot(SourceSlot slot) {
 }
 
 void RunTree::move_source(SourceSlot from, SourceSlot to, const SourceEntry& entry) {
-  const std::lock_guard guard(lock_);
+  const std::lock_guard guard(memory_.lock);
   hybrid_sources_ -= std::exchange(sources_[static_cast<std::size_t>(from)], {}).is_hybrid() ? 1 : 0;
   sources_[static_cast<std::size_t>(to)] = entry;
   hybrid_sources_ += entry.is_hybrid() ? 1 : 0;
@@ -56,83 +50,73 @@ void RunTree::move_source(SourceSlot from, SourceSlot to, const SourceEntry& ent
 
 Stretch RunTree::follow(Place place, std::span<const StoredBlock> blocks) {
   const LocalHash first = blocks.front().local;
-  if (place.offset == place.run->size || place.run->locals[place.offset] != first) {
-    Run* const existing = branch(place.run, place.offset, first);
+  if (Run& run = *place.run; place.offset == run.size || run.locals(arena())[place.offset] != first) {
+    Run* const existing = run.branches.find(run, place.offset, first, arena());
     if (existing == nullptr) {
       if (blocks.size() > 1 && blocks.back().local == resume_hash) blocks = blocks.first(blocks.size() - 1);
-      const bool at_end = place.offset == place.run->size && place.run != &root_ && place.offset < Run::max_blocks &&
-                          first != resume_hash;
+      const bool at_end = place.offset == run.size && &run != &root_ && place.offset < Run::max_blocks &&
+                          !run.was_cut && first != resume_hash;
       blocks = blocks.first(std::min<std::size_t>(blocks.size(), Run::max_blocks - (at_end ? place.offset : 0)));
-      return at_end ? append(place.run, blocks) : add_branch(place, blocks);
+      return at_end ? append(run, blocks) : add_branch(place, blocks);
     }
     place = {existing, 0};
   }
-  const LocalHash* const locals = place.run->locals + place.offset;
+  const LocalHash* const locals = place.run->locals(arena()) + place.offset;
   const std::size_t most = std::min<std::size_t>(blocks.size(), place.run->size - place.offset);
   std::uint32_t count = 1;
   while (count < most && locals[count] == blocks[count].local) ++count;
   return {place.run, place.offset, place.offset + count};
 }
 
-void RunTree::reserve(Run* run, std::uint32_t blocks) {
-  const std::uint32_t old_capacity = run->capacity;
-  std::uint32_t capacity = in_whole_lines(blocks);
-  if (!arena_.take_at(run->locals + old_capacity, (capacity - old_capacity) * sizeof(LocalHash))) {
-    capacity = std::min(Run::max_blocks, std::max(capacity, in_whole_lines(old_capacity + old_capacity / 8)));
-    auto* locals = static_cast<LocalHash*>(arena_.take(capacity * sizeof(LocalHash)));
-    std::copy_n(run->locals, run->size.load(), locals);
-    {
-      const std::lock_guard guard(lock_);
-      std::swap(run->locals, locals);
-      if (Run* const above = run->parent->parent; above != nullptr && above->later_run == run) {
-        above->later_locals = run->locals;
-      }
-    }
-    arena_.give_back(locals, old_capacity * sizeof(LocalHash));
+void RunTree::reserve(Run& run, std::uint32_t blocks) {
+  LocalHash* const locals = run.locals(arena());
+  const std::uint32_t old_capacity = run.capacity;
+  const std::uint32_t in_place = capacity_for(blocks, lead_bytes(run));
+  if (memory_.arena.take_at(locals + old_capacity, (in_place - old_capacity) * sizeof(LocalHash))) {
+    run.capacity = in_place;
+    return;
   }
-  run_bytes_ += (capacity - old_capacity) * sizeof(LocalHash);
-  run->capacity = capacity;
+  const std::size_t kept_bytes = lead_bytes(run) == 0 ? 0 : bare_run_bytes - sizeof(Run);
+  run.capacity = capacity_for(std::max(blocks, old_capacity + old_capacity / 16), 0);
+  auto* const moved = static_cast<LocalHash*>(memory_.arena.take(run.capacity * sizeof(LocalHash)));
+  std::copy_n(locals, run.size.load(), moved);
+  run.moved_locals.store(Arena::ref_of(moved), std::memory_order_release);
+  if (const std::size_t bytes = old_capacity * sizeof(LocalHash) - kept_bytes; bytes > 0) {
+    memory_.retire(locals + kept_bytes / sizeof(LocalHash), bytes);
+  }
 }
 
-Stretch RunTree::append(Run* run, std::span<const StoredBlock> blocks) {
-  const Stretch stretch{run, run->size, run->size + static_cast<std::uint32_t>(blocks.size())};
-  if (stretch.end > run->capacity) reserve(run, stretch.end);
-  copy_locals(blocks, run->locals + stretch.begin);
-  run->size.store(stretch.end, std::memory_order_release);
+Stretch RunTree::append(Run& run, std::span<const StoredBlock> blocks) {
+  const Stretch stretch{&run, run.size, run.size + static_cast<std::uint32_t>(blocks.size())};
+  if (stretch.end > run.capacity) reserve(run, stretch.end);
+  copy_locals(blocks, run.locals(arena()) + stretch.begin);
+  run.size.store(static_cast<std::uint16_t>(stretch.end), std::memory_order_release);
   return stretch;
 }
 
 Stretch RunTree::add_branch(Place place, std::span<const StoredBlock> blocks) {
-  const auto size = static_cast<std::uint32_t>(blocks.size());
-  Run* const run = new (arena_.take(sizeof(Run))) Run{.size = size,
-                                                      .parent = place.run,
-                                                      .first = blocks.front().local,
-                                                      .parent_offset = place.offset,
-                                                      .depth = place.run->depth + place.offset,
-                                                      .capacity = in_whole_lines(size)};
-  run->locals = static_cast<LocalHash*>(arena_.take(run->capacity * sizeof(LocalHash)));
-  copy_locals(blocks, run->locals);
-  run_bytes_ += bytes_per_run + run->capacity * sizeof(LocalHash);
-  auto fork = fork_at(place.run, place.offset);
-  if (fork == place.run->forks.end() || fork->offset != place.offset) {
-    fork = place.run->forks.insert(fork, {place.offset, 0});
-  }
-  // Where many prompts part, no branch is likelier than another, and lookups keep that run's line if it is not written.
-  const bool crowded = ++fork->branches > max_hinted_branches;
-
-  const std::lock_guard guard(lock_);
-  branches_.insert(run);
-  if (run->starts_with_resume_point()) {
-    place.run->fork_bits |= 1U << place.offset % 32;
-  } else if (!crowded) {
-    place.run->newest_branch = run;
-    place.run->fork_bits |= 1U << place.offset % 32;
-    if (Run* const above = place.run->parent; above != nullptr && above->newest_branch == place.run) {
-      above->later_run = run;
-      above->later_locals = run->locals;
-    }
-  }
+  Run& parent = *place.run;
+  const auto size = static_cast<std::uint16_t>(blocks.size());
+  const auto capacity = static_cast<std::uint16_t>(capacity_for(size, sizeof(Run)));
+  Run* const run = new (memory_.arena.take(sizeof(Run) + capacity * sizeof(LocalHash)))
+      Run{.depth = parent.depth + place.offset,
+          .parent = &parent == &root_ ? Arena::Ref::none : Arena::ref_of(&parent),
+          .size = size,
+          .capacity = capacity,
+          .starts_with_resume_point = blocks.front().local == resume_hash};
+  copy_locals(blocks, run->locals(arena()));
+  parent.branches.add(place.offset, *run, memory_);
+  leave_hint(*run);
   return {run, 0, size};
+}
+
+void RunTree::leave_hint(Run& run) {
+  Run* above = &run;
+  for (int levels = 0; levels < 4; ++levels) {
+    const Run* const below = std::exchange(above, parent_of(*above));
+    if (above == &root_ || above->branches.first() != Arena::ref_of(below)) return;
+  }
+  above->later_run.store(Arena::ref_of(&run), std::memory_order_relaxed);
 }
 
 void RunTree::mark_used(Run* run, std::uint32_t blocks) {
@@ -142,82 +126,63 @@ void RunTree::mark_used(Run* run, std::uint32_t blocks) {
     clock_.fetch_add(1, std::memory_order_relaxed);
   }
   const std::uint32_t now = clock_.load(std::memory_order_relaxed);
-  for (; run != &root_ && run->used.load(std::memory_order_relaxed) != now; run = run->parent) {
+  for (; run != &root_ && run->used.load(std::memory_order_relaxed) != now; run = parent_of(*run)) {
     run->used.store(now, std::memory_order_relaxed);
   }
 }
 
-template <typename Change>
-void RunTree::change_holds(Run* run, Change change) {
-  run_bytes_ -= run->holds.memory_bytes();
-  prefetch_bytes(run, sizeof(Run));
-  prefetch_line(run->holds.all().data());
-  const std::lock_guard guard(lock_);
-  change(run->holds);
-  run_bytes_ += run->holds.memory_bytes();
-}
-
 void RunTree::hold(Holder holder, Stretch stretch) {
   mark_used(stretch.run, stretch.end - stretch.begin);
-  change_holds(stretch.run, [&](Holds& holds) { holds.add({holder, stretch.begin, stretch.end}); });
+  stretch.run->holds.add(stretch.held_by(holder), memory_);
 }
 
 void RunTree::release(Holder holder, Stretch stretch) {
-  change_holds(stretch.run, [&](Holds& holds) { holds.remove({holder, stretch.begin, stretch.end}); });
+  stretch.run->holds.remove(stretch.held_by(holder), memory_);
   if (stretch.end == stretch.run->size) prune(stretch.run);
 }
 
 void RunTree::release_all(SourceSlot slot, Run* run) {
-  change_holds(run, [&](Holds& holds) { holds.remove_all(slot); });
+  run->holds.remove_all(slot, memory_);
   prune(run);
 }
 
-void RunTree::unlink(Run* run) {
-  const auto fork = fork_at(run->parent, run->parent_offset);
-  if (--fork->branches == 0) run->parent->forks.erase(fork);
-  const auto entry = branches_.find(run);
-  {
-    const std::lock_guard guard(lock_);
-    if (run->parent->newest_branch == run) run->parent->newest_branch = nullptr;
-    branches_.erase(entry);
-    shrink_if_sparse(branches_);
-  }
-  run_bytes_ -= bytes_per_run + run->capacity * sizeof(LocalHash) + run->holds.memory_bytes();
-  arena_.give_back(run->locals, run->capacity * sizeof(LocalHash));
-  run->~Run();
-  arena_.give_back(run, sizeof(Run));
+void RunTree::free(Run& run) {
+  const std::size_t locals_bytes = run.capacity * sizeof(LocalHash);
+  if (lead_bytes(run) != 0) return memory_.retire(&run, sizeof(Run) + locals_bytes);
+  memory_.retire(run.locals(arena()), locals_bytes);
+  memory_.retire(&run, bare_run_bytes);
 }
 
-void RunTree::trim(Run* run, std::uint32_t blocks) {
-  {
-    const std::lock_guard guard(lock_);
-    run->size.store(blocks, std::memory_order_relaxed);
-  }
-  const std::uint32_t spare = run->capacity - in_whole_lines(blocks);
-  if (spare <= blocks / 8) return;
-  run->capacity -= spare;
-  run_bytes_ -= spare * sizeof(LocalHash);
-  arena_.give_back(run->locals + run->capacity, spare * sizeof(LocalHash));
+void RunTree::cut(Run& run, std::uint32_t blocks) {
+  run.size.store(static_cast<std::uint16_t>(blocks), std::memory_order_relaxed);
+  run.was_cut = true;
+  // The rest of the run is likely to go soon, so a short tail waits for it.
+  constexpr std::uint32_t least_spare = 16;
+  const std::uint32_t spare = run.capacity - capacity_for(blocks, lead_bytes(run));
+  if (spare <= std::max(least_spare, blocks / 8)) return;
+  run.capacity -= spare;
+  memory_.retire(run.locals(arena()) + run.capacity, spare * sizeof(LocalHash));
 }
 
 void RunTree::prune(Run* run) {
   while (run != &root_) {
-    std::uint32_t needed = run->forks.empty() ? 0 : run->forks.back().offset;
-    for (const Hold& hold : run->holds.all()) {
-      if (needed == run->size) return;
-      needed = std::max(needed, hold.end);
+    std::uint32_t needed = 0;
+    Hold only;
+    for (const Hold& hold : run->holds.all(arena(), only)) {
+      if (hold.end == run->size) return;
+      needed = std::max<std::uint32_t>(needed, hold.end);
     }
+    needed = std::max(needed, run->branches.last_offset(*run, arena()));
     if (needed == run->size) return;
-    if (needed > 0) return trim(run, needed);
-    const Place from{run->parent, run->parent_offset};
-    unlink(run);
-    if (from.offset < from.run->size) return;
-    run = from.run;
-  }
-}
+    if (needed > 0) return cut(*run, needed);
 
-std::size_t RunTree::memory_bytes() const {
-  return run_bytes_ + branches_.bucket_count() * 2 * sizeof(Run*) + sources_.capacity() * sizeof(SourceEntry);
+    Run* const parent = parent_of(*run);
+    const std::uint32_t offset = run->depth - parent->depth;
+    parent->branches.remove(offset, *run, memory_);
+    free(*run);
+    if (offset < parent->size) return;
+    run = parent;
+  }
 }
 
 }  // namespace kvatlas

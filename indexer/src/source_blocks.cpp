@@ -7,47 +7,14 @@
 namespace kvatlas {
 namespace {
 
-// Far enough ahead to cover a miss to memory.
-constexpr std::size_t prefetch_distance = 32;
-// A removal also needs each name's page, which it shares with its neighbours, and which only its bucket can tell.
-constexpr std::size_t page_distance = 16;
-constexpr std::size_t page_step = 8;
+constexpr std::size_t two_pages = std::size_t{2} * NamePage::size;
 
-BlockName name_in(BlockName name) { return name; }
-BlockName name_in(const StoredBlock& block) { return block.name; }
-
-template <typename Item>
-void prefetch_start(const NameTable& table, std::span<const Item> items) {
-  for (const Item& item : items.first(std::min(items.size(), prefetch_distance))) table.prefetch(name_in(item));
-}
-
-template <typename Item>
-void prefetch_ahead(const NameTable& table, std::span<const Item> items, std::size_t at) {
-  if (at + prefetch_distance < items.size()) table.prefetch(name_in(items[at + prefetch_distance]));
-}
-
-Place place_of(const NameTable::Found& found) {
-  return {found.page->run, static_cast<std::uint32_t>(found.page->offset + found.index())};
-}
-
-std::uint64_t digest_at(Place place, BlockName name, Tier tier) {
-  return block_digest(name, place.run->locals[place.offset], place.run->depth + place.offset, tier);
-}
-
-/// Adds a block to a stretch if it lies at either end.
-bool grow(Stretch& stretch, Place place) {
-  if (place.run != stretch.run) return false;
-  if (place.offset + 1 == stretch.begin) {
-    --stretch.begin;
-  } else if (place.offset == stretch.end) {
-    ++stretch.end;
-  } else {
-    return false;
-  }
+/// Joins two stretches if they touch.
+bool join(Stretch& stretch, Stretch more) {
+  if (more.run != stretch.run || (more.end != stretch.begin && more.begin != stretch.end)) return false;
+  stretch = {more.run, std::min(stretch.begin, more.begin), std::max(stretch.end, more.end)};
   return true;
 }
-
-Stretch stretch_at(Place place) { return {place.run, place.offset, place.offset + 1}; }
 
 }  // namespace
 
@@ -60,23 +27,24 @@ std::optional<LocalHash> SourceBlocks::local_of(BlockName name) const {
   const auto found = names_.find(name);
   if (!found) return std::nullopt;
   const Place place = place_of(found);
-  return place.run->locals[place.offset];
+  return place.run->locals(tree_.arena())[place.offset];
 }
 
 bool SourceBlocks::prepare(std::optional<BlockName> parent, std::span<const StoredBlock> blocks) const {
-  if (parent) names_.prefetch(*parent);
-  prefetch_start(names_, blocks);
-  return !parent || names_.find(*parent);
+  constexpr std::size_t first_blocks = 16;
+  if (parent && !is_latest(*parent)) names_.probe(*parent);
+  for (const StoredBlock& block : blocks.first(std::min(blocks.size(), first_blocks))) names_.probe(block.name);
+  return !parent || find_parent(*parent);
 }
 
 void SourceBlocks::hold_stretch(Tier tier, Stretch stretch) {
   if (stretch.begin == stretch.end) return;
   const Holder holder = holder_of(slot_, tier);
-  if (stretch.run->starts_with_resume_point() && stretch.begin == 0) ++resume_points_[static_cast<std::size_t>(tier)];
-  const Holds& holds = stretch.run->holds;
-  if (holds.overlaps({holder, stretch.begin, stretch.end})) {
+  if (stretch.run->starts_with_resume_point && stretch.begin == 0) ++resume_points_[static_cast<std::size_t>(tier)];
+  const auto is_held = [&](Stretch part) { return part.run->holds.overlaps(part.held_by(holder), tree_.arena()); };
+  if (is_held(stretch)) {
     for (std::uint32_t offset = stretch.begin; offset < stretch.end; ++offset) {
-      if (holds.overlaps({holder, offset, offset + 1})) ++aliases_[{stretch.run, offset, tier}];
+      if (is_held({stretch.run, offset, offset + 1})) ++aliases_[{stretch.run, offset, tier}];
     }
   }
   tree_.hold(holder, stretch);
@@ -84,7 +52,7 @@ void SourceBlocks::hold_stretch(Tier tier, Stretch stretch) {
 
 void SourceBlocks::release_stretch(Tier tier, Stretch stretch) {
   if (stretch.begin == stretch.end) return;
-  if (stretch.run->starts_with_resume_point() && stretch.begin == 0) --resume_points_[static_cast<std::size_t>(tier)];
+  if (stretch.run->starts_with_resume_point && stretch.begin == 0) --resume_points_[static_cast<std::size_t>(tier)];
   const Holder holder = holder_of(slot_, tier);
   for (std::uint32_t offset = stretch.begin; offset < stretch.end && !aliases_.empty(); ++offset) {
     const auto alias = aliases_.find({stretch.run, offset, tier});
@@ -97,92 +65,99 @@ void SourceBlocks::release_stretch(Tier tier, Stretch stretch) {
 }
 
 void SourceBlocks::hold_found(Tier tier, const NameTable::Found& found, Stretch& pending) {
-  const BlockName name = found.page->names[found.index()];
-  const std::uint64_t bit = NamePage::bit(tier, found.index());
+  const BlockName name = found.page->names[found.index];
+  const unsigned bit = NamePage::in_tier(tier, 1U << found.index);
   if ((found.page->held & bit) != 0) return stored_again(tier, name);
   found.page->held |= bit;
-  const Place place = place_of(found);
-  gained(tier, 1, digest_at(place, name, tier));
-  if (!grow(pending, place)) hold_stretch(tier, std::exchange(pending, stretch_at(place)));
+  const auto [run, offset] = place_of(found);
+  gained(tier, 1, block_digest(name, run->locals(tree_.arena())[offset], run->depth + offset, tier));
+  if (const Stretch one{run, offset, offset + 1}; !join(pending, one)) hold_stretch(tier, std::exchange(pending, one));
 }
 
-// Names the blocks of one stretch, which are the first of `blocks`. `last` is the name before them, if any, and
-// becomes the last one named. Returns how many it took.
-std::size_t SourceBlocks::name_stretch(Tier tier, Stretch stretch, std::span<const StoredBlock> blocks,
-                                       NameTable::Found& last) {
-  const std::size_t count = stretch.end - stretch.begin;
-  const std::uint32_t depth = stretch.run->depth + stretch.begin;
+// Puts the next names before `end` on one page, the first of them at `place`. It stops when the page is full or
+// a name is known, and returns how many it took. They go after `latest_`, which is their parent, if there is room.
+unsigned SourceBlocks::fill_page(Tier tier, Place place, const Storing& storing, std::size_t end) {
+  const Arena::Ref run = Arena::ref_of(place.run);
+  const bool follows = latest_ && latest_.page->run == run && latest_.index + 1 < NamePage::size &&
+                       (latest_.page->used() >> (latest_.index + 1) & 1) == 0;
+  const NameTable::Found first =
+      follows ? NameTable::Found{latest_.page, latest_.number, latest_.index + 1} : names_.add_page(run, place.offset);
+  NamePage& page = *first.page;
+  const std::size_t room = std::countr_zero((page.used() | 1U << NamePage::size) >> first.index);
+  const std::size_t most = std::min(room, end - storing.at);
+  const std::uint32_t depth = place.run->depth + place.offset;
+  std::uint64_t digest = 0;
+  unsigned added = 0;
+  const auto mark_added = [&] { page.held |= NamePage::in_tier(tier, ((1U << added) - 1) << first.index); };
+  for (; added < most; ++added) {
+    const StoredBlock block = storing.items[storing.at + added];
+    const NameTable::Probe probe = storing.probe(added);
+    if (probe.may_be_known()) [[unlikely]] {
+      mark_added();
+      if (names_.find(block.name)) break;
+    }
+    names_.insert(probe, first.number);
+    page.names[first.index + added] = block.name;
+    digest += block_digest(block.name, block.local, depth + added, tier);
+  }
+  mark_added();
+  gained(tier, added, digest);
+  if (added > 0) latest_ = {&page, first.number, first.index + added - 1};
+  if (page.held == 0) names_.free_page(first);
+  return added;
+}
+
+// Names the blocks of one stretch, which are the next to be stored. False if it stopped at a name of another place.
+bool SourceBlocks::name_stretch(Tier tier, Stretch stretch, Storing& storing) {
+  const std::size_t end = storing.at + stretch.end - stretch.begin;
   Stretch pending;
-  std::size_t at = 0;
-  while (at < count) {
-    const Place place{stretch.run, stretch.begin + static_cast<std::uint32_t>(at)};
-    if (const auto found = names_.find(blocks[at].name)) {
-      if (place_of(found) != place) break;
-      prefetch_ahead(names_, blocks, at++);
-      hold_found(tier, found, pending);
-      last = found;
+  // A source that stores one known block usually stores many, as when it copies a chain to a lower tier.
+  for (bool expects_new = true; storing.at < end;) {
+    storing.look_ahead();
+    const Place place{stretch.run, stretch.end - static_cast<std::uint32_t>(end - storing.at)};
+    if (const unsigned added = expects_new ? fill_page(tier, place, storing, end) : 0) {
+      const Stretch named{place.run, place.offset, place.offset + added};
+      if (!join(pending, named)) hold_stretch(tier, std::exchange(pending, named));
+      storing.at += added;
       continue;
     }
-
-    // New names go after their parent's if there is room, and fill the page until one of them is known.
-    const bool follows = last && last.page->run == place.run && last.index() + 1 < NamePage::size &&
-                         (last.page->used() >> (last.index() + 1) & 1) == 0;
-    const NameTable::Handle first = follows ? last.handle + 1 : names_.add_page(place.run, place.offset);
-    NamePage& page = names_.page(first);
-    const unsigned index = first % NamePage::size;
-    const std::size_t room = std::countr_zero((page.used() | 1U << NamePage::size) >> index);
-    const std::size_t most = std::min(room, count - at);
-    unsigned added = 0;
-    std::uint64_t digest = 0;
-    for (; added < most; ++added, ++at) {
-      const StoredBlock block = blocks[at];
-      const std::uint64_t hash = NameTable::hash(block.name);
-      if (names_.find(block.name, hash)) [[unlikely]] {
-        break;
-      }
-      prefetch_ahead(names_, blocks, at);
-      names_.insert(hash, first + added);
-      page.names[index + added] = block.name;
-      digest += block_digest(block.name, block.local, depth + static_cast<std::uint32_t>(at), tier);
-    }
-    page.held |= NamePage::bit(tier, index) * ((1U << added) - 1);
-    gained(tier, added, digest);
-    last = {&page, first + added - 1};
-    if (!grow(pending, place)) hold_stretch(tier, std::exchange(pending, stretch_at(place)));
-    pending.end = place.offset + added;
+    const NameTable::Found found = names_.find(storing.items[storing.at].name);
+    expects_new = !found;
+    if (!found) continue;
+    if (place_of(found) != place) break;
+    hold_found(tier, latest_ = found, pending);
+    ++storing.at;
   }
   hold_stretch(tier, pending);
-  return at;
+  return storing.at == end;
 }
 
 std::size_t SourceBlocks::attach(Tier tier, std::optional<BlockName> parent, std::span<const StoredBlock> blocks) {
   if (!names_.reserve(blocks.size())) return 0;
-  NameTable::Found last;
   Place place = tree_.root();
   if (parent) {
-    last = names_.find(*parent);
-    place = place_of(last);
+    place = place_of(find_parent(*parent));
     ++place.offset;
+  } else {
+    latest_ = {};
   }
-  std::size_t taken = 0;
-  while (taken < blocks.size()) {
-    const Stretch stretch = tree_.follow(place, blocks.subspan(taken));
-    const std::size_t named = name_stretch(tier, stretch, blocks.subspan(taken), last);
-    taken += named;
-    if (named < stretch.end - stretch.begin) {
+  Storing storing(names_, blocks);
+  while (storing.at < blocks.size()) {
+    const Stretch stretch = tree_.follow(place, blocks.subspan(storing.at));
+    if (!name_stretch(tier, stretch, storing)) {
       tree_.prune(stretch.run);
       break;
     }
     place = {stretch.run, stretch.end};
   }
-  return taken;
+  return storing.at;
 }
 
 void SourceBlocks::hold(Tier tier, std::span<const BlockName> names) {
-  prefetch_start(names_, names);
+  NameCursor cursor(names_, names);
   Stretch pending;
-  for (std::size_t at = 0; at < names.size(); ++at) {
-    prefetch_ahead(names_, names, at);
+  for (std::size_t& at = cursor.at; at < names.size(); ++at) {
+    cursor.look_ahead();
     if (const auto found = names_.find(names[at])) {
       hold_found(tier, found, pending);
     } else {
@@ -192,42 +167,64 @@ void SourceBlocks::hold(Tier tier, std::span<const BlockName> names) {
   hold_stretch(tier, pending);
 }
 
-void SourceBlocks::release(Tier tier, std::span<const BlockName> names) {
-  prefetch_start(names_, names);
-  Stretch pending;
-  std::uint64_t released = 0;
+// Removes the next name, which has been found, and as many after it as are its neighbours on the page. vLLM removes a
+// chain from its end, and SGLang from its start.
+Stretch SourceBlocks::release_from_page(Tier tier, const NameTable::Found& found, const Removing& removing) {
+  NamePage& page = *found.page;
+  Run* const run = tree_.arena().at<Run>(page.run);
+  const std::span<const BlockName> names = removing.items.subspan(removing.at);
+  const unsigned held = page.held_by(tier);
+  const auto is_at = [&](unsigned count, unsigned index) {
+    return index < NamePage::size && count < names.size() && (held >> index & 1) != 0 &&
+           page.names[index] == names[count];
+  };
+  const unsigned step = is_at(1, found.index + 1) ? 1 : -1U;
+  unsigned count = 1;
+  while (is_at(count, found.index + count * step)) ++count;
+  const unsigned first = std::min(found.index, found.index + (count - 1) * step);
+  page.held &= ~NamePage::in_tier(tier, ((1U << count) - 1) << first);
+
+  const LocalHash* const locals = run->locals(tree_.arena()) + page.offset;
+  if (page.offset >= two_pages) prefetch_line(locals - two_pages);
+  const std::uint32_t depth = run->depth + page.offset;
+  const unsigned still_used = page.used();
   std::uint64_t digest = 0;
-  for (std::size_t at = 0; at < names.size(); ++at) {
-    prefetch_ahead(names_, names, at);
-    if (at % page_step == 0 && at + page_distance < names.size()) names_.prefetch_page(names[at + page_distance]);
-    const BlockName name = names[at];
-    const std::uint64_t hash = NameTable::hash(name);
-    const auto found = names_.find(name, hash);
-    const std::uint64_t bit = NamePage::bit(tier, found.index());
-    if (!found || (found.page->held & bit) == 0) [[unlikely]] {
-      removed_unknown(tier, name);
+  for (unsigned done = 0, index = found.index; done < count; ++done, index += step) {
+    if ((still_used >> index & 1) == 0) names_.erase(removing.probe(done), found.number);
+    digest += block_digest(names[done], locals[index], depth + index, tier);
+  }
+  lost(tier, count, digest);
+  // Evictions go on from here, often one block at a time.
+  if (count == names.size() && first > 0) names_.probe(page.names[first - 1]);
+  if (page.held == 0) names_.free_page(found);
+  return {run, page.offset + first, page.offset + first + count};
+}
+
+void SourceBlocks::release(Tier tier, std::span<const BlockName> names) {
+  Removing removing(names_, names);
+  Stretch pending;
+  for (std::size_t& at = removing.at; at < names.size();) {
+    removing.look_ahead();
+    if (at + two_pages < names.size()) names_.prefetch_page(removing.probe(two_pages));
+    const NameTable::Found found = names_.find(names[at]);
+    if (!found || (found.page->held_by(tier) >> found.index & 1) == 0) [[unlikely]] {
+      removed_unknown(tier, names[at++]);
       continue;
     }
-    const Place place = place_of(found);
-    found.page->held &= ~bit;
-    if ((found.page->used() >> found.index() & 1) == 0) names_.erase(found, hash);
-    ++released;
-    digest += digest_at(place, name, tier);
-    if (place.offset >= page_distance) prefetch_line(place.run->locals + place.offset - page_distance);
-    // Evictions go on from here, often one block at a time.
-    if (at + 1 == names.size() && found.index() > 0) names_.prefetch(found.page->names[found.index() - 1]);
-    if (!grow(pending, place)) release_stretch(tier, std::exchange(pending, stretch_at(place)));
+    const Stretch released = release_from_page(tier, found, removing);
+    at += released.end - released.begin;
+    if (!join(pending, released)) release_stretch(tier, std::exchange(pending, released));
   }
   release_stretch(tier, pending);
-  lost(tier, released, digest);
-  names_.tidy(released);
+  if (names_.tidy(names.size())) latest_ = {};
   shrink_if_sparse(aliases_);
 }
 
 std::vector<Run*> SourceBlocks::held_runs() const {
   std::vector<Run*> runs;
-  names_.for_each_page([&](const NamePage& page, NameTable::Handle) {
-    if (runs.empty() || runs.back() != page.run) runs.push_back(page.run);
+  names_.for_each_page([&](const NamePage& page, std::uint32_t) {
+    Run* const run = tree_.arena().at<Run>(page.run);
+    if (runs.empty() || runs.back() != run) runs.push_back(run);
   });
   std::sort(runs.begin(), runs.end());
   runs.erase(std::unique(runs.begin(), runs.end()), runs.end());
@@ -237,6 +234,7 @@ std::vector<Run*> SourceBlocks::held_runs() const {
 void SourceBlocks::release_all() {
   for (Run* run : held_runs()) tree_.release_all(slot_, run);
   names_.clear();
+  latest_ = {};
   resume_points_ = {};
   aliases_ = decltype(aliases_)();
 }

@@ -14,17 +14,20 @@ class SourceBlocks final : public Resolver {
   /// Pages of lower warmth are forgotten first: the least recently used, and among those the deepest in the tree.
   using Warmth = std::uint64_t;
 
-  SourceBlocks(RunTree& tree, const SourceOptions& options)
+  SourceBlocks(RunTree& tree, Arena& name_arena, const SourceOptions& options)
       : Resolver(options.max_orphan_blocks, options.count_copies),
         tree_(tree),
         slot_(tree.take_slot()),
-        names_(tree.arena()) {}
+        names_(name_arena) {}
   ~SourceBlocks() override;
   SourceBlocks(const SourceBlocks&) = delete;
   SourceBlocks& operator=(const SourceBlocks&) = delete;
 
   SourceSlot slot() const { return slot_; }
   void dump(EventBatch& events) const override;
+  /// Takes the quick half of a dump, and returns the slow half. That needs no mutex, as long as the tree's memory stays
+  /// pinned from now on.
+  std::function<void(EventBatch&)> begin_dump() const;
   std::size_t memory_bytes() const;
   /// How many of each tier's held blocks are resume points.
   const std::array<std::uint64_t, tier_count>& resume_points() const { return resume_points_; }
@@ -36,6 +39,9 @@ class SourceBlocks final : public Resolver {
   std::uint64_t forgotten_blocks() const { return forgotten_blocks_; }
 
  private:
+  using Storing = NameCursor<StoredBlock>;
+  using Removing = NameCursor<BlockName>;
+
   struct Spot {
     const Run* run;
     std::uint32_t offset;
@@ -52,7 +58,16 @@ class SourceBlocks final : public Resolver {
   void release(Tier tier, std::span<const BlockName> names) override;
   void release_all() override;
 
-  std::size_t name_stretch(Tier tier, Stretch stretch, std::span<const StoredBlock> blocks, NameTable::Found& last);
+  Place place_of(const NameTable::Found& found) const {
+    return {tree_.arena().at<Run>(found.page->run), found.page->offset + found.index};
+  }
+  bool is_latest(BlockName name) const {
+    return latest_ && latest_.page->names[latest_.index] == name && (latest_.page->used() >> latest_.index & 1) != 0;
+  }
+  NameTable::Found find_parent(BlockName name) const { return is_latest(name) ? latest_ : latest_ = names_.find(name); }
+  bool name_stretch(Tier tier, Stretch stretch, Storing& storing);
+  unsigned fill_page(Tier tier, Place place, const Storing& storing, std::size_t end);
+  Stretch release_from_page(Tier tier, const NameTable::Found& found, const Removing& removing);
   void hold_found(Tier tier, const NameTable::Found& found, Stretch& pending);
   void hold_stretch(Tier tier, Stretch stretch);
   void release_stretch(Tier tier, Stretch stretch);
@@ -61,6 +76,8 @@ class SourceBlocks final : public Resolver {
   RunTree& tree_;
   SourceSlot slot_;
   NameTable names_;
+  /// The name that was last stored or found as a parent. The next store usually continues it.
+  mutable NameTable::Found latest_;
   /// For a block that the source holds under several names, the number of names beyond the first.
   FlatMap<Spot, std::uint32_t> aliases_;
   std::array<std::uint64_t, tier_count> resume_points_{};

@@ -12,7 +12,7 @@
 namespace kvatlas {
 namespace {
 
-constexpr std::size_t line = Arena::line_bytes;
+constexpr std::size_t grain = Arena::grain_bytes;
 
 struct Piece {
   std::span<char> bytes;
@@ -35,7 +35,7 @@ TEST_CASE("pieces that are taken, grown, trimmed and given back never overlap") 
   std::vector<Piece> pieces;
   std::size_t grown = 0;
   for (int step = 0; step < 20'000; ++step) {
-    const std::size_t bytes = line * (1 + random() % (step % 500 == 0 ? Arena::max_piece_bytes / line : 24));
+    const std::size_t bytes = grain * (1 + random() % (step % 500 == 0 ? Arena::max_cut_bytes / grain : 24));
     if (pieces.size() < 300) {
       pieces.push_back({{static_cast<char*>(arena.take(bytes)), bytes}, static_cast<char>(step)});
       pieces.back().fill();
@@ -56,6 +56,22 @@ TEST_CASE("pieces that are taken, grown, trimmed and given back never overlap") 
   }
   CHECK(grown > 100);
   CHECK(std::ranges::all_of(pieces, &Piece::intact));
+}
+
+TEST_CASE("a piece of any size is found again by its ref") {
+  Arena arena;
+  const std::size_t bytes = GENERATE(values<std::size_t>({grain, 1 << 20, (1 << 20) + grain, 9 << 20}));
+  std::vector<Piece> pieces;
+  for (char filling = 1; filling < 6; ++filling) {
+    pieces.push_back({{static_cast<char*>(arena.take(bytes)), bytes}, filling});
+    pieces.back().fill();
+  }
+  for (const Piece& piece : pieces) {
+    CHECK(arena.at<void>(Arena::ref_of(piece.bytes.data())) == static_cast<void*>(piece.bytes.data()));
+    CHECK(piece.intact());
+    arena.give_back(piece.bytes.data(), bytes);
+  }
+  CHECK(arena.taken_bytes() == 0);
 }
 
 TEST_CASE("the system gets back the pages between the pieces that are left") {

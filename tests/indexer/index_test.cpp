@@ -3,6 +3,7 @@
 #include <numeric>
 #include <thread>
 
+#include "indexer/source_access.hpp"
 #include "tests/indexer/chains.hpp"
 #include "tests/support/catch.hpp"
 
@@ -190,7 +191,7 @@ TEST_CASE_METHOD(TwoWorkers, "a chain that is longer than a run is matched, cut 
   w1->stored(Tier::device, chain[64'999].name, std::span(chain).subspan(65'000));
   w2->stored(Tier::device, std::nullopt, chain);
   CHECK(w1->counts().digest == w2->counts().digest);
-  const std::size_t hole = GENERATE(65'535, 65'536, 131'072);
+  const std::size_t hole = GENERATE(2047, 2048, 131'072);
   w1->removed(Tier::device, {&chain[hole].name, 1});
   CHECK(score(1) == hole);
   CHECK(score(2) == chain.size());
@@ -230,6 +231,65 @@ TEST_CASE_METHOD(TwoWorkers, "forgetting takes the blocks that were least recent
   CHECK(held(4) == 0);
   CHECK(held(5) / 1000 == 2);
   CHECK(held(6) == length);
+}
+
+TEST_CASE_METHOD(TwoWorkers, "a lookup never joins the blocks of a removed tail to the holder of its successor") {
+  const auto trunk = numbered_chain(1, 40);
+  const auto first_tail = numbered_chain(2, 400);
+  const auto second_tail = numbered_chain(3, 400);
+  auto prompt = prompt_of(trunk);
+  std::ranges::copy(prompt_of(first_tail), std::back_inserter(prompt));
+  w1->stored(Tier::device, std::nullopt, trunk);
+  w2->stored(Tier::device, std::nullopt, trunk);
+  std::atomic<bool> writing{true};
+  const std::jthread writer([&] {
+    for (int round = 0; round < 3000; ++round) {
+      for (const auto& [source, tail] : {std::pair(w1.get(), &first_tail), std::pair(w2.get(), &second_tail)}) {
+        source->stored(Tier::device, trunk.back().name, *tail);
+        source->removed(Tier::device, names_of(*tail));
+      }
+    }
+    writing = false;
+  });
+  std::size_t wrong = 0;
+  do {
+    wrong += match_of(index, two, prompt).device != trunk.size();
+  } while (writing);
+  CHECK(wrong == 0);
+}
+
+TEST_CASE_METHOD(TwoWorkers, "a dump that has begun shows that moment, whatever is written before it ends") {
+  const auto trunk = numbered_chain(1, 3000);
+  w1->stored(Tier::device, std::nullopt, trunk);
+  for (std::uint64_t number = 2; number < 500; ++number) {
+    w1->stored(Tier::host, trunk[number].name, numbered_chain(number, 20));
+  }
+  const SourceCounts before = w1->counts();
+  const Dump dump = begin_dump(*w1);
+  w1->removed(Tier::device, names_of(std::span(trunk).subspan(1000)));
+  w1.reset();
+  for (std::uint64_t number = 1000; number < 3000; ++number) {
+    w2->stored(Tier::device, std::nullopt, numbered_chain(number, 20));
+  }
+  const auto copy = index.add_source(one);
+  dump(*copy);
+  CHECK(copy->counts().digest == before.digest);
+  CHECK(match_of(index, one, prompt_of(trunk)).device == trunk.size());
+}
+
+TEST_CASE_METHOD(TwoWorkers, "hundreds of thousands of prompts can part at one place") {
+  constexpr std::uint64_t prompts = 300'000;
+  for (std::uint64_t number = 0; number < prompts; ++number) {
+    w1->stored(Tier::device, std::nullopt, numbered_chain(number, 1));
+  }
+  for (std::uint64_t number = 0; number < prompts; number += 2) {
+    w1->removed(Tier::device, names_of(numbered_chain(number, 1)));
+  }
+  std::size_t wrong = 0;
+  for (std::uint64_t number = 0; number < prompts; ++number) {
+    wrong += match_of(index, one, prompt_of(numbered_chain(number, 1))).device != number % 2;
+  }
+  CHECK(wrong == 0);
 }
 
 TEST_CASE_METHOD(TwoWorkers, "lookups beside writers always see what is not being changed") {

@@ -7,8 +7,8 @@ namespace kvatlas {
 
 /// The two halves of the 128-bit product, joined by exclusive or.
 constexpr std::uint64_t fold_multiply(std::uint64_t a, std::uint64_t b) {
-  const __uint128_t product = static_cast<__uint128_t>(a) * b;
-  return static_cast<std::uint64_t>(product) ^ static_cast<std::uint64_t>(product >> 64);
+  // With a variable for the whole product, GCC 12 sends it through memory.
+  return a * b ^ static_cast<std::uint64_t>(static_cast<__uint128_t>(a) * b >> 64);
 }
 
 constexpr std::uint64_t mix(std::uint64_t value) {

@@ -1,4 +1,4 @@
-// Every source that a process knows, with one index for each model and routing group.
+// Every source that a process knows, with a pool for each model and routing group.
 //
 // Feeds open sources and write to them; queries read pools. Every method here is thread-safe, does no I/O and reads
 // no clock.
@@ -98,7 +98,9 @@ class CatalogSource {
   void clear();
   /// For changes that depend on what the source holds.
   void edit(const std::function<void(Resolver&)>& change);
-  void dump(EventSink& sink) const;
+  void dump(EventSink& sink) const { begin_dump()(sink); }
+  /// Events may go on while the dump is played.
+  std::function<void(EventSink&)> begin_dump() const;
 
   /// A feed that can learn a warm cache asks here for the prompts that are sent to the source.
   void set_prompt_listener(std::shared_ptr<const PromptListener> listener);
@@ -142,6 +144,8 @@ class CatalogSource {
   const SourceKey key_;
   const FeedKind feed_;
   const bool count_copies_;
+  /// Which of its pool's indexes it is in. The catalog's lock guards it.
+  std::size_t shard_ = 0;
   std::atomic<std::uint32_t> block_size_{0};
   std::atomic<bool> needs_resume_points_{false};
   std::atomic<bool> closed_{false};
@@ -192,7 +196,12 @@ class Pool {
   void collect(std::vector<Match>& matches, std::uint32_t block_size, std::vector<Overlap>& overlaps) const;
   void match_with_lookahead(std::span<const Token> tokens, HashSeed seed, std::vector<Overlap>& overlaps) const;
 
-  Index index_;
+  void match_in_all(std::span<const LocalHash> hashes, std::vector<Match>& matches) const;
+  std::size_t memory_bytes() const;
+
+  /// The writers of one index take turns, so a large pool has several.
+  static constexpr std::size_t max_sources_in_an_index = 256;
+  std::vector<Index> indexes_;
   std::vector<std::shared_ptr<CatalogSource>> sources_;
   std::vector<std::uint32_t> block_sizes_;
   /// The block size of the sources whose hashes may cover the next token too; 0 if there are none.
@@ -244,7 +253,7 @@ class Catalog {
   friend class CatalogSource;
   using PoolKey = std::pair<std::string, std::string>;
 
-  std::vector<Index> indexes() const;
+  std::vector<std::shared_ptr<const Pool>> pools() const;
   void describe_again(const SourceKey& key);
   void publish_pool(const PoolKey& key, Pool pool);
   void wrote(std::size_t blocks);

@@ -1,7 +1,7 @@
 // The radix index of one model: which sources hold which prefixes.
 //
-// Every method is thread-safe. Lookups run in parallel with each other and with writes, and wait only for the few
-// instructions in which a write touches the tree. Writes take turns. A lookup may see part of an event.
+// Every method is thread-safe. Lookups run in parallel with each other and with writes, and do not wait for events to
+// be applied. Writes take turns. A lookup may see part of an event.
 #pragma once
 
 #include <kvatlas/events/event_sink.hpp>
