@@ -12,18 +12,15 @@ std::uint32_t best_hit(const DecisionInput& input) {
 }
 
 /// 0 while an earlier request through the node is still running.
-double idle_s(const History::Node& node, Time arrived) {
-  if (node.active > 0) return 0;
-  Time last_served = Time::min();
-  for (const History::Visit& visit : node.visits)
-    last_served = std::max(last_served, visit.served.value_or(Time::min()));
-  return node.visits.empty() ? 0 : std::max(to_seconds(arrived - last_served), 0.0);
+double idle_s(History::Node& node, Time arrived) {
+  const History::Visit* const last = node.active > 0 ? nullptr : node.last_visit();
+  return last == nullptr || !last->served ? 0 : std::max(to_seconds(arrived - *last->served), 0.0);
 }
 
 double running_tokens(const DecisionInput& input) {
   double blocks = 0;
   for (const CandidateState& at : input.candidates)
-    blocks += at.match->in_service ? static_cast<double>(at.load.decode_blocks) : 0;
+    blocks += at.match->in_service ? at.match->weight * static_cast<double>(at.load.decode_blocks) : 0;
   return blocks * input.prompt->block_size;
 }
 
@@ -82,10 +79,10 @@ Resources resources_of(const DecisionInput& input) {
   double sized_workers = 0;
   for (const CandidateState& at : input.candidates) {
     if (!at.match->in_service) continue;
-    ++resources.workers;
+    resources.workers += at.match->weight;
     const std::uint64_t tokens = at.source->known_cache_tokens();
-    sized_workers += tokens > 0;
-    resources.cache_tokens += static_cast<double>(tokens);
+    sized_workers += tokens > 0 ? at.match->weight : 0;
+    resources.cache_tokens += at.match->weight * static_cast<double>(tokens);
   }
   // A cache that has yet to reveal its size is taken to be like the others.
   if (sized_workers > 0) resources.cache_tokens *= resources.workers / sized_workers;

@@ -62,16 +62,29 @@ void DecisionInput::pass_over_suspects() {
   });
 }
 
-void DecisionInput::find_due_prefixes(const SelectorOptions& options, std::uint64_t decision) {
-  if (prompt->text_only) return;
+void DecisionInput::find_visits(std::uint64_t decision) {
+  visits.clear();
   for (const History::Step& step : path) {
-    for (const History::Visit& visit : step.node->visits) {
-      const SourceStats& source = *visit.source;
-      if (source.decision != decision || visit.served <= source.reset) continue;
-      if (now - *visit.served < options.provisional_ttl || !could_resume(step, visit, *prompt)) continue;
-      candidates[source.position].due = &visit;
-      candidates[source.position].due_tokens = tokens_of(step);
+    if (step.node->visits.size() <= 2 * candidates.size()) {
+      for (const History::Visit& visit : step.node->visits) {
+        if (visit.source->decision == decision) visits.emplace_back(&step, &visit);
+      }
+      continue;
     }
+    for (const CandidateState& at : candidates) {
+      if (const History::Visit* visit = step.node->visit_of(at.match->id)) visits.emplace_back(&step, visit);
+    }
+  }
+}
+
+void DecisionInput::find_due_prefixes(const SelectorOptions& options) {
+  if (prompt->text_only) return;
+  for (const auto& [step, visit] : visits) {
+    const SourceStats& source = *visit->source;
+    if (visit->served <= source.reset) continue;
+    if (now - *visit->served < options.provisional_ttl || !could_resume(*step, *visit, *prompt)) continue;
+    candidates[source.position].due = visit;
+    candidates[source.position].due_tokens = tokens_of(*step);
   }
 }
 
@@ -90,17 +103,14 @@ void DecisionInput::note_agreement() const {
   }
 }
 
-void DecisionInput::add_history(const SelectorOptions& options, std::uint64_t decision) {
-  for (const History::Step& step : path) {
-    const std::uint32_t tokens = tokens_of(step);
-    for (const History::Visit& visit : step.node->visits) {
-      if (visit.source->decision != decision) continue;
-      CandidateState& candidate = candidates[visit.source->position];
-      if (visit.active > 0) candidate.in_use_tokens = tokens;
-      if (!could_resume(step, visit, *prompt)) continue;
-      if (tokens <= candidate.disk_tokens || !still_held(visit, tokens, prompt->text_only, now, options)) continue;
-      candidate.device_tokens = candidate.host_tokens = candidate.disk_tokens = tokens - tokens % block_size(candidate);
-    }
+void DecisionInput::add_history(const SelectorOptions& options) {
+  for (const auto& [step, visit] : visits) {
+    const std::uint32_t tokens = tokens_of(*step);
+    CandidateState& candidate = candidates[visit->source->position];
+    if (visit->active > 0) candidate.in_use_tokens = tokens;
+    if (!could_resume(*step, *visit, *prompt)) continue;
+    if (tokens <= candidate.disk_tokens || !still_held(*visit, tokens, prompt->text_only, now, options)) continue;
+    candidate.device_tokens = candidate.host_tokens = candidate.disk_tokens = tokens - tokens % block_size(candidate);
   }
 }
 

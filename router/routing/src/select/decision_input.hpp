@@ -47,6 +47,8 @@ struct DecisionInput {
   /// The positions of the eligible ones.
   std::vector<std::size_t> eligible;
   std::vector<History::Step> path;
+  /// The candidates' visits on the path, in the order of its steps.
+  std::vector<std::pair<const History::Step*, const History::Visit*>> visits;
   /// Some of the pool's workers only prefill or only decode.
   bool has_roles = false;
 
@@ -56,11 +58,12 @@ struct DecisionInput {
   std::uint32_t hit(const CandidateState& candidate, std::uint32_t matched_tokens) const;
   std::uint32_t hit(const CandidateState& candidate) const { return hit(candidate, candidate.disk_tokens); }
 
-  /// Sets each candidate's `due`. The last argument of the next two is the present decision's number, which tells the
-  /// candidates from other sources on the path.
-  void find_due_prefixes(const SelectorOptions& options, std::uint64_t decision);
+  /// Fills `visits`. The present decision's number tells the candidates from other sources on the path.
+  void find_visits(std::uint64_t decision);
+  /// Sets each candidate's `due`.
+  void find_due_prefixes(const SelectorOptions& options);
   /// Raises each candidate's prefix to what the history says that it was sent and should still hold.
-  void add_history(const SelectorOptions& options, std::uint64_t decision);
+  void add_history(const SelectorOptions& options);
   /// Tells each source whether its index agrees with the history about its due prefix.
   void note_agreement() const;
 

@@ -44,11 +44,12 @@ Duration age_of_cache(const SourceStats& source, Time now) {
 bool can_fetch(const CandidateState& at) { return at.fetch && !at.fetch->is_trial; }
 
 Overview overview_of(const DecisionInput& input) {
-  Overview all{.sources = static_cast<double>(input.eligible.size())};
+  Overview all;
   for (const std::size_t position : input.eligible) {
     const CandidateState& at = input.candidates[position];
-    all.mean_requests += static_cast<double>(at.load.requests);
-    all.mean_churn += at.source->churn();
+    all.sources += at.match->weight;
+    all.mean_requests += at.match->weight * static_cast<double>(at.load.requests);
+    all.mean_churn += at.match->weight * at.source->churn();
     all.best_tokens = std::max(all.best_tokens, can_fetch(at) ? at.fetch->hit : input.hit(at));
     all.oldest_cache = std::max(all.oldest_cache, age_of_cache(*at.source, input.now));
   }

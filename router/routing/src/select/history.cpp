@@ -27,12 +27,13 @@ std::uint64_t key_under(const Node* parent, LocalHash first) {
   return key_under(reinterpret_cast<std::uintptr_t>(parent), first);
 }
 
-std::vector<Visit>::iterator visit_of(Node& node, const SourceStats& source) {
-  return std::ranges::find_if(node.visits, [&](const Visit& visit) { return visit.source.get() == &source; });
+std::vector<Visit>::iterator place_of(Node& node, SourceId id) {
+  return std::ranges::lower_bound(node.visits, id, {}, &Visit::id);
 }
 
 void mark_served(Node& node, Visit& visit, std::optional<Time> served) {
   if (!served) return;
+  if (const Visit* last = node.last_visit(); last == nullptr || last->served <= served) node.last_served_by = visit.id;
   node.served = true;
   visit.served = std::max(served, visit.served);
   visit.written_tokens = visit.source->written_tokens;
@@ -63,8 +64,8 @@ std::vector<std::vector<LocalHash>> History::last_prompts(const SourceStats& sou
   std::vector<std::pair<Time, const Node*>> prompts;
   std::unordered_set<const Node*> continued;
   for (const auto& [key, node] : nodes_) {
-    const auto visit = visit_of(*node, source);
-    if (visit == node->visits.end() || !visit->served || (*visit->served < since && visit->active == 0)) continue;
+    const Visit* const visit = node->visit_of(source.id);
+    if (visit == nullptr || !visit->served || (*visit->served < since && visit->active == 0)) continue;
     prompts.emplace_back(*visit->served, node.get());
     continued.insert(node->parent);
   }
@@ -80,6 +81,11 @@ std::vector<std::vector<LocalHash>> History::shared_prefixes(const PoolStats& po
     if (is_of_pool && node->is_widely_shared(pool)) prefixes.emplace_back(node->recent_forks(pool), node.get());
   }
   return best_chains(std::move(prefixes), max_prefixes);
+}
+
+Visit* Node::visit_of(SourceId id) {
+  const auto found = place_of(*this, id);
+  return found != visits.end() && found->id == id ? &*found : nullptr;
 }
 
 double Node::recent_forks(const PoolStats& pool) const {
@@ -126,11 +132,11 @@ Node* History::begin(const Prompt& prompt, std::span<const Step> path, const std
 
   for (Node* node = last; node; node = node->parent) {
     if (node->active++ == 0) idle_.erase(node->place);
-    auto visit = visit_of(*node, *source);
-    if (visit == node->visits.end()) {
+    Visit* visit = node->visit_of(source->id);
+    if (visit == nullptr) {
       bytes_ -= size_of(*node);
       std::erase_if(node->visits, [](const Visit& old) { return old.source->gone && old.active == 0; });
-      visit = node->visits.insert(node->visits.end(), {source});
+      visit = &*node->visits.insert(place_of(*node, source->id), {source, source->id});
       bytes_ += size_of(*node);
     }
     if (visit->active++ == 0) source->own.decode_blocks += node->hashes.size();
@@ -145,7 +151,7 @@ Node* History::begin(const Prompt& prompt, std::span<const Step> path, const std
 
 void History::end_prefill(Node* last, const SourceStats& source, std::optional<Time> served) {
   for (Node* node = last; node; node = node->parent) {
-    Visit& visit = *visit_of(*node, source);
+    Visit& visit = *place_of(*node, source.id);
     --visit.pending;
     mark_served(*node, visit, served);
   }
@@ -153,7 +159,7 @@ void History::end_prefill(Node* last, const SourceStats& source, std::optional<T
 
 void History::end(Node* last, SourceStats& source, std::optional<Time> served) {
   for (Node* node = last; node; node = node->parent) {
-    const auto visit = visit_of(*node, source);
+    const auto visit = place_of(*node, source.id);
     mark_served(*node, *visit, served);
     if (--visit->active == 0) {
       source.own.decode_blocks -= node->hashes.size();
@@ -190,6 +196,7 @@ Node* History::split(Node& node, std::size_t head_blocks) {
            .key = std::exchange(node.key, entry->first),
            .hashes = {node.hashes.begin(), middle},
            .visits = node.visits,
+           .last_served_by = node.last_served_by,
            .active = node.active,
            .served = node.served};
   for (Visit& visit : head->visits) visit.ends_prompt = false;

@@ -18,6 +18,7 @@ class History {
   /// What one source was sent of a node's blocks.
   struct Visit {
     std::shared_ptr<SourceStats> source;
+    SourceId id{};
     /// Its unfinished requests through the node, and those of them that have no first token yet.
     std::uint32_t active = 0;
     std::uint32_t pending = 0;
@@ -35,7 +36,10 @@ class History {
     Node* parent = nullptr;
     std::uint64_t key = 0;
     std::vector<LocalHash> hashes;
+    /// In the order of their ids, since every source of a large pool may visit a system prompt.
     std::vector<Visit> visits;
+    /// The source that last had these blocks for certain. Its visit may have been dropped since.
+    SourceId last_served_by{};
     /// The unfinished requests whose prompts pass through it. It can be evicted only while there are none.
     std::uint32_t active = 0;
     std::list<Node*>::iterator place;
@@ -49,6 +53,10 @@ class History {
 
     /// A retry or a regenerated reply forks a conversation's own prefix too.
     static constexpr double private_forks = 2;
+
+    /// Null if there is none.
+    Visit* visit_of(SourceId id);
+    const Visit* last_visit() { return served ? visit_of(last_served_by) : nullptr; }
 
     double recent_forks(const PoolStats& pool) const;
     bool is_widely_shared(const PoolStats& pool) const { return recent_forks(pool) > private_forks; }

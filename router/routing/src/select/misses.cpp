@@ -14,9 +14,9 @@ bool reports_evictions(const SourceStats& source) {
 }
 
 /// Why the source that last served a node is not known to hold it any more.
-MissCause cause_of_loss(const History::Node& node) {
-  const auto last = std::ranges::max_element(node.visits, {}, &History::Visit::served);
-  if (last == node.visits.end() || last->source->gone) return MissCause::evicted;
+MissCause cause_of_loss(History::Node& node) {
+  const History::Visit* const last = node.last_visit();
+  if (last == nullptr || last->source->gone) return MissCause::evicted;
   const SourceStats& source = *last->source;
   const bool heard_from_since = source.announced_blocks != last->announced_blocks || last->served < source.emptied;
   return reports_evictions(source) && heard_from_since ? MissCause::evicted : MissCause::out_of_sync;

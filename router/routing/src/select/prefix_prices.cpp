@@ -30,14 +30,15 @@ PrefixPrices::PrefixPrices(const DecisionInput& input, std::uint32_t best_tokens
 }
 
 double PrefixPrices::shared_price(const History::Node& node, double forks, std::uint32_t end) const {
+  double sources = 0;
   double copies = 0;
   bool computed = node.served;
   for (const std::size_t position : input_.eligible) {
     const CandidateState& at = input_.candidates[position];
-    copies += at.disk_tokens >= end;
+    sources += at.match->weight;
+    copies += at.disk_tokens >= end ? at.match->weight : 0;
     computed |= at.match->disk_tokens >= end;
   }
-  const auto sources = static_cast<double>(input_.eligible.size());
   const double uses_per_copy = (forks - private_forks) / copies;
   const double sharers_per_copy = std::max(node.active / copies - 1, 0.0);
   const double share_of_traffic = uses_per_copy / (input_.pool->recent_requests / sources + 1);

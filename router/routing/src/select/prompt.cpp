@@ -141,7 +141,7 @@ std::vector<Candidate> find_candidates(const Pool& pool, const Prompt& prompt) {
   std::vector<Candidate> candidates;
   candidates.reserve(pool.sources().size());
   for (const auto& source : pool.sources()) {
-    Candidate candidate{.id = source->id(), .key = &source->key(), .source = source.get(), .vitals = source->vitals()};
+    Candidate& candidate = candidates.emplace_back(source->id(), &source->key(), source.get(), source->vitals());
     if (std::ranges::max(candidate.vitals.blocks) == 0) {
       const SourceCounts counts = source->counts();
       if (std::ranges::max(counts.blocks) == 0) candidate.emptied_after_blocks = counts.stored_blocks;
@@ -153,7 +153,6 @@ std::vector<Candidate> find_candidates(const Pool& pool, const Prompt& prompt) {
       candidate.disk_tokens = saturated(overlap->disk * block_size);
       ++overlap;
     }
-    candidates.push_back(candidate);
   }
   return candidates;
 }

@@ -19,6 +19,14 @@ std::string trace_ids(const SelectorState& state, const Prompt& prompt, std::spa
   return state.options().trace->prefix_ids(prompt, candidates.front().key->model);
 }
 
+/// The other policies, and an explanation, are about every candidate.
+routing::Shortlist shortlist(SelectorState& state, std::span<const Candidate> candidates,
+                             const SelectOptions& options) {
+  routing::Shortlist list(candidates);
+  if (state.options().policy == PolicyKind::standard && !options.explain) list.sample(state.next_seed());
+  return list;
+}
+
 /// Ends a guard's request, unless it has ended, and empties the guard.
 HitReport end_once(std::shared_ptr<SelectorState>& held, std::uint64_t number, Ending ending,
                    std::optional<Time> now = {}, const Usage& usage = {}) {
@@ -67,20 +75,25 @@ std::optional<Decision> Selector::select(const Prompt& prompt, std::span<const C
                                          const SelectOptions& options) {
   SelectOptions without_orders = options;
   without_orders.may_fetch = false;
+  routing::Shortlist list = shortlist(*state_, candidates, options);
   const Lock lock(state_->mutex);
-  return state_->choose(prompt, candidates, now, without_orders);
+  std::optional<Decision> decision = state_->choose(prompt, list, now, without_orders);
+  if (decision) decision->candidate = list.position_in_pool(decision->candidate);
+  return decision;
 }
 
 std::optional<Routed> Selector::route(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
                                       const SelectOptions& options) {
   std::string ids = trace_ids(*state_, prompt, candidates, options);
+  routing::Shortlist list = shortlist(*state_, candidates, options);
   std::unique_lock lock(state_->mutex);
-  std::optional<Decision> decision = state_->choose(prompt, candidates, now, options);
+  std::optional<Decision> decision = state_->choose(prompt, list, now, options);
   if (!decision) return std::nullopt;
   if (decision->hold != Hold::none) return Routed{std::move(*decision)};
   const SelectorState::Booking booking = state_->book(*decision, std::move(ids));
   lock.unlock();
-  booking.announce(*decision, prompt, candidates);
+  booking.announce(*decision, prompt, list.candidates());
+  decision->candidate = list.position_in_pool(decision->candidate);
   return Routed{std::move(*decision), Reservation(state_, booking.number), booking.order.fetch};
 }
 
@@ -88,14 +101,16 @@ std::optional<Decision> Selector::reserve(std::string_view id, const Prompt& pro
                                           std::span<const Candidate> candidates, Time now,
                                           const SelectOptions& options) {
   std::string ids = trace_ids(*state_, prompt, candidates, options);
+  routing::Shortlist list = shortlist(*state_, candidates, options);
   std::unique_lock lock(state_->mutex);
   state_->check_new_id(id);
-  std::optional<Decision> decision = state_->choose(prompt, candidates, now, options);
+  std::optional<Decision> decision = state_->choose(prompt, list, now, options);
   if (!decision || decision->hold != Hold::none) return decision;
   const SelectorState::Booking booking = state_->book(*decision, std::move(ids));
   state_->keep(id, booking.number, now);
   lock.unlock();
-  booking.announce(*decision, prompt, candidates);
+  booking.announce(*decision, prompt, list.candidates());
+  decision->candidate = list.position_in_pool(decision->candidate);
   return decision;
 }
 
@@ -150,8 +165,10 @@ void Selector::tick(Time now) {
 void Selector::keep_only(std::span<const SourceId> sources) {
   const Lock lock(state_->mutex);
   const std::unordered_set<SourceId> staying(sources.begin(), sources.end());
-  std::erase_if(state_->sources_,
-                [&](const auto& entry) { return entry.second->gone = !staying.contains(entry.first); });
+  for (auto entry = state_->sources_.begin(); entry != state_->sources_.end();) {
+    entry->second->gone = !staying.contains(entry->first);
+    entry = entry->second->gone ? state_->sources_.erase(entry) : std::next(entry);
+  }
   std::erase_if(state_->pools_, [](const auto& entry) { return entry.second.expired(); });
 }
 

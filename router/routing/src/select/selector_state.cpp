@@ -37,6 +37,7 @@ void SelectorState::gather(const Prompt& prompt, std::span<const Candidate> cand
   for (const Candidate& candidate : candidates) {
     SourceStats& source = stats_of(candidate, now);
     input_.has_roles |= candidate.role != Role::both;
+    source.weight = candidate.weight;
     source.position = input_sources_.size();
     if (candidate.eligible) {
       input_.eligible.push_back(source.position);
@@ -54,21 +55,36 @@ void SelectorState::gather(const Prompt& prompt, std::span<const Candidate> cand
   input_.now = now;
 }
 
-std::optional<Decision> SelectorState::choose(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
+void SelectorState::add_recent_holders(Shortlist& list) {
+  std::size_t room = Shortlist::max_from_history;
+  for (auto step = input_.path.rbegin(); step != input_.path.rend() && room > 0; ++step) {
+    const std::vector<History::Visit>& visits = step->node->visits;
+    const std::size_t first = random_();
+    const std::size_t count = std::min(room, visits.size());
+    for (std::size_t taken = 0; taken < count; ++taken)
+      list.add(visits[(first % visits.size() + taken) % visits.size()].id);
+    room -= count;
+  }
+}
+
+std::optional<Decision> SelectorState::choose(const Prompt& prompt, Shortlist& list, Time now,
                                               const SelectOptions& options) {
-  if (std::ranges::none_of(candidates, &Candidate::eligible)) return std::nullopt;
-  gather(prompt, candidates, now);
+  if (std::ranges::none_of(list.candidates(), &Candidate::eligible)) return std::nullopt;
+  // A source that is first seen in a later sample would be taken for a newcomer.
+  if (!sources_.contains(list.pool().back().id)) list.take_whole_pool();
+  PoolStats& pool = *stats_of(list.candidates().front(), now).pool;
+  if (!prompt.tokens.empty() && !prompt.block_size_is_guess) early_prompts_.rehash(pool, prompt.block_size, history_);
+  history_.find(prompt, pool, input_.path);
+  if (list.is_sample()) add_recent_holders(list);
+  gather(prompt, list.candidates(), now);
   ++decisions_;
   for (SourceStats* source : input_sources_) source->decision = decisions_;
-  if (!prompt.tokens.empty() && !prompt.block_size_is_guess) {
-    early_prompts_.rehash(*input_.pool, prompt.block_size, history_);
-  }
-  history_.find(prompt, *input_.pool, input_.path);
+  input_.find_visits(decisions_);
   const Duration waited = options.patience ? options.patience->waited : Duration::zero();
-  input_.find_due_prefixes(options_, decisions_);
+  input_.find_due_prefixes(options_);
   // A request that waits asks many times, but is only one piece of evidence.
   if (waited == Duration::zero()) input_.note_agreement();
-  input_.add_history(options_, decisions_);
+  input_.add_history(options_);
 
   arrived_ = now - waited;
   turn_ = turn_of(input_, arrived_);

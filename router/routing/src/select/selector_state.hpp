@@ -7,9 +7,11 @@
 #include <random>
 
 #include "early_prompts.hpp"
+#include "events/flat_map.hpp"
 #include "misses.hpp"
 #include "open_fetches.hpp"
 #include "prompt_reports.hpp"
+#include "shortlist.hpp"
 #include "traffic_stats.hpp"
 
 namespace kvatlas::routing {
@@ -24,8 +26,11 @@ class SelectorState {
 
   const SelectorOptions& options() const { return options_; }
 
-  std::optional<Decision> choose(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
-                                 const SelectOptions& options);
+  /// For a Shortlist. It needs no lock.
+  std::uint64_t next_seed() { return mix(options_.seed + samples_.fetch_add(1, std::memory_order_relaxed)); }
+
+  /// It may change the list. The decision's position is one in the list, as are those of the booking.
+  std::optional<Decision> choose(const Prompt& prompt, Shortlist& list, Time now, const SelectOptions& options);
   struct Booking {
     std::uint64_t number;
     PromptReporter reporter;
@@ -91,6 +96,8 @@ class SelectorState {
   };
 
   SourceStats& stats_of(const Candidate& candidate, Time now);
+  /// Adds to a sample the sources that were sent the most of the prompt.
+  void add_recent_holders(Shortlist& list);
   /// Fills input_ with what the index and the loads say.
   void gather(const Prompt& prompt, std::span<const Candidate> candidates, Time now);
   OrderToSend book_fetch(std::size_t position);
@@ -100,13 +107,14 @@ class SelectorState {
   Load replica_load(SourceId source) const;
 
   const SelectorOptions options_;
+  std::atomic<std::uint64_t> samples_{0};
   std::mt19937_64 random_;
   History history_;
   EarlyPrompts early_prompts_;
   TrafficStats traffic_;
   OpenFetches fetches_;
 
-  std::unordered_map<SourceId, std::shared_ptr<SourceStats>> sources_;
+  FlatMap<SourceId, std::shared_ptr<SourceStats>> sources_;
   std::map<PoolName, std::weak_ptr<PoolStats>> pools_;
 
   /// The count of decisions, and the input of the last one. Its vectors are reused, so a decision allocates nothing.

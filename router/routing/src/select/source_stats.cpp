@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 namespace kvatlas::routing {
 namespace {
@@ -33,9 +34,26 @@ double capacity_or_guess(const SourceStats& source) {
 
 double total_capacity(std::span<SourceStats* const> sources) {
   double total = 0;
-  for (const SourceStats* source : sources) total += capacity_or_guess(*source);
+  for (const SourceStats* source : sources) total += source->weight * capacity_or_guess(*source);
   return total;
 }
+
+/// The share of a sum that is kept when it fades at one decision. A member of a sample takes part in only one of
+/// `weight` decisions, so it then fades for all of them.
+class Fading {
+ public:
+  explicit Fading(double kept) : kept_(kept), last_kept_(kept) {}
+
+  double of(const SourceStats& source) {
+    if (std::exchange(last_weight_, source.weight) != source.weight) last_kept_ = std::pow(kept_, source.weight);
+    return last_kept_;
+  }
+
+ private:
+  double kept_;
+  double last_weight_ = 1;
+  double last_kept_;
+};
 
 void start_afresh(SourceStats& source, Time now) {
   source.emptied = now;
@@ -121,19 +139,24 @@ void observe_vitals(std::span<const Candidate> candidates, std::span<SourceStats
     source.announced_blocks = announced;
   }
   if (added_tokens == 0) return;
-  const double kept = std::exp(-added_tokens / total_capacity(sources));
-  for (SourceStats* source : sources) source->recently_announced_tokens *= kept;
+  Fading fading(std::exp(-added_tokens / total_capacity(sources)));
+  for (SourceStats* source : sources) source->recently_announced_tokens *= fading.of(*source);
 }
 
 void observe_dispatch(std::span<SourceStats* const> sources, SourceStats& winner, const Decision& decision, Time now) {
   const double uncached = decision.effective_prefill_tokens;
   const double turned = uncached / total_capacity(sources);
   const double kept = std::exp(-turned);
-  const double round = 1 / static_cast<double>(sources.size());
+  double pool_size = 0;
+  for (const SourceStats* source : sources) pool_size += source->weight;
+  const double round = 1 / pool_size;
+  Fading sent(kept);
+  Fading share(1 - round / share_rounds);
+  Fading evidence(1 - round / evidence_rounds);
   for (SourceStats* source : sources) {
-    source->recently_sent_tokens *= kept;
-    source->request_share *= 1 - round / share_rounds;
-    source->prefill.fade(1 - round / evidence_rounds);
+    source->recently_sent_tokens *= sent.of(*source);
+    source->request_share *= share.of(*source);
+    source->prefill.fade(evidence.of(*source));
   }
   winner.recently_sent_tokens += uncached;
   winner.request_share += 1 / share_rounds;

@@ -118,9 +118,10 @@ struct SourceStats {
   /// When the request now at the head of its prefill queue got there.
   Time head_since;
 
-  /// The last decision in which it was a candidate, and its position among the candidates there.
+  /// The last decision in which it was a candidate, and its position and weight among the candidates there.
   std::uint64_t decision = 0;
   std::size_t position = 0;
+  double weight = 1;
 
   /// The size of its largest tier; 0 if that is unknown.
   std::uint64_t capacity_tokens() const;

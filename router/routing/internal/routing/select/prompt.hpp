@@ -111,6 +111,8 @@ struct Candidate {
   /// While its cache is empty, this is the number of blocks that it has ever stored, and otherwise 0. A larger value
   /// than before tells the selector that the cache was cleared or the worker restarted.
   std::uint64_t emptied_after_blocks = 0;
+  /// How many of the pool's sources it stands for. The selector raises it when it samples a large pool.
+  double weight = 1;
 };
 
 /// One eligible candidate for each of pool.sources(), in that order, with its match.

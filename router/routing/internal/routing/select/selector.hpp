@@ -160,8 +160,8 @@ class Selector {
 
   PolicyKind policy() const;
 
-  // Each of the three ways to choose returns nothing if no candidate is eligible. The candidates are of one pool.
-  // If the decision is a hold, nothing has been reserved.
+  // Each of the three ways to choose returns nothing if no candidate is eligible. The candidates are of one pool, in
+  // the order of their ids. If the decision is a hold, nothing has been reserved.
 
   /// Only chooses: it adds no load and no history.
   std::optional<Decision> select(const Prompt& prompt, std::span<const Candidate> candidates, Time now,
