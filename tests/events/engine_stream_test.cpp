@@ -60,12 +60,12 @@ struct Follower final : EventSink {
   std::optional<std::uint64_t> tick(Duration passed) { return stream.tick(now += passed, events); }
 
   std::string checkpoint() {
-    return stream.checkpoint([&](EventSink& sink) {
+    return stream.begin_checkpoint([&](EventSink& sink) {
       for (const auto& [name, count] : copies()) {
         const StoredBlock block{BlockName{name}, LocalHash{name}};
         for (int i = 0; i < count; ++i) sink.stored(Tier::device, std::nullopt, {&block, 1});
       }
-    });
+    })();
   }
 
   EngineStream stream;
@@ -288,10 +288,10 @@ TEST_CASE("engine stream: version 2 of the checkpoint stays as it is, and keeps 
   writer.prompts.push(PromptSent{.id = 1, .block_size = 1, .tokens = 3, .hashes = hashes}, Time());
   writer.stream.live(40, batch(3, 2), Time(), writer.events);
   writer.apply(Time());
-  const std::string checkpoint = writer.stream.checkpoint([&](EventSink& sink) {
+  const std::string checkpoint = writer.stream.begin_checkpoint([&](EventSink& sink) {
     writer.mirror.dump(writer.events);
     writer.events.play(sink);
-  });
+  })();
   const std::string golden = test::read_file(test::source_path("tests/data/engines/checkpoint-v2.bin"));
   CHECK(checkpoint == golden);
 

@@ -45,6 +45,30 @@ TEST_CASE("nats feed: a publisher's tokens become scores, and its goodbye takes 
   CHECK(eventually([&] { return catalog.sources().empty(); }));
 }
 
+TEST_CASE("nats feed: several threads follow many publishers, each from its snapshot on") {
+  const NatsServer server;
+  std::deque<Publisher> publishers;
+  const auto chain = numbered_chain(1, 600);
+  for (std::uint32_t number = 0; number < 24; ++number) {
+    const SourceKey source{.model = "m", .worker = std::to_string(number / 2), .dp_rank = number % 2};
+    publishers.emplace_back(publishing_to(server, source))
+        .stored(Tier::device, std::nullopt, std::span(chain).first(500));
+    REQUIRE(publishers.back().flush(30s));
+  }
+  Catalog catalog;
+  const auto feed = open_nats_feed(catalog, {.url = server.url()}, {.threads = 4});
+  for (std::size_t at = 500; at < chain.size(); ++at) {
+    for (Publisher& publisher : publishers) publisher.stored(Tier::device, chain[at - 1].name, {&chain[at], 1});
+  }
+  const auto is_whole = [&](const auto& source) {
+    return source->vitals().state == SyncState::exact && source->vitals().blocks[0] == chain.size();
+  };
+  CHECK(eventually([&] { return std::ranges::count_if(catalog.sources(), is_whole) == 24; }));
+  CHECK(eventually([&] { return feed->status().first_sync_done; }));
+  for (const auto& source : catalog.sources()) feed->remove(source->key());
+  CHECK(catalog.sources().empty());
+}
+
 TEST_CASE("nats feed: a late indexer catches up, with every message under a small payload limit") {
   const TempDir folder;
   write_file(folder / "nats.conf", "max_payload: 2048\n");

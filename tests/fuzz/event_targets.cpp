@@ -11,6 +11,7 @@
 #include "events/src/wire_bytes.hpp"
 #include "indexer/sync.hpp"
 #include "tests/fuzz/fuzz.hpp"
+#include "transport/zmq/zmtp_session.hpp"
 
 namespace kvatlas::fuzz {
 namespace {
@@ -181,6 +182,32 @@ const Registration engine(
       return Seeds{join(batches), join({batches[1], '\x10' + batches[0].substr(1), "\x1f"})};
     });
 
+const Registration zmq_stream(
+    "zmq-stream",
+    [](std::string_view input) {
+      const auto read_in_pieces_of = [&](std::size_t size) {
+        ZmtpSession session;
+        std::vector<std::string> messages;
+        const auto note = [&](const ZmqMessage& message) {
+          messages.insert(messages.end(), {std::string(message.topic), std::string(message.payload)});
+        };
+        const bool accepted = accepts([&] {
+          for (std::size_t at = 0; at < input.size(); at += size) session.receive(input.substr(at, size), note);
+        });
+        return std::pair(accepted, messages);
+      };
+      const auto whole = read_in_pieces_of(input.size());
+      require(whole == read_in_pieces_of(1) && whole == read_in_pieces_of(7), "the split of the bytes does not matter");
+      return whole.first && !whole.second.empty();
+    },
+    [] {
+      using namespace std::string_literals;
+      const std::string handshake = ZmtpSession().output + "\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03PUB"s;
+      const std::string ping = "\x04\x08\x04PING\0\0x"s;
+      const std::string head = "\x01\x02kv\x01\x08\0\0\0\0\0\0\0\x07"s;
+      return Seeds{handshake + head + "\0\x02hi"s + ping + head + "\x02\0\0\0\0\0\0\x01\0"s + std::string(256, 'x')};
+    });
+
 // The input lacks the checksum, which no mutation would get past.
 const Registration checkpoint(
     "engine-checkpoint",
@@ -201,7 +228,7 @@ const Registration checkpoint(
       EngineStream stream({}, true);
       EventBatch events;
       for (const int sequence : {0, 1}) stream.live(sequence, engine_batches()[sequence], Time(), events);
-      const std::string bytes = stream.checkpoint([&](EventSink& sink) { events.play(sink); });
+      const std::string bytes = stream.begin_checkpoint([&](EventSink& sink) { events.play(sink); })();
       return Seeds{bytes.substr(0, bytes.size() - sizeof(std::uint64_t))};
     });
 

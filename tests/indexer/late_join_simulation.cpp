@@ -41,11 +41,11 @@ class Reader {
   }
 
   void start_from(const Reader& other, Time now) {
-    const std::string checkpoint = other.stream_.checkpoint([&](EventSink& sink) {
+    const std::string checkpoint = other.stream_.begin_checkpoint([&](EventSink& sink) {
       EventBatch events;
       other.relayed_ ? other.mirror_.dump(events) : other.source_->dump(events);
       events.play(sink);
-    });
+    })();
     stream_.restore(checkpoint, CheckpointOrigin::sibling, now, events_);
     apply(now);
   }

@@ -32,7 +32,7 @@ int run_relay(Flags& flags) {
   catch_stop_signals();
   Relay relay(options);
   while (!stop_requested()) relay.run();
-  relay.save();
+  relay.finish();
   return 0;
 }
 

@@ -4,7 +4,7 @@
 #include "base/periodic_task.hpp"
 #include "base/random.hpp"
 #include "messages.hpp"
-#include "transport/zmq/zmq_socket.hpp"
+#include "transport/zmq/zmq_endpoint.hpp"
 
 #include <sys/eventfd.h>
 #include <unistd.h>

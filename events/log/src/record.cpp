@@ -10,6 +10,7 @@
 #include "log_writer.hpp"
 #include "progress.hpp"
 #include "transport/zmq/engine_reader.hpp"
+#include "transport/zmq/zmq_endpoint.hpp"
 
 namespace kvatlas::logs {
 namespace {

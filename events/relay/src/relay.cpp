@@ -67,24 +67,34 @@ void Relay::restore() {
 
 void Relay::run() {
   source_->run();
-  if (Clock::now() >= next_save_) save();
+  const Time start = Clock::now();
+  if (start < next_save_ || options_.checkpoint.empty() || batches_ == saved_batches_) return;
+  // While the disk is still busy with an earlier checkpoint, this one is left out.
+  [[maybe_unused]] const bool accepted = saver_.post(begin_save());
+  next_save_ = start + std::max<Duration>(min_save_interval, (Clock::now() - start) * save_time_share);
 }
 
-void Relay::save() {
-  if (options_.checkpoint.empty() || batches_ == saved_batches_) return;
-  const Time start = Clock::now();
-  try {
-    const std::string bytes = source_->first().checkpoint([this](EventSink& sink) { rank_at(0).dump(sink); });
-    if (!bytes.empty()) write_checkpoint_file(options_.checkpoint, bytes);
-    saved_batches_ = batches_;
-    save_error_.clear();
-  } catch (const std::runtime_error& error) {
-    if (std::exchange(save_error_, error.what()) != error.what()) {
-      log::warn("cannot write the checkpoint {}: {}; give --checkpoint a path that can be written",
-                options_.checkpoint.string(), error.what());
+void Relay::finish() {
+  saver_.close();
+  if (!options_.checkpoint.empty() && batches_ != saved_batches_) begin_save()();
+}
+
+std::function<void()> Relay::begin_save() {
+  EventBatch blocks;
+  rank_at(0).dump(blocks);
+  auto encode = source_->first().begin_checkpoint(std::bind_front(&EventBatch::play, std::move(blocks)));
+  return [this, encode = std::move(encode), batches = batches_] {
+    try {
+      if (const std::string bytes = encode(); !bytes.empty()) write_checkpoint_file(options_.checkpoint, bytes);
+      saved_batches_ = batches;
+      save_error_.clear();
+    } catch (const std::runtime_error& error) {
+      if (std::exchange(save_error_, error.what()) != error.what()) {
+        log::warn("cannot write the checkpoint {}: {}; give --checkpoint a path that can be written",
+                  options_.checkpoint.string(), error.what());
+      }
     }
-  }
-  next_save_ = start + std::max<Duration>(min_save_interval, (Clock::now() - start) * save_time_share);
+  };
 }
 
 std::string Relay::problem(const EngineStream& stream, const EngineLink& link) const {

@@ -174,9 +174,9 @@ void read_blocks(Reader& reader, EventBatch& blocks) {
 
 }  // namespace
 
-std::string encode_checkpoint(const EngineOptions& options, const StreamPosition& position,
-                              const NormaliserState& normaliser, const InferredBlocks& inferred,
-                              const std::function<void(EventSink&)>& dump) {
+std::function<std::string()> begin_checkpoint(const EngineOptions& options, const StreamPosition& position,
+                                              const NormaliserState& normaliser, const InferredBlocks& inferred,
+                                              std::function<void(EventSink&)> dump) {
   const std::vector<Inference> inferences = inferred.inferences();
   Writer writer;
   const bool hybrid = normaliser.resume_points.active();
@@ -188,10 +188,14 @@ std::string encode_checkpoint(const EngineOptions& options, const StreamPosition
   write_normaliser(writer, normaliser);
   if (hybrid || !inferences.empty()) write_inferences(writer, inferences);
   if (hybrid) writer.put_list(normaliser.resume_points.save());
-  dump(writer);
-  if (!inferences.empty()) writer.removed(Tier::device, inferred.names());
-  writer.put(hash_bytes(writer.bytes));
-  return std::move(writer.bytes);
+  std::optional<std::vector<BlockName>> left_out;
+  if (!inferences.empty()) left_out = inferred.names();
+  return [writer = std::move(writer), dump = std::move(dump), left_out = std::move(left_out)]() mutable {
+    dump(writer);
+    if (left_out) writer.removed(Tier::device, *left_out);
+    writer.put(hash_bytes(writer.bytes));
+    return std::move(writer.bytes);
+  };
 }
 
 bool looks_like_checkpoint(std::string_view bytes) { return magic.starts_with(bytes.substr(0, magic.size())); }

@@ -353,9 +353,10 @@ void EngineStream::link_lost() { impl_->doubt(); }
 void EngineStream::undecodable(std::string why) { impl_->undecodable(std::move(why)); }
 void EngineStream::skip(Skip reason) { impl_->skipped.add(reason); }
 
-std::string EngineStream::checkpoint(const std::function<void(EventSink&)>& dump) const {
-  if (!impl_->has_anchor() || impl_->withheld) return {};
-  return encode_checkpoint(impl_->options, impl_->position, impl_->normaliser.state(), impl_->learner.inferred(), dump);
+std::function<std::string()> EngineStream::begin_checkpoint(std::function<void(EventSink&)> dump) const {
+  if (!impl_->has_anchor() || impl_->withheld) return [] { return std::string(); };
+  return kvatlas::begin_checkpoint(impl_->options, impl_->position, impl_->normaliser.state(),
+                                   impl_->learner.inferred(), std::move(dump));
 }
 
 void EngineStream::await_checkpoint(Time deadline) { impl_->await_until = deadline; }

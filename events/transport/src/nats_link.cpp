@@ -113,8 +113,32 @@ bool well_formed(std::string_view url) {
   return error == std::errc() && end == address.data() + address.size() && port != 0;
 }
 
+/// What the library's thread for a subscription uses. It may deliver once more after the link has gone.
+struct Delivery {
+  ~Delivery() { destroy_handled(); }
+
+  /// Destroying a message wakes a thread of the library's, so that is done for many at once.
+  void discard(natsMsg* message) {
+    constexpr std::size_t max_messages = 64;
+    constexpr int max_bytes = 256 << 10;
+    handled.push_back(message);
+    handled_bytes += natsMsg_GetDataLength(message);
+    if (handled.size() >= max_messages || handled_bytes >= max_bytes) destroy_handled();
+  }
+  void destroy_handled() {
+    std::ranges::for_each(handled, natsMsg_Destroy);
+    handled.clear();
+    handled_bytes = 0;
+  }
+
+  std::shared_ptr<NatsSubscription> subscription;
+  std::vector<natsMsg*> handled;
+  int handled_bytes = 0;
+};
+
 void deliver(natsConnection*, natsSubscription*, natsMsg* message, void* closure) {
-  NatsSubscription& subscription = **static_cast<std::shared_ptr<NatsSubscription>*>(closure);
+  Delivery& delivery = *static_cast<Delivery*>(closure);
+  NatsSubscription& subscription = *delivery.subscription;
   const char* const reply = natsMsg_GetReply(message);
   const NatsMessage view{natsMsg_GetSubject(message),
                          reply == nullptr ? "" : reply,
@@ -125,7 +149,7 @@ void deliver(natsConnection*, natsSubscription*, natsMsg* message, void* closure
   } catch (const std::exception& error) {
     log::error("a NATS message on {} could not be handled: {}", view.subject, error.what());
   }
-  natsMsg_Destroy(message);
+  delivery.discard(message);
 }
 
 }  // namespace
@@ -209,18 +233,16 @@ NatsLink::~NatsLink() {
 bool NatsLink::alive() const { return !broken_ && natsConnection_Status(connection_) == NATS_CONN_STATUS_CONNECTED; }
 
 void NatsLink::subscribe(const std::shared_ptr<NatsSubscription>& subscription) {
-  // The library's thread may deliver once more after the link has gone, so it gets a share of its own.
-  using Share = std::shared_ptr<NatsSubscription>;
-  auto* const share = new Share(subscription);
+  auto* const delivery = new Delivery{subscription};
   natsSubscription* made = nullptr;
-  if (natsConnection_Subscribe(&made, connection_, subscription->subject.c_str(), deliver, share) != NATS_OK) {
-    delete share;
+  if (natsConnection_Subscribe(&made, connection_, subscription->subject.c_str(), deliver, delivery) != NATS_OK) {
+    delete delivery;
     broken_ = true;
     return;
   }
   subscriptions_.push_back(made);
   natsSubscription_SetPendingLimits(made, max_pending_messages, max_pending_bytes);
-  natsSubscription_SetOnCompleteCB(made, [](void* closure) { delete static_cast<Share*>(closure); }, share);
+  natsSubscription_SetOnCompleteCB(made, [](void* closure) { delete static_cast<Delivery*>(closure); }, delivery);
 }
 
 bool NatsLink::publish(const std::string& subject, const std::string& data, const std::string& reply) {

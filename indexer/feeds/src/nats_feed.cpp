@@ -1,13 +1,10 @@
 #include "feeds/nats_feed.hpp"
 
-#include <condition_variable>
+#include <fmt/core.h>
 
-#include "base/executor.hpp"
-#include "base/log.hpp"
 #include "base/random.hpp"
-#include "events/announcer.hpp"
-#include "fair_inbox.hpp"
-#include "indexer/sync.hpp"
+#include "events/block_hashing.hpp"
+#include "sync_lane.hpp"
 #include "transport/nats_connection.hpp"
 
 namespace kvatlas {
@@ -15,35 +12,27 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t max_waiting_bytes_for_a_source = 32 << 20;
-constexpr std::size_t max_waiting_bytes = 256 << 20;
-constexpr auto tick_interval = 20ms;
 // A paused broker keeps its sockets open. Only the echo of a message to ourselves shows that it works.
 constexpr auto probe_interval = 250ms;
 constexpr auto probe_overdue_after = 1500ms;
-// Long enough for a heartbeat from every publisher.
-constexpr auto roll_call = Announcer::heartbeat_interval + 250ms;
 
 /// Sends requests to publishers. Reservations that outlive the feed may still hold it, so it can be closed.
 class Outlet {
  public:
-  Outlet(std::string name_space, std::string inbox_subject)
-      : name_space_(std::move(name_space)), inbox_subject_(std::move(inbox_subject)) {}
+  explicit Outlet(std::string name_space) : name_space_(std::move(name_space)) {}
 
   void connect(NatsConnection* nats) {
     const std::lock_guard guard(mutex_);
     nats_ = nats;
   }
 
-  void send(wire::Epoch epoch, std::string request) {
+  void send(const std::string& reply_subject, wire::Epoch epoch, std::string request) {
     const std::lock_guard guard(mutex_);
-    if (nats_ != nullptr)
-      nats_->publish(wire::snapshot_subject(name_space_, epoch), std::move(request), inbox_subject_);
+    if (nats_ != nullptr) nats_->publish(wire::snapshot_subject(name_space_, epoch), std::move(request), reply_subject);
   }
 
  private:
   const std::string name_space_;
-  const std::string inbox_subject_;
   std::mutex mutex_;
   NatsConnection* nats_ = nullptr;
 };
@@ -51,119 +40,90 @@ class Outlet {
 class NatsFeed final : public Feed {
  public:
   NatsFeed(Catalog& catalog, const NatsOptions& nats, const SyncOptions& options, SyncObserver* observer)
-      : inbox_subject_(fmt::format("kvatlas.{}.inbox.{:016x}", wire::subject_token(nats.name_space), random_word())),
-        outlet_(std::make_shared<Outlet>(nats.name_space, inbox_subject_)),
-        sync_(catalog, options, random_word(), std::bind_front(&Outlet::send, outlet_), observer),
-        nats_(nats, "indexer") {
+      : outlet_(std::make_shared<Outlet>(nats.name_space)), nats_(nats, "indexer") {
     outlet_->connect(&nats_);
-    const auto receive = [this](const NatsMessage& message) { this->receive(message); };
+    while (lanes_.size() < options.threads) {
+      const std::string inbox =
+          fmt::format("kvatlas.{}.inbox.{:016x}", wire::subject_token(nats.name_space), random_word());
+      SyncLane& lane = lanes_.emplace_back(catalog, options, std::bind_front(&Outlet::send, outlet_, inbox), observer,
+                                           std::bind_front(&NatsFeed::broker_answers, this));
+      nats_.subscribe(inbox, [this, &lane](const NatsMessage& message) {
+        broker_heard_ = Clock::now();
+        const bool is_echo = message.data.empty();
+        if (!is_echo) lane.receive(message.subject, message.data);
+      });
+      probe_subject_ = inbox;
+    }
+    const auto receive = std::bind_front(&NatsFeed::receive_events, this);
     if (options.models.empty()) nats_.subscribe(wire::events_pattern(nats.name_space, ""), receive);
     for (const std::string& model : options.models)
       nats_.subscribe(wire::events_pattern(nats.name_space, model), receive);
-    nats_.subscribe(inbox_subject_, receive);
-    thread_.post_or_throw([this] { run(); });
+    try {
+      for (SyncLane& lane : lanes_) lane.start();
+    } catch (const std::runtime_error&) {
+      stop();
+      throw;
+    }
   }
 
-  ~NatsFeed() override {
-    {
-      const std::lock_guard guard(mutex_);
-      stopping_ = true;
-    }
-    arrived_.notify_one();
-    thread_.close();
-    outlet_->connect(nullptr);
-  }
+  ~NatsFeed() override { stop(); }
 
   FeedKind kind() const override { return FeedKind::nats; }
 
   void remove(const SourceKey& key) override {
-    const std::lock_guard guard(sync_mutex_);
-    sync_.remove(key);
+    for (SyncLane& lane : lanes_) lane.remove(key);
   }
 
   void readmit(const SourceKey& key) override {
-    const std::lock_guard guard(sync_mutex_);
-    sync_.readmit(key);
+    for (SyncLane& lane : lanes_) lane.readmit(key);
   }
 
   Status status() const override {
-    const std::lock_guard guard(mutex_);
-    return status_;
+    Status status{.first_sync_done = true, .has_broker = true, .connected = true, .last_error = nats_.last_error()};
+    for (const SyncLane& lane : lanes_) {
+      const SyncLane::Status own = lane.status();
+      status.first_sync_done &= own.first_sync_done;
+      status.connected &= own.broker_answers;
+      status.totals.undecodable += own.totals.undecodable;
+      status.totals.refused += own.totals.refused;
+      status.totals.late += own.totals.late;
+      status.totals.recovering += own.totals.recovering;
+      if (!own.totals.last_error.empty()) status.totals.last_error = own.totals.last_error;
+    }
+    if (!status.connected && status.last_error.empty() && nats_.connected()) {
+      status.last_error = "the NATS server does not answer";
+    }
+    return status;
   }
 
  private:
-  void receive(const NatsMessage& message) {
-    {
-      const std::lock_guard guard(mutex_);
-      const bool is_echo = message.data.empty() && message.subject == inbox_subject_;
-      // Anything from a publisher shows that the broker works, too.
-      broker_heard_ = Clock::now();
-      if (is_echo) return;
-      inbox_.push(message.subject, message.data);  // what is dropped shows as a gap
-    }
-    arrived_.notify_one();
+  void stop() {
+    for (SyncLane& lane : lanes_) lane.stop();
+    outlet_->connect(nullptr);
   }
 
-  void run() {
-    Time next_tick = Clock::now();
-    std::unique_lock lock(mutex_);
-    // On stopping, what has arrived is still applied, so that a recorder loses nothing.
-    for (Time give_up = Time::max(); !stopping_ || (!inbox_.empty() && Clock::now() < give_up);) {
-      if (stopping_) give_up = std::min(give_up, Clock::now() + 1s);
-      arrived_.wait_until(lock, next_tick, [this] { return stopping_ || !inbox_.empty(); });
-      const std::optional<std::string> message = inbox_.pop();
-      const std::optional<Time> broker_heard = broker_heard_;
-      lock.unlock();
-      const Time now = Clock::now();
-      try {
-        const std::lock_guard guard(sync_mutex_);
-        if (now >= next_tick || (message && !status_.connected)) {
-          next_tick = now + tick_interval;
-          tick(now, broker_heard);
-        }
-        if (message) sync_.receive(*message, now);
-      } catch (const std::exception& error) {
-        log::error("a publisher's message could not be applied: {}", error.what());
-      }
-      lock.lock();
-    }
+  void receive_events(const NatsMessage& message) {
+    // Anything from a publisher shows that the broker works, too.
+    broker_heard_ = Clock::now();
+    // The subject ends with the rank, and the ranks of one worker must share a lane.
+    const std::string_view worker = message.subject.substr(0, message.subject.rfind('.'));
+    lanes_[hash_bytes(worker) % lanes_.size()].receive(message.subject, message.data);
   }
 
-  void tick(Time now, std::optional<Time> broker_heard) {
-    Status status{.has_broker = true, .connected = nats_.connected(), .last_error = nats_.last_error()};
-    if (status.connected && now >= next_probe_) {
-      next_probe_ = now + probe_interval;
-      nats_.publish(inbox_subject_, {});
+  bool broker_answers(Time now) {
+    if (!nats_.connected()) return false;
+    if (Time due = next_probe_; now >= due && next_probe_.compare_exchange_strong(due, now + probe_interval)) {
+      nats_.publish(probe_subject_, {});
     }
-    if (status.connected && (!broker_heard || now - *broker_heard > probe_overdue_after)) {
-      status.connected = false;
-      if (status.last_error.empty()) status.last_error = "the NATS server does not answer";
-    }
-    sync_.tick(now, status.connected);
-    status.totals = sync_.totals();
-    if (!status.connected) roll_call_ends_ = now + roll_call;
-    const std::lock_guard guard(mutex_);
-    status.first_sync_done = status_.first_sync_done || (now >= roll_call_ends_ && status.totals.recovering == 0);
-    status_ = std::move(status);
+    return now - probe_overdue_after <= broker_heard_.load();
   }
 
-  const std::string inbox_subject_;
   const std::shared_ptr<Outlet> outlet_;
-
-  mutable std::mutex mutex_;
-  std::condition_variable arrived_;
-  FairInbox inbox_{max_waiting_bytes_for_a_source, max_waiting_bytes};
-  std::optional<Time> broker_heard_;
-  Status status_{.has_broker = true};  // only this class's thread writes it
-  bool stopping_ = false;
-
-  std::mutex sync_mutex_;  // taken before mutex_
-  Sync sync_;
-  Time next_probe_;
-  Time roll_call_ends_ = Clock::now() + roll_call;
-
+  std::string probe_subject_;
+  std::atomic<Time> broker_heard_{Time::min()};
+  std::atomic<Time> next_probe_{};
+  std::deque<SyncLane> lanes_;
   NatsConnection nats_;  // after all that its handlers use
-  Executor thread_{"kvatlas-sync", 1, 1};
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "base/executor.hpp"
 #include "base/log.hpp"
+#include "events/block_hashing.hpp"
 #include "transport/zmq/engine_reader.hpp"
 #include "zmq_sources.hpp"
 
@@ -16,7 +17,8 @@ constexpr auto checkpoint_wait = std::chrono::seconds(5);
 
 }  // namespace
 
-class ZmqFeed::Impl {
+/// One thread, and the workers that it reads.
+class ZmqFeed::Lane {
  public:
   struct Entry {
     std::unique_ptr<ZmqSources> sources;
@@ -25,17 +27,17 @@ class ZmqFeed::Impl {
     bool heard = false;
   };
 
-  Impl(Catalog& catalog, const SyncOptions& options)
+  Lane(Catalog& catalog, const SyncOptions& options)
       : reader(options.forget_after), catalog_(catalog), options_(options) {
     thread_.post_or_throw([this] { run(); });
   }
 
-  ~Impl() {
+  ~Lane() {
     call([this] { stopping_ = true; });
     thread_.close();
   }
 
-  /// Runs `work` on the feed's thread, which alone touches the reader and the entries.
+  /// Runs `work` on the lane's thread, which alone touches the reader and the entries.
   template <typename Work>
   std::invoke_result_t<Work> call(Work work) {
     // The task stays here, so that an exception in it is freed by the thread that handles it.
@@ -95,15 +97,13 @@ class ZmqFeed::Impl {
     if (found != entries.end()) erase(found);
   }
 
-  /// It reads only the catalog, so any thread may call it.
-  bool any_recovering() const {
-    return std::ranges::any_of(catalog_.sources(), [](const auto& source) {
-      return source->feed() == FeedKind::zmq && source->vitals().state == SyncState::recovering;
-    });
+  void erase_key(const SourceKey& key) {
+    if (const auto found = entries.find(key); found != entries.end()) erase(found);
   }
 
   void discover(const ZmqWorker& worker) {
-    if (entries.contains(worker.key)) return;
+    const auto known = catalog_.find(worker.key);
+    if (entries.contains(worker.key) || (known && known->feed() == FeedKind::zmq)) return;
     try {
       add(worker, false).heard = true;
     } catch (const std::exception& error) {
@@ -158,52 +158,73 @@ class ZmqFeed::Impl {
   Executor thread_{"kvatlas-zmq", 1, 1};
 };
 
-ZmqFeed::ZmqFeed(Catalog& catalog, const SyncOptions& options) : impl_(std::make_unique<Impl>(catalog, options)) {}
+ZmqFeed::ZmqFeed(Catalog& catalog, const SyncOptions& options) : catalog_(catalog) {
+  while (lanes_.size() < options.threads) lanes_.push_back(std::make_unique<Lane>(catalog, options));
+}
+
 ZmqFeed::~ZmqFeed() = default;
 
 void ZmqFeed::add(const ZmqWorker& worker, bool await_checkpoint) {
-  impl_->call([&] { impl_->add(worker, await_checkpoint); });
+  const std::lock_guard guard(add_mutex_);
+  Lane& own = *lanes_[worker.address.bind ? 0 : hash_bytes(worker.key.worker) % lanes_.size()];
+  own.call([&] { own.add(worker, await_checkpoint); });
+  for (const auto& lane : lanes_) {
+    if (lane.get() != &own) lane->call([&] { lane->erase_key(worker.key); });
+  }
 }
 
 void ZmqFeed::remove(const SourceKey& key) {
-  impl_->call([&] { impl_->remove(key); });
+  for (const auto& lane : lanes_) lane->call([&] { lane->remove(key); });
 }
 
-Feed::Status ZmqFeed::status() const { return {.first_sync_done = !impl_->any_recovering()}; }
+Feed::Status ZmqFeed::status() const {
+  const auto is_recovering = [](const auto& source) {
+    return source->feed() == FeedKind::zmq && source->vitals().state == SyncState::recovering;
+  };
+  return {.first_sync_done = std::ranges::none_of(catalog_.sources(), is_recovering)};
+}
 
 void ZmqFeed::listen(const std::string& endpoint, const EngineOptions& engine) {
   validate(SourceInfo{.block_size = engine.block_size});
-  const auto discover = [impl = impl_.get(), endpoint, engine](std::string_view worker, std::string_view model) {
+  Lane& lane = *lanes_.front();
+  const auto discover = [&lane, endpoint, engine](std::string_view worker, std::string_view model) {
     const std::string topic = fmt::format("kv@{}@{}", worker, model);
-    impl->discover({{.model = std::string(model), .worker = std::string(worker)}, {endpoint, true, topic}, engine});
+    lane.discover({{.model = std::string(model), .worker = std::string(worker)}, {endpoint, true, topic}, engine});
   };
-  impl_->call([&] { impl_->reader.listen(endpoint, discover); });
+  lane.call([&] { lane.reader.listen(endpoint, discover); });
 }
 
 std::vector<ZmqWorker> ZmqFeed::workers() const {
   std::vector<ZmqWorker> workers;
-  impl_->call([&] {
-    for (const auto& [key, entry] : impl_->entries) workers.push_back(entry.sources->worker);
-  });
+  for (const auto& lane : lanes_) {
+    lane->call([&] {
+      for (const auto& [key, entry] : lane->entries) workers.push_back(entry.sources->worker);
+    });
+  }
+  std::ranges::sort(workers, {}, &ZmqWorker::key);
   return workers;
 }
 
 std::string ZmqFeed::checkpoint(const SourceKey& key) const {
-  std::string bytes;
-  impl_->call([&] {
-    const auto found = impl_->entries.find(key);
-    if (found == impl_->entries.end()) return;
-    const CatalogSource& source = found->second.sources->first();
-    if (source.closed() || source.vitals().state == SyncState::trimmed) return;
-    bytes = found->second.follower->checkpoint([&](EventSink& sink) { source.dump(sink); });
-  });
-  return bytes;
+  std::function<std::string()> encode;
+  for (const auto& lane : lanes_) {
+    lane->call([&] {
+      const auto found = lane->entries.find(key);
+      if (found == lane->entries.end()) return;
+      const CatalogSource& source = found->second.sources->first();
+      if (source.closed() || source.vitals().state == SyncState::trimmed) return;
+      encode = found->second.follower->begin_checkpoint(source.begin_dump());
+    });
+  }
+  return encode ? encode() : "";
 }
 
 bool ZmqFeed::restore(const SourceKey& key, std::string_view checkpoint) {
-  return impl_->call([&] {
-    const auto found = impl_->entries.find(key);
-    return found != impl_->entries.end() && found->second.follower->restore(checkpoint, CheckpointOrigin::sibling);
+  return std::ranges::any_of(lanes_, [&](const auto& lane) {
+    return lane->call([&] {
+      const auto found = lane->entries.find(key);
+      return found != lane->entries.end() && found->second.follower->restore(checkpoint, CheckpointOrigin::sibling);
+    });
   });
 }
 

@@ -19,6 +19,8 @@ struct SyncOptions {
   EngineLives engine_lives = [](const CatalogSource&) { return false; };
   /// Hears that a worker has taken the order with this id, or, with a result, that its fetch has ended.
   std::function<void(std::uint64_t id, const std::optional<FetchResult>&, Time now)> on_fetch_reply;
+  /// How many threads a feed applies events on. Each worker belongs to one of them.
+  std::size_t threads = 1;
   std::size_t max_concurrent_recoveries = 8;
   /// The limits of one recovery: the snapshot, and the live batches that wait for it.
   std::size_t max_snapshot_bytes = std::size_t{1} << 30;
@@ -38,8 +40,8 @@ struct SyncTotals {
   std::string last_error;
 };
 
-/// Is told of each change after the sync state machine has made it, one call at a time. The source does not change
-/// during a call. An observer may read the catalog, but must not call the feed.
+/// Is told of each change after the sync state machine has made it, one call at a time on each of the feed's threads.
+/// The source does not change during a call. An observer may read the catalog, but must not call the feed.
 class SyncObserver {
  public:
   virtual ~SyncObserver() = default;

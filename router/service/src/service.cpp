@@ -137,6 +137,8 @@ class Service::Impl {
 
   SyncOptions sync_options() {
     SyncOptions options = with_health_checks(options_.sync);
+    constexpr std::size_t max_feed_threads = 8;
+    options.threads = std::clamp<std::size_t>(options_.threads / 2, 1, max_feed_threads);
     options.on_fetch_reply = std::bind_front(&Selector::take_fetch_reply, &selector_);
     return options;
   }

@@ -35,9 +35,10 @@ struct Checkpoint {
   EventBatch blocks;
 };
 
-std::string encode_checkpoint(const EngineOptions& options, const StreamPosition& position,
-                              const NormaliserState& normaliser, const InferredBlocks& inferred,
-                              const std::function<void(EventSink&)>& dump);
+/// Encodes all but the blocks. The returned function adds those that `dump` plays, and may run on any thread.
+std::function<std::string()> begin_checkpoint(const EngineOptions& options, const StreamPosition& position,
+                                              const NormaliserState& normaliser, const InferredBlocks& inferred,
+                                              std::function<void(EventSink&)> dump);
 
 /// Whether the bytes start as a checkpoint does, or are too few to tell.
 bool looks_like_checkpoint(std::string_view bytes);

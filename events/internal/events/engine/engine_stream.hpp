@@ -61,9 +61,10 @@ class EngineStream {
   void undecodable(std::string why);
   void skip(Skip reason);
 
-  /// Encodes the stream's state together with the blocks that `dump` plays. The sink behind `dump` must have received
-  /// every event so far. The result is empty if there is nothing to resume from.
-  std::string checkpoint(const std::function<void(EventSink&)>& dump) const;
+  /// Notes the stream's state, and returns a function that encodes it together with the blocks that `dump` plays. Call
+  /// that once, on any thread. The blocks must be those of every event so far, and no later one. The bytes are empty
+  /// if there is nothing to resume from.
+  std::function<std::string()> begin_checkpoint(std::function<void(EventSink&)> dump) const;
   /// Holds live batches back until restore(), or until `deadline`.
   void await_checkpoint(Time deadline);
   /// Starts from a checkpoint, unless the stream already knows as much; says whether it did. Empty bytes just end

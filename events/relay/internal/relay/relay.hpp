@@ -2,8 +2,10 @@
 // It is not thread-safe: one thread calls run() in a loop.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 
+#include "base/executor.hpp"
 #include "relay/relayed_rank.hpp"
 
 namespace kvatlas {
@@ -25,11 +27,13 @@ class Relay {
 
   /// See EngineSource::run().
   void run();
-  /// Writes the checkpoint if anything has changed. A failure is logged.
-  void save();
+  /// Writes a last checkpoint if anything has changed, and waits for that. A failure is logged.
+  void finish();
 
  private:
   void restore();
+  /// Returns the work that writes a checkpoint of this moment.
+  std::function<void()> begin_save();
   RelayedRank& rank_at(std::size_t index);
   void update(std::size_t index, EngineStream& stream, const EventBatch& events, const EngineLink& link);
   std::string problem(const EngineStream& stream, const EngineLink& link) const;
@@ -43,9 +47,12 @@ class Relay {
   bool has_other_ranks_ = false;
 
   std::uint64_t batches_ = 0;
-  std::uint64_t saved_batches_ = 0;
+  std::atomic<std::uint64_t> saved_batches_{0};
   Time next_save_;
+  /// Only the thread that writes uses it.
   std::string save_error_;
+  /// A slow disk must not hold up the events.
+  Executor saver_{"kvatlas-save", 1, 1};
 };
 
 }  // namespace kvatlas

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/log.hpp"
+#include "transport/zmq/zmq_endpoint.hpp"
 
 namespace kvatlas {
 namespace {
@@ -27,8 +28,8 @@ EngineFollower::EngineFollower(SourceKey key, EngineAddress address, const Engin
 
 EngineFollower::~EngineFollower() { close_replay(); }
 
-std::string EngineFollower::checkpoint(const std::function<void(EventSink&)>& dump) const {
-  return lanes_.front().stream->checkpoint(dump);
+std::function<std::string()> EngineFollower::begin_checkpoint(std::function<void(EventSink&)> dump) const {
+  return lanes_.front().stream->begin_checkpoint(std::move(dump));
 }
 
 void EngineFollower::await_checkpoint(Time deadline) { lanes_.front().stream->await_checkpoint(deadline); }

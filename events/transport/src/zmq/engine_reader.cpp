@@ -11,24 +11,36 @@ namespace kvatlas {
 namespace {
 
 constexpr auto watch_interval = std::chrono::milliseconds(100);
-constexpr int max_put_off_watches = 20;
 
 }  // namespace
 
+/// One socket, and the followers that its messages go to.
 struct EngineReader::Port {
-  Port(const std::string& where, bool binds) : endpoint(where), bind(binds), socket(where, binds), routes(binds) {}
+  Port(const std::string& where, bool binds, SocketTurns& turns)
+      : endpoint(where),
+        bind(binds),
+        routes(binds),
+        socket(where, binds, turns,
+               {std::bind_front(&Port::receive, this), std::bind_front(&Port::report, this),
+                std::bind_front(&Port::lose, this)}) {}
+
+  void receive(const ZmqMessage& message);
+  void report();
+  void lose(int peer);
+  void watch();
 
   const std::string endpoint;
   const bool bind;
-  ZmqSubscriber socket;
   TopicRoutes routes;
   Discover discover;
   ZmqHandler tap;
   /// Messages that were nobody's since the last watch, and the latest one's topic.
   std::uint64_t strays = 0;
   std::string stray_topic;
-  int put_off_watches = 0;
+  /// The followers that have had a message in this turn, and when it began.
   std::vector<EngineFollower*> touched;
+  Time turn_began;
+  ZmqSubscriber socket;
 };
 
 EngineReader::EngineReader(Duration forget_after) : forget_after_(forget_after) {}
@@ -38,11 +50,7 @@ EngineReader::Port& EngineReader::open(const std::string& endpoint, bool bind) {
   for (Port& port : ports_) {
     if (((bind && port.bind) || port.tap) && port.endpoint == endpoint) return port;
   }
-  std::list<Port> opened;
-  Port& port = opened.emplace_back(endpoint, bind);
-  turns_.add(port.socket.descriptor(), [this, &port] { return read(port); });
-  ports_.splice(ports_.end(), opened);
-  return port;
+  return ports_.emplace_back(endpoint, bind, turns_);
 }
 
 EngineFollower& EngineReader::add(const SourceKey& key, const EngineAddress& address, const EngineOptions& engine,
@@ -60,9 +68,9 @@ EngineFollower& EngineReader::add(const SourceKey& key, const EngineAddress& add
 void EngineReader::remove(EngineFollower& follower) {
   Port& port = *followers_.at(&follower).port;
   port.routes.remove(follower);
+  std::erase(port.touched, &follower);
   followers_.erase(&follower);
   if (!port.routes.followers().empty() || port.discover || port.tap) return;
-  turns_.remove(port.socket.descriptor());
   ports_.remove_if([&](const Port& other) { return &other == &port; });
 }
 
@@ -78,60 +86,58 @@ const ZmqSubscriber& EngineReader::tap(const EngineAddress& address, ZmqHandler 
   return port.socket;
 }
 
-bool EngineReader::read(Port& port) {
-  if (port.tap) return port.socket.read(port.tap);
-  const Time now = Clock::now();
-  const bool more = port.socket.read([&](const ZmqMessage& message) {
-    const auto& followers = port.routes.followers();
-    // A message with the wrong frames has no topic to go by.
-    const bool sole = !message.fault.empty() && followers.size() == 1 && !port.discover;
-    EngineFollower* follower = sole ? followers.front() : port.routes.find(message);
-    if (const auto named = follower == nullptr && port.discover ? parse_topic(message.topic) : std::nullopt) {
-      port.discover(named->worker, named->model);
-      follower = port.routes.find(message);
-    }
-    if (follower == nullptr) {
-      if (port.strays++ == 0) port.stray_topic = printable_topic(message.topic);
-      return;
-    }
-    follower->receive(message, now);
-    if (std::find(port.touched.begin(), port.touched.end(), follower) == port.touched.end()) {
-      port.touched.push_back(follower);
-    }
-  });
-  for (EngineFollower* follower : port.touched) {
-    follower->link.connected = true;
-    follower->link.error.clear();
-    follower->report(now);
+void EngineReader::Port::receive(const ZmqMessage& message) {
+  if (tap) return tap(message);
+  const auto& followers = routes.followers();
+  // A message with the wrong frames has no topic to go by.
+  const bool sole = !message.fault.empty() && followers.size() == 1 && !discover;
+  EngineFollower* follower = sole ? followers.front() : routes.find(message);
+  if (const auto named = follower == nullptr && discover ? parse_topic(message.topic) : std::nullopt) {
+    discover(named->worker, named->model);
+    follower = routes.find(message);
   }
-  port.touched.clear();
-  return more;
+  if (follower == nullptr) {
+    if (strays++ == 0) stray_topic = printable_topic(message.topic);
+    return;
+  }
+  if (touched.empty()) turn_began = Clock::now();
+  if (std::ranges::count(touched, follower) == 0) touched.push_back(follower);
+  follower->receive(message, turn_began);
 }
 
-void EngineReader::watch(Port& port) {
-  // A connection's last messages should be read before the news of its end.
-  if (turns_.has_turn(port.socket.descriptor()) && ++port.put_off_watches < max_put_off_watches) return;
-  port.put_off_watches = 0;
-  port.socket.watch([&](int peer) {
-    port.routes.peer_lost(peer);
-    for (EngineFollower* follower : port.routes.followers()) {
-      if (!port.bind || follower->peer.value_or(peer) == peer) follower->link_lost();
-    }
-  });
-  if (!port.socket.connected()) turns_.give_turn(port.socket.descriptor());
+void EngineReader::Port::report() {
+  while (!touched.empty()) {
+    EngineFollower& follower = *touched.back();
+    touched.pop_back();
+    follower.link.connected = true;
+    follower.link.error.clear();
+    follower.report(turn_began);
+  }
+}
 
-  const std::uint64_t strays = std::exchange(port.strays, 0);
-  const bool shared = port.discover || port.routes.followers().size() > 1;
-  for (EngineFollower* follower : port.routes.followers()) {
+void EngineReader::Port::lose(int peer) {
+  report();
+  routes.peer_lost(peer);
+  for (EngineFollower* follower : routes.followers()) {
+    if (!bind || follower->peer.value_or(peer) == peer) follower->link_lost();
+  }
+}
+
+void EngineReader::Port::watch() {
+  socket.watch();
+  const std::uint64_t unknown = std::exchange(strays, 0);
+  const bool shared = discover || routes.followers().size() > 1;
+  const bool connected = socket.connected();
+  for (EngineFollower* follower : routes.followers()) {
     EngineLink& link = follower->link;
     const bool gone = shared && link.last_heard && !follower->peer;
-    link.connected = port.socket.connected() && !gone;
-    link.error = gone ? fmt::format("the engine's connection to {} broke", port.endpoint) : port.socket.problem();
-    if (strays == 0 || link.last_heard) continue;
-    link.unknown_topics += strays;
+    link.connected = connected && !gone;
+    link.error = gone ? fmt::format("the engine's connection to {} broke", endpoint) : socket.problem();
+    if (unknown == 0 || link.last_heard) continue;
+    link.unknown_topics += unknown;
     const std::string& topic = follower->address().topic;
     link.topic_problem = fmt::format("messages come with the topic '{}', which is no worker's; this worker's is '{}'",
-                                     port.stray_topic, printable_topic(topic.empty() ? follower->key().worker : topic));
+                                     stray_topic, printable_topic(topic.empty() ? follower->key().worker : topic));
   }
 }
 
@@ -141,7 +147,7 @@ void EngineReader::run() {
   const Time now = Clock::now();
   if (now < next_watch_) return;
   next_watch_ = now + watch_interval;
-  for (Port& port : ports_) watch(port);
+  for (Port& port : ports_) port.watch();
   for (const auto& [address, entry] : followers_) entry.follower->report(now);
 }
 

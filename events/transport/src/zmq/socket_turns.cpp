@@ -39,10 +39,14 @@ void SocketTurns::add(int descriptor, Turn turn) {
 }
 
 void SocketTurns::remove(int descriptor) {
-  epoll_ctl(epoll_, EPOLL_CTL_DEL, descriptor, nullptr);
+  pause(descriptor);
   turns_.erase(descriptor);
   ready_.erase(descriptor);
 }
+
+void SocketTurns::pause(int descriptor) const { epoll_ctl(epoll_, EPOLL_CTL_DEL, descriptor, nullptr); }
+
+void SocketTurns::resume(int descriptor) const { watch(epoll_, descriptor); }
 
 void SocketTurns::run(std::chrono::milliseconds timeout) {
   std::array<epoll_event, 256> events;

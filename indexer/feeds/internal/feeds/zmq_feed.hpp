@@ -1,5 +1,5 @@
-// The feed for stock engines' ZMQ streams. One thread reads them all. Every method but kind(), readmit() and status()
-// waits for that thread.
+// The feed for stock engines' ZMQ streams. Each worker is read by one of its threads, and every endpoint that it binds
+// by the first. Every method but kind(), readmit() and status() waits for those threads.
 //
 // Trouble is reported for each source. FeedStatus::last_error says why nothing is connected, or else what last went
 // wrong. SourceInfo::problem names a wrong block size, model or topic, or a dead replay socket, with the remedy.
@@ -27,7 +27,7 @@ struct ZmqWorker {
 
 class ZmqFeed final : public Feed {
  public:
-  /// The catalog must outlive this object. Of the options, only those about silence apply.
+  /// The catalog must outlive this object. Of the options, only `threads` and those about silence apply.
   ZmqFeed(Catalog& catalog, const SyncOptions& options);
   ~ZmqFeed() override;
 
@@ -58,8 +58,12 @@ class ZmqFeed final : public Feed {
   bool restore(const SourceKey& key, std::string_view checkpoint);
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  class Lane;
+
+  Catalog& catalog_;
+  /// Keeps a key from being added to two lanes at once.
+  std::mutex add_mutex_;
+  std::vector<std::unique_ptr<Lane>> lanes_;
 };
 
 }  // namespace kvatlas

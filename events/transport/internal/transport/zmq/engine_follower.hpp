@@ -7,8 +7,8 @@
 #include "events/engine/engine_stream.hpp"
 #include "events/engine/rank_numbering.hpp"
 #include "transport/zmq/engine_address.hpp"
+#include "transport/zmq/replay_client.hpp"
 #include "transport/zmq/socket_turns.hpp"
-#include "transport/zmq/zmq_socket.hpp"
 
 namespace kvatlas {
 
@@ -48,7 +48,7 @@ class EngineFollower {
   const EngineAddress& address() const { return address_; }
 
   /// These act on stream 0 as EngineStream's do.
-  std::string checkpoint(const std::function<void(EventSink&)>& dump) const;
+  std::function<std::string()> begin_checkpoint(std::function<void(EventSink&)> dump) const;
   void await_checkpoint(Time deadline);
   bool restore(std::string_view checkpoint, CheckpointOrigin origin);
 

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "transport/zmq/engine_follower.hpp"
+#include "transport/zmq/zmq_subscriber.hpp"
 
 namespace kvatlas {
 
@@ -40,8 +41,6 @@ class EngineReader {
   };
 
   Port& open(const std::string& endpoint, bool bind);
-  bool read(Port& port);
-  void watch(Port& port);
 
   const Duration forget_after_;
   SocketTurns turns_;

@@ -1,4 +1,4 @@
-// Serves many ZMQ sockets in turn. It uses epoll, because zmq_poll() would also visit every idle socket.
+// Serves many sockets in turn, plain ones and libzmq's.
 #pragma once
 
 #include <chrono>
@@ -23,9 +23,11 @@ class SocketTurns {
   /// A Turn may call add() and remove(). Remove a descriptor before its socket closes.
   void add(int descriptor, Turn turn);
   void remove(int descriptor);
-  /// Call this after using a socket outside its turn, which may have consumed its edge-triggered signal.
+  /// Call this after using a socket of libzmq's outside its turn, which may have consumed its edge-triggered signal.
   void give_turn(int descriptor) { ready_.insert(descriptor); }
-  bool has_turn(int descriptor) const { return ready_.contains(descriptor); }
+  /// Between these two, the descriptor gets no turn for being readable.
+  void pause(int descriptor) const;
+  void resume(int descriptor) const;
 
   /// Waits for work or wake(), and runs one round.
   void run(std::chrono::milliseconds timeout);
