@@ -87,7 +87,11 @@ bool ServerConnection::send(const std::array<std::string_view, 4>& parts) {
     std::array<asio::const_buffer, 4> buffers;
     std::ranges::transform(parts, buffers.begin(), [](std::string_view part) { return asio::buffer(part); });
     ErrorCode error;
-    sent = socket_.write_some(buffers, error);
+    // For a streamed token, joining the parts costs less than having the kernel gather them.
+    std::array<char, 1024> joined;
+    sent = asio::buffer_size(buffers) > joined.size()
+               ? socket_.write_some(buffers, error)
+               : socket_.write_some(asio::buffer(joined, asio::buffer_copy(asio::buffer(joined), buffers)), error);
     if (error && error != asio::error::would_block) {
       close();
       return false;

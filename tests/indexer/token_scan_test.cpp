@@ -45,7 +45,8 @@ TEST_CASE("token scan: lists of every length and width are read exactly") {
     const std::string padded = "1234567[" + list + std::string(token_scan_padding, '7');
     Tokens scanned(token_scan_room(list.size()));
     const auto scan = scan_tokens(std::string_view(padded).substr(8, list.size()), scanned.data());
-    REQUIRE((scan && scan->count == count && scan->bytes == list.size() - 1));
+    REQUIRE(scan.has_value() == (std::ranges::max(tokens) < 10'000'000));
+    REQUIRE((!scan || (scan->count == count && scan->bytes == list.size() - 1)));
 #endif
   }
 }

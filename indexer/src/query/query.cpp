@@ -3,6 +3,7 @@
 #include <fmt/compile.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/json_text.hpp"
 #include "indexer/query/json_body.hpp"
@@ -28,7 +29,57 @@ std::uint64_t tokens_of(const Overlap& overlap, std::uint32_t blocks) {
   return std::uint64_t{blocks} * overlap.block_size;
 }
 
-std::string_view view(const fmt::memory_buffer& buffer) { return {buffer.data(), buffer.size()}; }
+/// Calls `write(out, ranks)` for each worker's overlaps, and puts commas between the results that are not empty.
+template <typename Write>
+char* write_workers(char* out, std::span<const Overlap> overlaps, Write write) {
+  const char* const start = out;
+  while (!overlaps.empty()) {
+    const auto is_other = [&](const Overlap& each) {
+      return each.source->key().worker != overlaps[0].source->key().worker;
+    };
+    const auto ranks =
+        static_cast<std::size_t>(std::find_if(overlaps.begin() + 1, overlaps.end(), is_other) - overlaps.begin());
+    *out = ',';
+    char* const first = out == start ? out : out + 1;
+    if (char* const end = write(first, overlaps.first(ranks)); end != first) out = end;
+    overlaps = overlaps.subspan(ranks);
+  }
+  return out;
+}
+
+/// Writes an object of the tokens that each rank has on its device, for those that have at least `least_blocks`.
+char* write_ranks(char* out, std::span<const Overlap> ranks, std::uint32_t least_blocks) {
+  char separator = '{';
+  for (const Overlap& rank : ranks) {
+    if (rank.device < least_blocks) continue;
+    out = fmt::format_to(out, FMT_COMPILE("{}\"{}\":{}"), std::exchange(separator, ','), rank.source->key().dp_rank,
+                         tokens_of(rank, rank.device));
+  }
+  *out++ = '}';
+  return out;
+}
+
+std::uint64_t most_tokens(std::span<const Overlap> ranks, std::uint32_t Overlap::* tier) {
+  std::uint64_t most = 0;
+  for (const Overlap& rank : ranks) most = std::max(most, tokens_of(rank, rank.*tier));
+  return most;
+}
+
+char* write_score(char* out, std::span<const Overlap> ranks) {
+  if (most_tokens(ranks, &Overlap::device) == 0) return out;
+  return write_ranks(fmt::format_to(out, FMT_COMPILE("{}:"), json_string(ranks[0].source->key().worker)), ranks, 1);
+}
+
+char* write_instance(char* out, std::span<const Overlap> ranks) {
+  const std::uint64_t disk = most_tokens(ranks, &Overlap::disk);
+  if (disk == 0) return out;
+  out = fmt::format_to(out, FMT_COMPILE(R"({}:{{"longest_matched":{},"gpu":{},"cpu":{},"disk":{},"dp":)"),
+                       json_string(ranks[0].source->key().worker), disk, most_tokens(ranks, &Overlap::device),
+                       most_tokens(ranks, &Overlap::host), disk);
+  out = write_ranks(out, ranks, 0);
+  *out++ = '}';
+  return out;
+}
 
 /// Formatted directly: with a shared system prompt every worker is in every reply, and building a JSON tree of them
 /// would cost several times the lookup.
@@ -37,36 +88,14 @@ void write_scores(std::vector<Overlap> overlaps, std::string& reply) {
     const int order = a.source->key().worker.compare(b.source->key().worker);
     return order != 0 ? order < 0 : a.source->key().dp_rank < b.source->key().dp_rank;
   });
-  fmt::memory_buffer scores;
-  fmt::memory_buffer instances;
-  fmt::memory_buffer ranks;
-  fmt::memory_buffer device_ranks;
-  for (auto next = overlaps.begin(); next != overlaps.end();) {
-    const std::string& worker = next->source->key().worker;
-    std::uint64_t gpu = 0;
-    std::uint64_t cpu = 0;
-    std::uint64_t disk = 0;
-    ranks.clear();
-    device_ranks.clear();
-    for (; next != overlaps.end() && next->source->key().worker == worker; ++next) {
-      gpu = std::max(gpu, tokens_of(*next, next->device));
-      cpu = std::max(cpu, tokens_of(*next, next->host));
-      disk = std::max(disk, tokens_of(*next, next->disk));
-      const std::size_t start = ranks.size();
-      fmt::format_to(fmt::appender(ranks), FMT_COMPILE(",\"{}\":{}"), next->source->key().dp_rank,
-                     tokens_of(*next, next->device));
-      if (next->device > 0) device_ranks.append(view(ranks).substr(start));
-    }
-    if (disk == 0) continue;
-    const std::string id = json_string(worker);
-    if (gpu > 0) fmt::format_to(fmt::appender(scores), FMT_COMPILE(",{}:{{{}}}"), id, view(device_ranks).substr(1));
-    fmt::format_to(fmt::appender(instances),
-                   FMT_COMPILE(R"(,{}:{{"longest_matched":{},"gpu":{},"cpu":{},"disk":{},"dp":{{{}}}}})"), id, disk,
-                   gpu, cpu, disk, view(ranks).substr(1));
-  }
-  const auto without_comma = [](const fmt::memory_buffer& list) { return view(list).substr(list.size() > 0 ? 1 : 0); };
-  reply.assign(R"({"scores":{)").append(without_comma(scores));
-  reply.append(R"(},"frequencies":[],"instances":{)").append(without_comma(instances)).append("}}");
+  // An id is written twice, and a byte of it may become six. The rest of a rank's two entries takes at most 230 bytes.
+  std::size_t room = 64;
+  for (const Overlap& overlap : overlaps) room += 12 * overlap.source->key().worker.size() + 256;
+  const auto buffer = std::make_unique_for_overwrite<char[]>(room);
+  char* out = write_workers(fmt::format_to(buffer.get(), FMT_COMPILE(R"({{"scores":{{)")), overlaps, write_score);
+  out = write_workers(fmt::format_to(out, FMT_COMPILE(R"(}},"frequencies":[],"instances":{{)")), overlaps,
+                      write_instance);
+  reply.assign(buffer.get(), fmt::format_to(out, FMT_COMPILE("}}}}")));
 }
 
 template <typename Answer>

@@ -3,8 +3,8 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
+#include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstring>
 
 #define KVATLAS_AVX2 __attribute__((target("avx2,bmi,bmi2,popcnt")))
@@ -46,60 +46,48 @@ KVATLAS_AVX2 Classes classify(const char* chunk) {
 /// The bits of the bytes that follow a set one. `previous` is the same mask of the chunk before.
 std::uint64_t after(std::uint64_t mask, std::uint64_t previous) { return mask << 1 | previous >> 63; }
 
-/// Reads the number that ends just before `end`. False if it is too large.
-bool convert_one(const char* end, Token& out) {
-  const char* start = end;
-  while (start[-1] >= '0' && start[-1] <= '9') --start;
-  return std::from_chars(start, end, out).ec == std::errc();
-}
-
-long long word_before(const char* end) {
-  long long word = 0;
+/// The eight bytes before the end of a number.
+std::uint64_t word_before(const char* end) {
+  std::uint64_t word = 0;
   std::memcpy(&word, end - sizeof word, sizeof word);
   return word;
 }
 
-/// Takes the eight bytes before each of four ends, and gives the values of their halves in 32-bit lanes. The low
-/// byte of a lane of `outside` is left clear if the number may be longer than that.
-KVATLAS_AVX2 __m256i halves_of_four(const char* text, const std::uint32_t* ends, __m256i& outside) {
-  const __m256i words = _mm256_set_epi64x(word_before(text + ends[3]), word_before(text + ends[2]),
-                                          word_before(text + ends[1]), word_before(text + ends[0]));
-  outside = _mm256_xor_si256(is_digit(words), each_byte(-1));
+/// Gives the values of the halves of four words in 32-bit lanes. The low byte of a lane of `fits` is cleared if its
+/// number may be longer than the word.
+[[gnu::always_inline]] KVATLAS_AVX2 inline __m256i halves_of_four(const std::uint64_t* first, __m256i& fits) {
+  const __m256i words = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(first));
+  __m256i outside = _mm256_xor_si256(is_digit(words), each_byte(-1));
   outside = _mm256_or_si256(outside, _mm256_srli_epi64(outside, 8));
   outside = _mm256_or_si256(outside, _mm256_srli_epi64(outside, 16));
   outside = _mm256_or_si256(outside, _mm256_srli_epi64(outside, 32));
+  fits = _mm256_and_si256(fits, outside);
   const __m256i digits = _mm256_andnot_si256(outside, _mm256_and_si256(words, each_byte(0x0f)));
   const __m256i pairs = _mm256_maddubs_epi16(digits, _mm256_set1_epi16(1 << 8 | 10));
   return _mm256_madd_epi16(pairs, _mm256_set1_epi32(1 << 16 | 100));
 }
 
-KVATLAS_AVX2 bool convert(const char* text, const std::uint32_t* ends, std::size_t count, Token* out) {
+/// False if a number has more than seven digits. There must be room for seven more words.
+KVATLAS_AVX2 bool convert(std::uint64_t* words, std::size_t count, Token* out) {
+  std::fill_n(words + count, 7, 0);
+  __m256i fits = each_byte(-1);
   for (std::size_t i = 0; i < count; i += 8) {
-    if (i + 8 <= count) {
-      __m256i first_outside;
-      __m256i second_outside;
-      const __m256i first = halves_of_four(text, ends + i, first_outside);
-      const __m256i second = halves_of_four(text, ends + i + 4, second_outside);
-      const __m256i values = _mm256_madd_epi16(_mm256_packus_epi32(first, second), _mm256_set1_epi32(1 << 16 | 10000));
-      // Packing works within each half of a register, which swaps the middle pairs.
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + i), _mm256_permute4x64_epi64(values, 0b11'01'10'00));
-      if (_mm256_testc_si256(_mm256_and_si256(first_outside, second_outside), _mm256_set1_epi64x(0xff))) continue;
-    }
-    for (std::size_t j = i; j < count && j < i + 8; ++j) {
-      if (!convert_one(text + ends[j], out[j])) return false;
-    }
+    const __m256i halves = _mm256_packus_epi32(halves_of_four(words + i, fits), halves_of_four(words + i + 4, fits));
+    const __m256i values = _mm256_madd_epi16(halves, _mm256_set1_epi32(1 << 16 | 10000));
+    // Packing works within each half of a register, which swaps the middle pairs.
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + i), _mm256_permute4x64_epi64(values, 0b11'01'10'00));
   }
-  return true;
+  return _mm256_testc_si256(fits, _mm256_set1_epi64x(0xff)) != 0;
 }
 
-/// Appends the positions of the set bits. It writes in fixed groups, past the true count, because a loop of varying
+/// Appends the word before each set bit. It writes in fixed groups, past the true count, because a loop of varying
 /// length would be mispredicted in every chunk.
-KVATLAS_AVX2 std::size_t append_positions(std::uint64_t mask, std::uint32_t base, std::uint32_t* out) {
+KVATLAS_AVX2 std::size_t append_words(std::uint64_t mask, const char* chunk, std::uint64_t* out) {
   const auto count = static_cast<std::size_t>(_mm_popcnt_u64(mask));
   do {
-#pragma GCC unroll 12
-    for (int i = 0; i < 12; ++i) {
-      *out++ = base + static_cast<std::uint32_t>(_tzcnt_u64(mask));
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) {
+      *out++ = word_before(chunk + _tzcnt_u64(mask));
       mask = _blsr_u64(mask);
     }
   } while (mask != 0);
@@ -107,7 +95,7 @@ KVATLAS_AVX2 std::size_t append_positions(std::uint64_t mask, std::uint32_t base
 }
 
 KVATLAS_AVX2 std::optional<TokenScan> scan_with_avx2(std::string_view text, Token* out) {
-  std::array<std::uint32_t, batch_tokens + chunk_bytes> ends;
+  std::array<std::uint64_t, batch_tokens + chunk_bytes> words;
   std::size_t pending = 0;
   std::size_t count = 0;
   Classes previous{};
@@ -122,16 +110,16 @@ KVATLAS_AVX2 std::optional<TokenScan> scan_with_avx2(std::string_view text, Toke
     const std::uint64_t faults = (now.comma & ~after_digit) | (now.space & ~after(now.comma, previous.comma)) |
                                  (now.digit & after(leading_zero, previous_leading_zero));
     if ((faults & inside) != 0) return std::nullopt;
-    pending += append_positions(now.comma & inside, static_cast<std::uint32_t>(at), &ends[pending]);
+    pending += append_words(now.comma & inside, text.data() + at, &words[pending]);
 
     const bool last = length < chunk_bytes;
     const std::size_t end = at + length;
     if (last) {
       if (end == text.size() || text[end] != ']' || (after_digit >> length & 1) == 0) return std::nullopt;
-      ends[pending++] = static_cast<std::uint32_t>(end);
+      words[pending++] = word_before(text.data() + end);
     }
     if (last || pending >= batch_tokens) {
-      if (!convert(text.data(), ends.data(), pending, out + count)) return std::nullopt;
+      if (!convert(words.data(), pending, out + count)) return std::nullopt;
       count += pending;
       pending = 0;
     }
@@ -146,8 +134,7 @@ KVATLAS_AVX2 std::optional<TokenScan> scan_with_avx2(std::string_view text, Toke
 
 std::optional<TokenScan> scan_tokens(std::string_view text, Token* out) {
   static const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
-  if (!supported || text.size() >= UINT32_MAX) return std::nullopt;
-  return scan_with_avx2(text, out);
+  return supported ? scan_with_avx2(text, out) : std::nullopt;
 }
 
 }  // namespace kvatlas::api

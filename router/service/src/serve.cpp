@@ -1,6 +1,7 @@
 #include "service/serve.hpp"
 
 #include <fmt/core.h>
+#include <malloc.h>
 
 #include <thread>
 
@@ -129,12 +130,22 @@ void reload(Service& service, const ServiceOptions& options) {
   service.set_problem(std::move(problem));
 }
 
+/// A long prompt needs a few buffers of about a megabyte. By default the C library returns them to the system after
+/// each request, and faulting them in again costs a fifth of the request's CPU time.
+void keep_freed_memory() {
+#if defined(__GLIBC__)
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 16 << 20);
+#endif
+}
+
 }  // namespace
 
 int serve(ServeOptions options) {
   catch_stop_signals();
   catch_reload_signal();
   http::raise_file_limit();
+  keep_freed_memory();
   settle(options);
   const WorkerSpec defaults{.key = {options.model, options.routing_group}, .engine = options.service.engine};
   const std::vector<WorkerSpec> from_flags = workers_from_flags(options.workers, defaults);

@@ -1,7 +1,7 @@
 // Reads a JSON array of token ids several times faster than a general parser, whose work on such an array would
 // otherwise be most of a query's cost.
 //
-// It takes only what JSON encoders write by default: integers from 0 to 2^32 - 1 with "," or ", " between them.
+// It takes only what JSON encoders write by default: integers of up to seven digits with "," or ", " between them.
 // For anything else, valid or not, and on processors without AVX2, it declines and leaves the text to JsonReader.
 #pragma once
 
@@ -15,7 +15,7 @@ namespace kvatlas::api {
 inline constexpr std::size_t token_scan_padding = 64;
 
 /// How many tokens the output must have room for.
-constexpr std::size_t token_scan_room(std::size_t text_bytes) { return text_bytes / 2 + 1; }
+constexpr std::size_t token_scan_room(std::size_t text_bytes) { return text_bytes / 2 + 8; }
 
 struct TokenScan {
   std::size_t count;
