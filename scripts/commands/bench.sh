@@ -29,7 +29,7 @@ fi
 if [[ $parts == "parts: routing " ]]; then
   build release kvatlas
 else
-  build release kvatlas bench_index bench_proxy bench_publish bench_service bench_sync
+  build release kvatlas bench_fleet bench_index bench_proxy bench_publish bench_service bench_sync
 fi
 if [[ $parts =~ \ (index|removals)\  ]]; then need_index_peers; fi
 if [[ $parts =~ \ service\  ]]; then need_engine dynamo KVATLAS_DYNAMO_PYTHON 1; fi

@@ -12,6 +12,7 @@ import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,8 @@ def call(url: str, body: object = None) -> bytes:
 
 
 def as_flags(options: dict[str, object]) -> list[str]:
-    named = {f"--{name.replace('_', '-')}": str(value) for name, value in options.items() if value is not None}
-    return [word for pair in named.items() for word in pair]
+    named = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value is not None}
+    return [str(word) for pair in named.items() for word in pair if word is not True]
 
 
 @dataclass
@@ -124,6 +125,13 @@ class Fleet(ExitStack):
         for n in range(count):
             flags = ["--worker", f"w{n}", "--model", "m", *as_flags(options)]
             self.engines.append(self.start_own("mock-engine", *flags))
+
+    @cached_property
+    def spare_engine(self) -> Server:
+        """One that no router knows, and that answers at once."""
+        return self.start_own(
+            "mock-engine", "--worker", "spare", "--model", "m", "--no-delay", "--cache-tokens", 1 << 23
+        )
 
     def empty_caches(self) -> None:
         for engine in self.engines:

@@ -1,44 +1,43 @@
 """Plays one recorded operation stream through our index and the peers' released ones, each in a process of its own."""
 
-import json
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from comparison import WORKLOADS, spread
+from comparison import Workload, run_json, spread, worst_ratios
 
 PEERS = ("smg-chain", "dynamo-compressed", "dynamo-tree", "dynamo-positional")
 ALLOCATORS = ("system", "mimalloc")
-# Each ratio is the best peer's figure over ours. Less is better in all three.
-MEASURES = {"index_throughput": "ns_per_operation", "index_p99": "p99_us", "index_memory": "bytes_per_block"}
+# Each ratio is the best peer's figure over ours. Less is better in all of them.
+MEASURES = {
+    "index_throughput": "ns_per_operation",
+    "index_p50": "p50_us",
+    "index_p99": "p99_us",
+    "index_memory": "bytes_per_block",
+}
 
 Figures = dict[str, float]
-
-
-def run_json(*command: object) -> Any:
-    return json.loads(subprocess.check_output([str(word) for word in command]))
 
 
 @dataclass
 class IndexBench:
     program: Path  # bench_index
     peers: Path  # the folder of the Rust harness's programs
-    trace: str  # a file, or a number of requests to generate
-    cache_tokens: int
-    runs: int
+    quick: bool
 
-    def record(self, file: Path, block_size: int, placement: str, order: str = "tail-first") -> Figures:
-        blocks = self.cache_tokens // block_size
-        size: Figures = run_json(self.program, "record", self.trace, file, block_size, blocks, placement, order)
+    def record(self, file: Path, workload: Workload, order: str = "tail-first") -> Figures:
+        # Larger blocks need more requests to make an index that is worth measuring.
+        share = (1 / 6 if workload.block_size == 16 else 1 / 3) if self.quick else 1
+        words = (workload.traffic, workload.trace, workload.block_size, share, order)
+        size: Figures = run_json(self.program, "record", file, *words)
         return size
 
-    def play(self, file: Path, size: Figures, name: str, removals: str = "single", latency: bool = True) -> Figures:
+    def play(self, file: Path, size: Figures, name: str, removals: str = "joined", latency: bool = True) -> Figures:
         contender, _, allocator = name.partition("/")
-        start = [self.peers / allocator] if allocator else [self.program, "play"]
-        result = run_json(*start, file, contender, "throughput", removals)
+        start = [self.peers / allocator, contender] if allocator else [self.program, "play"]
+        result = run_json(*start, file, "throughput", removals)
         if name == "kvatlas" and result["wrong"]:
             sys.exit("kvatlas gave wrong answers, so its figures do not count")
         figures = {
@@ -46,60 +45,51 @@ class IndexBench:
             "bytes_per_block": result["resident_bytes"] / size["held_blocks"],
             "wrong_answers": result["wrong"],
         }
-        return figures | (run_json(*start, file, contender, "latency", removals) if latency else {})
+        return figures | (run_json(*start, file, "latency", removals) if latency else {})
 
-    def compare_on(self, file: Path, block_size: int, placement: str, everyone: list[str]) -> dict[str, Any]:
-        print(f"index: block size {block_size}, {placement} placement", file=sys.stderr)
-        size = self.record(file, block_size, placement)
-        first = {name: self.play(file, size, name) for name in everyone}
-        # Later rounds leave out the peers that were not within half again of the best one on any line.
-        best = {figure: min(first[name][figure] for name in everyone[1:]) for figure in MEASURES.values()}
-        close = [name for name in everyone[1:] if any(first[name][figure] <= 1.5 * best[figure] for figure in best)]
+    def compare_on(self, file: Path, workload: Workload, peers: list[str]) -> dict[str, Any]:
+        print(f"index: {workload}", file=sys.stderr)
+        size = self.record(file, workload)
+        first = {name: self.play(file, size, name) for name in ["kvatlas", *peers]}
+        # Later rounds leave out the peers that were not within a third of the best one on any line.
+        best = {figure: min(first[name][figure] for name in peers) for figure in MEASURES.values()}
+        close = [name for name in peers if any(first[name][figure] <= 4 / 3 * best[figure] for figure in best)]
         rounds = [first] + [
-            {name: self.play(file, size, name) for name in ["kvatlas", *close]} for _ in range(1, self.runs)
+            {name: self.play(file, size, name) for name in ["kvatlas", *close]} for _ in range(2 if self.quick else 4)
         ]
         rows = {
             name: {figure: spread([each[name][figure] for each in rounds if name in each]) for figure in first[name]}
-            for name in everyone
+            for name in first
         }
         winners = {ratio: min(close, key=lambda name: rows[name][MEASURES[ratio]]["median"]) for ratio in MEASURES}
         ratios = {
             ratio: spread([each[winners[ratio]][figure] / each["kvatlas"][figure] for each in rounds])
             for ratio, figure in MEASURES.items()
         }
-        return {
-            "block_size": block_size,
-            "placement": placement,
-            **size,
-            "contenders": rows,
-            "best_peers": winners,
-            "ratios": ratios,
-        }
+        return {"workload": str(workload), **size, "contenders": rows, "best_peers": winners, "ratios": ratios}
 
-    def compare(self, allocators: tuple[str, ...] = ALLOCATORS) -> dict[str, Any]:
-        everyone = ["kvatlas", *(f"{peer}/{allocator}" for peer in PEERS for allocator in allocators)]
+    def compare(self, workloads: list[Workload]) -> dict[str, Any]:
+        # A quick run has time only for the peer that is best in the full one.
+        peers = [f"{peer}/{allocator}" for peer in PEERS[: 1 if self.quick else None] for allocator in ALLOCATORS]
         with tempfile.TemporaryDirectory() as folder:
-            workloads = [self.compare_on(Path(folder) / "stream", *workload, everyone) for workload in WORKLOADS]
-        ratios = {ratio: min(workload["ratios"][ratio]["median"] for workload in workloads) for ratio in MEASURES}
-        return {"ratios": ratios, "workloads": workloads}
+            results = [self.compare_on(Path(folder) / "stream", workload, peers) for workload in workloads]
+        return {"ratios": worst_ratios(results), "workloads": results}
 
-    def removal_shapes(self) -> dict[str, Any]:
-        """Ours, a plain index with an entry for each block, and the quickest peer, by the way that removals arrive."""
-        names = ("kvatlas", "plain", "smg-chain/system", "smg-chain/mimalloc")
+    def removal_shapes(self, workload: Workload) -> dict[str, Any]:
+        """Our index and the quickest peer's, by the way that removals reach them."""
+        names = ("kvatlas", "smg-chain/system", "smg-chain/mimalloc")
         shapes = {
-            "batched": ("tail-first", "batched"),
+            "joined": ("tail-first", "joined"),
             "single": ("tail-first", "single"),
-            "head_first": ("head-first", "batched"),
+            "head_first": ("head-first", "joined"),
         }
         report = {}
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "stream"
             for shape, (order, removals) in shapes.items():
                 print(f"index: {shape} removals", file=sys.stderr)
-                size = self.record(file, 16, "random", order)
-                rounds = [
-                    {name: self.play(file, size, name, removals, False) for name in names} for _ in range(self.runs)
-                ]
+                size = self.record(file, workload, order)
+                rounds = [{name: self.play(file, size, name, removals, False) for name in names} for _ in range(5)]
                 report[shape] = {
                     name: {figure: spread([each[name][figure] for each in rounds]) for figure in rounds[0][name]}
                     for name in names

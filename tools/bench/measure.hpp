@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <ctime>
 #include <fstream>
+#include <thread>
 #include <vector>
 
 #include "base/time.hpp"
@@ -27,6 +28,17 @@ inline std::int64_t resident_bytes() {
   std::int64_t pages = 0;
   std::ifstream("/proc/self/statm") >> pages >> pages;
   return pages * sysconf(_SC_PAGESIZE);
+}
+
+/// Returns how long it waited.
+template <typename Condition>
+double wait_until(Condition condition, std::chrono::microseconds poll = std::chrono::milliseconds(1)) {
+  const double start = wall_seconds();
+  while (!condition()) {
+    if (wall_seconds() - start > 60) throw std::runtime_error("the index did not catch up within a minute");
+    std::this_thread::sleep_for(poll);
+  }
+  return wall_seconds() - start;
 }
 
 inline double percentile(std::vector<double> values, std::size_t percent) {

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from index_peers import IndexBench, run_json
+from comparison import run_json, workloads
+from index_peers import IndexBench
+from ratio_plot import plot_ratios
 from routing import compare as routing
 from routing.report import table
 
@@ -24,6 +26,7 @@ LINES = {
     "routing_turns": "Routing: turns served to 200 agents",
     "routing_chat_ttft": "Routing: mean time to first token on chat",
     "index_throughput": "Index: block operations for each CPU second",
+    "index_p50": "Index: median lookup while events are applied",
     "index_p99": "Index: p99 lookup while events are applied",
     "index_memory": "Index: resident bytes for each block held",
     "service_query": "Service: /query requests for each CPU second",
@@ -51,26 +54,21 @@ def through_nats(program: str, *words: object) -> Any:
 
 
 def parts(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
-    passed = ["--quick"] * args.quick + (["--trace", args.trace] if args.trace else [])
-    trace = args.trace or ("700" if args.quick else "12000")
-    index = IndexBench(
-        program=BIN / "bench_index",
-        peers=Path(os.environ.get("KVATLAS_INDEX_PEERS", "")),
-        trace=trace,
-        # Smaller caches for less input, so that blocks are still evicted.
-        cache_tokens=1 << (16 if args.quick else 20),
-        runs=3 if args.quick else 5,
-    )
+    trace = args.trace or ""
+    passed = ["--quick"] * args.quick + ["--trace", trace, "--agent-trace", args.agent_trace or ""]
+    index = IndexBench(BIN / "bench_index", Path(os.environ.get("KVATLAS_INDEX_PEERS", "")), args.quick)
     dynamo = ["--dynamo-python", os.environ.get("KVATLAS_DYNAMO_PYTHON", "")]
     return {
         "routing": lambda: routing.compare(args),
-        "index": index.compare,
+        "index": lambda: index.compare(workloads(args)),
         "service": lambda: run_json(sys.executable, HERE / "service/service_peers.py", *dynamo, *passed),
         "proxy": lambda: run_json(sys.executable, HERE / "proxy/proxy_peers.py", *passed),
-        "removals": index.removal_shapes,
+        "removals": lambda: index.removal_shapes(workloads(args)[0]),
         "growth": lambda: run_json(index.program, "growth", trace),
         "extremes": lambda: run_json(index.program, "extremes"),
         "threads": lambda: run_json(index.program, "threads", trace),
+        "decisions": lambda: through_nats("bench_fleet", "decisions"),
+        "fleet-events": lambda: through_nats("bench_fleet", "events"),
         "publish": lambda: through_nats("bench_publish", *filter(None, [args.trace])),
         "cold-start": lambda: through_nats("bench_sync", "cold-start"),
         "delay": lambda: through_nats("bench_sync", "delay"),
@@ -82,13 +80,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="the same on less input")
     parser.add_argument("--json", action="store_true", help="print one object with every figure")
-    parser.add_argument("--trace", help="a Mooncake-format trace, in place of the generated workload")
+    parser.add_argument("--trace", metavar="FILE", help="a Mooncake-format trace, in place of generated chat")
+    parser.add_argument("--agent-trace", type=Path, metavar="FILE", help="sessions, in place of generated agents")
+    parser.add_argument("--ratio-plot", type=Path, metavar="FILE", help="draw each workload's ratios in this SVG file")
     parser.add_argument(
         "parts",
         nargs="*",
         metavar="PART",
         help="by default routing (but not with --quick), index, service and proxy; or removals, growth, extremes, "
-        "threads, publish, cold-start, delay and churn",
+        "threads, decisions, fleet-events, publish, cold-start, delay and churn",
     )
     routing.add_arguments(parser)
     # ./run asks which parts will run, so that it installs only their peers.
@@ -112,8 +112,10 @@ def main() -> None:
 
     ratios: dict[str, float] = {}
     for name in COMPARISONS:
-        found = report.get(name, {})
-        ratios |= {line: ratio for line, ratio in found.get("ratios", found).items() if line in LINES}
+        ratios |= report.get(name, {}).get("ratios", {})
+    if args.ratio_plot:
+        results = [result for name in QUICK_COMPARISONS for result in report.get(name, {}).get("workloads", [])]
+        args.ratio_plot.write_text(plot_ratios(results, LINES))
     if args.json:
         print(json.dumps({"ratios": ratios, **report}))
         return

@@ -1,42 +1,38 @@
 // The index's benchmarks. tools/bench/index_peers.py runs them beside the peers.
 #include <fmt/core.h>
 
-#include "contenders.hpp"
 #include "passes.hpp"
 #include "scaling.hpp"
-#include "trace_source.hpp"
+#include "workload.hpp"
 
 namespace kvatlas::bench {
 namespace {
 
-constexpr const char* usage = R"(usage: bench_index COMMAND, where a TRACE is a file or a number of requests to generate
-  record TRACE FILE BLOCK_SIZE CACHE_BLOCKS random|prefix-aware tail-first|head-first
-  play FILE kvatlas|plain throughput|latency single|batched
+constexpr const char* usage = R"(usage: bench_index COMMAND, where an empty TRACE stands for generated traffic
+  record FILE WORKLOAD TRACE BLOCK_SIZE SHARE tail-first|head-first
+  play FILE throughput|latency single|joined
   growth TRACE
   threads TRACE
   extremes
 )";
 
 void record(const std::vector<std::string>& words) {
-  const FleetShape shape{.block_size = static_cast<std::uint32_t>(std::stoul(words[3])),
-                         .cache_blocks = static_cast<std::uint32_t>(std::stoul(words[4])),
-                         .prefix_aware = words[5] == "prefix-aware"};
-  const Recording recording(load_trace(words[1]), shape, words[6] == "head-first");
-  recording.save(words[2]);
-  fmt::print("{{\"operations\": {}, \"held_blocks\": {}}}\n", recording.operations(), recording.held_blocks());
+  const Workload workload = load_workload(words[2], words[3], std::stoul(words[4]), std::stod(words[5]));
+  const Recording recording(workload.trace, workload.fleet, words[6] == "head-first");
+  recording.save(words[1]);
+  fmt::print("{{\"lookups\": {}, \"operations\": {}, \"held_blocks\": {}}}\n", recording.requests().size(),
+             recording.operations(), recording.held_blocks());
 }
 
 void play(const std::vector<std::string>& words) {
   const Recording recording(words[1]);
-  const bool single = words[4] == "single";
-  if (words[3] == "latency") {
-    if (words[2] == "plain") throw std::invalid_argument("the plain index takes no lookups beside writes");
-    const auto times_us = play_beside_writes<OurIndex>(recording, single);
+  const bool single = words[3] == "single";
+  if (words[2] == "latency") {
+    const auto times_us = play_beside_writes(recording, single);
     fmt::print("{{\"p50_us\": {}, \"p99_us\": {}}}\n", percentile(times_us, 50), percentile(times_us, 99));
     return;
   }
-  const Throughput result =
-      words[2] == "plain" ? play_in_order<PlainIndex>(recording, single) : play_in_order<OurIndex>(recording, single);
+  const Throughput result = play_in_order(recording, single);
   fmt::print("{{\"cpu_s\": {}, \"resident_bytes\": {}, \"wrong\": {}}}\n", result.cpu_s, result.resident_bytes,
              result.wrong);
 }
@@ -47,12 +43,12 @@ int run(const std::vector<std::string>& words) {
   };
   if (is("record", 7)) {
     record(words);
-  } else if (is("play", 5)) {
+  } else if (is("play", 4)) {
     play(words);
   } else if (is("growth", 2)) {
-    measure_growth(load_trace(words[1]));
+    measure_growth(load_workload("chat", words[1], 16, 1).trace);
   } else if (is("threads", 2)) {
-    measure_threads(load_trace(words[1]));
+    measure_threads(load_workload("chat", words[1], 16, 1).trace);
   } else if (is("extremes", 1)) {
     measure_extremes();
   } else {

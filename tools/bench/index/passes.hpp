@@ -6,7 +6,7 @@
 
 #include "base/executor.hpp"
 #include "measure.hpp"
-#include "recording.hpp"
+#include "our_index.hpp"
 
 namespace kvatlas::bench {
 
@@ -17,18 +17,18 @@ struct Throughput {
   std::size_t wrong = 0;
 };
 
-template <typename Contender>
-void write_request(Contender& index, const Recording::Request& request, bool single_removals) {
+inline void write_request(OurIndex& index, const Recording::Request& request, bool single_removals) {
   for (const Recording::Step& step : request.steps) index.write(request.worker, step, single_removals);
 }
 
 /// Plays each request's lookup and then its events, on one thread.
-template <typename Contender>
-Throughput play_in_order(const Recording& recording, bool single_removals) {
+inline Throughput play_in_order(const Recording& recording, bool single_removals) {
+  // The C library's locks are cheaper in a process that has never had a second thread, and no service is like that.
+  std::thread([] {}).join();
   Throughput result;
   const std::int64_t bytes = resident_bytes();
   const double start = cpu_seconds();
-  Contender index(recording.workers());
+  OurIndex index(recording.workers());
   for (const Recording::Request& request : recording.requests()) {
     result.wrong += index.lookup(request.hashes) != request.checksum;
     write_request(index, request, single_removals);
@@ -41,10 +41,9 @@ Throughput play_in_order(const Recording& recording, bool single_removals) {
 /// Starts each lookup on one thread just as the previous request's events start on another, and returns the lookups'
 /// times in microseconds. Each prompt is first copied into the reader's CPU cache, where a freshly hashed prompt would
 /// be.
-template <typename Contender>
-std::vector<double> play_beside_writes(const Recording& recording, bool single_removals) {
+inline std::vector<double> play_beside_writes(const Recording& recording, bool single_removals) {
   const auto& requests = recording.requests();
-  Contender index(recording.workers());
+  OurIndex index(recording.workers());
   std::vector<double> times_us;
   times_us.reserve(requests.size());
   std::atomic<std::size_t> ready{0};

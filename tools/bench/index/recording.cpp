@@ -1,40 +1,52 @@
 #include "recording.hpp"
 
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 
 namespace kvatlas::bench {
 
-Recording::Recording(const Trace& trace, const FleetShape& shape, bool head_first) : words_{shape.workers, 0, 0, 0} {
-  const auto add = [this](auto... values) { (words_.push_back(static_cast<std::uint64_t>(values)), ...); };
+Recording::Recording(const Trace& trace, FleetShape shape, bool head_first) : made_{shape.workers, 0, 0, 0} {
+  shape.with_tokens = false;
+  const auto add = [this](auto... values) { (made_.push_back(static_cast<std::uint64_t>(values)), ...); };
   const std::uint64_t held = play_requests(trace, shape, [&](const PlayedRequest& request) {
     std::uint64_t checksum = 0;
     for (std::uint32_t worker = 0; worker < shape.workers; ++worker) {
       checksum += score(worker, request.expected_blocks[worker]);
     }
-    ++words_[1];
-    words_[2] += request.prompt_hashes.size();
+    ++made_[1];
+    made_[2] += request.prompt_hashes.size();
     add(request.prompt_hashes.size(), checksum, request.worker, request.steps.size());
     for (const LocalHash hash : request.prompt_hashes) add(hash);
     for (const EngineStep& step : request.steps) {
-      words_[2] += step.removed.size() + step.stored.size();
+      made_[2] += step.removed.size() + step.stored.size();
       add(step.removed.size(), step.stored.size(), step.parent.has_value(), step.parent.value_or(BlockName{}));
       for (const BlockName name : step.removed) add(name);
-      if (head_first) std::reverse(words_.end() - std::ssize(step.removed), words_.end());
+      if (head_first) std::reverse(made_.end() - std::ssize(step.removed), made_.end());
       for (const StoredBlock& block : step.stored) add(block.name, block.local);
     }
   });
-  words_[3] = held;
+  made_[3] = held;
+  words_ = made_;
   parse();
 }
 
-Recording::Recording(const std::string& path) : words_(std::filesystem::file_size(path) / sizeof(std::uint64_t)) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file.read(reinterpret_cast<char*>(words_.data()), std::ssize(std::as_bytes(std::span(words_))))) {
-    throw std::runtime_error("cannot read " + path);
-  }
+Recording::Recording(const std::string& path) {
+  const std::size_t bytes = std::filesystem::file_size(path);
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  const void* const mapped = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE | MAP_POPULATE, file, 0);
+  close(file);
+  if (mapped == MAP_FAILED) throw std::runtime_error("cannot read " + path);
+  words_ = {static_cast<const std::uint64_t*>(mapped), bytes / sizeof(std::uint64_t)};
   parse();
+}
+
+Recording::~Recording() {
+  if (made_.empty()) munmap(const_cast<std::uint64_t*>(words_.data()), words_.size_bytes());
 }
 
 void Recording::save(const std::string& path) const {

@@ -31,8 +31,9 @@ class Recording {
   };
 
   /// With `head_first`, each step's removals are reversed, as SGLang sends them.
-  Recording(const Trace& trace, const FleetShape& shape, bool head_first = false);
+  Recording(const Trace& trace, FleetShape shape, bool head_first = false);
   explicit Recording(const std::string& path);
+  ~Recording();
   Recording(const Recording&) = delete;
   Recording& operator=(const Recording&) = delete;
 
@@ -47,7 +48,9 @@ class Recording {
  private:
   void parse();
 
-  std::vector<std::uint64_t> words_;
+  /// The words are either these or a mapped file.
+  std::vector<std::uint64_t> made_;
+  std::span<const std::uint64_t> words_;
   std::vector<Request> requests_;
 };
 

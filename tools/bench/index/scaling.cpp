@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "base/json.hpp"
-#include "contenders.hpp"
 #include "passes.hpp"
 
 namespace kvatlas::bench {
@@ -29,7 +28,7 @@ double operation_ns(const Trace& trace, const FleetShape& shape) {
   const Recording recording(trace, shape);
   return median_of(
       [&] {
-        const Throughput result = play_in_order<OurIndex>(recording, true);
+        const Throughput result = play_in_order(recording, false);
         require(result.wrong == 0);
         return result.cpu_s * 1e9 / static_cast<double>(recording.operations());
       },
@@ -116,7 +115,7 @@ ThreadsResult look_up_on(unsigned threads, const Recording& recording) {
   const auto& requests = recording.requests();
   const std::size_t half = requests.size() / 2;
   OurIndex index(recording.workers());
-  for (std::size_t at = 0; at < half; ++at) write_request(index, requests[at], true);
+  for (std::size_t at = 0; at < half; ++at) write_request(index, requests[at], false);
 
   std::atomic<bool> stop{false};
   std::atomic<std::uint64_t> lookups{0};
@@ -135,7 +134,7 @@ ThreadsResult look_up_on(unsigned threads, const Recording& recording) {
     double due = start;
     for (std::size_t at = half; at < requests.size() && due < start + seconds; ++at) {
       std::this_thread::sleep_for(std::chrono::duration<double>(due - wall_seconds()));
-      write_request(index, requests[at], true);
+      write_request(index, requests[at], false);
       result.write_lags_us.push_back((wall_seconds() - due) * 1e6);
       for (const auto& step : requests[at].steps) {
         due += static_cast<double>(step.stored.size() + step.removed.size()) / written_blocks_per_s;

@@ -10,19 +10,21 @@
 #include "net/socket.hpp"
 #include "routing/openai/usage_reader.hpp"
 #include "tools/cli/command.hpp"
-#include "tools/workload/generate.hpp"
+#include "workload.hpp"
 
 namespace kvatlas::bench {
 namespace {
 
 struct Options {
   std::string url;
+  std::string workload = "chat";
   std::string trace;
   std::size_t first = 0;
   std::size_t requests = 100;
   std::size_t concurrency = 32;
   std::uint32_t prompt_tokens = 0;
   std::uint32_t output_tokens = 0;
+  bool even_outputs = false;
 };
 
 /// Each block of the trace is a message, and each token a word that the mock engine reads as one token.
@@ -44,11 +46,15 @@ std::string chat_body(const TraceRequest& request) {
 }
 
 Trace choose_requests(const Options& options) {
-  const Trace all = options.trace.empty() ? generate_trace(named_workload("chat", 4)) : read_trace(options.trace);
+  const Trace all = load_workload(options.workload, options.trace, 16, 0.25).trace;
+  std::size_t all_output = 0;
+  for (const TraceRequest& request : all) all_output += request.output_length;
+  const auto output_tokens =
+      options.even_outputs ? static_cast<std::uint32_t>(all_output / all.size()) : options.output_tokens;
   Trace chosen;
   for (std::size_t i = options.first; i < options.first + options.requests; ++i) {
     TraceRequest& request = chosen.emplace_back(all.at(i % all.size()));
-    request.output_length = options.output_tokens > 0 ? options.output_tokens : std::max(request.output_length, 1U);
+    request.output_length = output_tokens > 0 ? output_tokens : std::max(request.output_length, 1U);
     if (options.prompt_tokens == 0) continue;
     request.input_length = options.prompt_tokens;
     request.hash_ids.resize((options.prompt_tokens + trace_block_tokens - 1) / trace_block_tokens);
@@ -163,12 +169,14 @@ int stream(const Options& options) {
 const cli::Registration registration("stream", "Stream chats from mock engines", [](cli::Command& command) {
   auto& options = command.state<Options>();
   command.option("--url", options.url, "URL", "A proxy or a mock engine of the model m").required();
-  command.option("--trace", options.trace, "FILE", "A Mooncake-format trace, in place of generated chats");
+  command.option("--workload", options.workload, "NAME", "chat, agents or branching");
+  command.option("--trace", options.trace, "FILE", "A trace, in place of generated traffic");
   command.option("--first", options.first, "N", "Requests to skip");
   command.option("--requests", options.requests, "N", "Requests to send").range(1);
   command.option("--concurrency", options.concurrency, "N", "Requests in flight").range(1);
   command.option("--prompt-tokens", options.prompt_tokens, "N", "Give every request the same prompt of this length");
   command.option("--output-tokens", options.output_tokens, "N", "Give every reply this length");
+  command.flag("--even-outputs", options.even_outputs, "Give every reply the workload's mean length");
   command.run([&options] { return stream(options); });
 });
 

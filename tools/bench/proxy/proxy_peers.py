@@ -7,36 +7,41 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from comparison import spread
+from comparison import spread, workloads, worst_ratios
 from fleet import PEERS, Fleet, Server
 
 HERE = Path(__file__).resolve().parent
 CONCURRENCY = 32
 STREAMS = 2000
+# The requests of one round with workers at full speed. The block size and the state of the caches hardly matter here.
+REQUESTS = {"chat": 600, "agents": 200, "branching": 2000}
+ON_TEXT = "kvatlas, on text"
 # These turn off what is optional on a request's path.
 LEAN = {"smg": ["--disable-load-monitoring", "--disable-worker-overload-protection"], "vllm-router": []}
 
 
 def start_routers(fleet: Fleet, peers: Path, quick: bool) -> dict[str, Server]:
+    """Each router runs with one thread and with one for each core. A quick run has only the best of each side."""
     routers = {}
-    for name, flags in LEAN.items():
-        for threads in [1] if quick else sorted({1, len(os.sched_getaffinity(0))}):
-            routers[f"{name}, {threads} thread{'s' * (threads > 1)}"] = fleet.start_peer(peers, name, threads, *flags)
-    routers["kvatlas"] = fleet.start_kvatlas()
+    for threads in [1] if quick else sorted({1, len(os.sched_getaffinity(0))}):
+        setting = f"{threads} thread{'s' * (threads > 1)}"
+        for name in ["smg"] if quick else LEAN:
+            routers[f"{name}, {setting}"] = fleet.start_peer(peers, name, threads, *LEAN[name])
+        routers[f"kvatlas, {setting}"] = fleet.start_kvatlas("--threads", threads)
     if not quick:
-        routers["kvatlas, on text"] = fleet.start_kvatlas_on_text()
+        routers[ON_TEXT] = fleet.start_kvatlas_on_text()
     for router in routers.values():
         router.wait_until_serving()
     return routers
 
 
 def compare_cpu(fleet: Fleet, routers: dict[str, Server], rounds: int, count: int, **options: object) -> dict[str, Any]:
-    """Each round sends the next requests of the trace straight to one engine, and then through each router."""
+    """Each round sends the next requests of the trace straight to a spare engine, and then through each router."""
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in routers}
     names = list(routers)
     for turn in range(rounds):
         work = {"first": turn * count, "requests": count, "concurrency": CONCURRENCY, **options}
-        expected = fleet.stream(fleet.engines[0], **work)
+        expected = fleet.stream(fleet.spare_engine, **work)
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             fleet.empty_caches()
             before = routers[name].cpu_seconds()
@@ -63,14 +68,29 @@ def compare_cpu(fleet: Fleet, routers: dict[str, Server], rounds: int, count: in
     }
 
 
-def compare(args: argparse.Namespace, step: str, rounds: int, count: int, **options: object) -> dict[str, Any]:
-    with Fleet(args.build, step) as fleet:
+def ratio(results: dict[str, Any]) -> dict[str, float]:
+    cpu = {name: result["cpu_ms_per_request"]["median"] for name, result in results.items() if name != ON_TEXT}
+    ours = min(ms for name, ms in cpu.items() if name.startswith("kvatlas"))
+    return spread([min(ms for name, ms in cpu.items() if not name.startswith("kvatlas")) / ours])
+
+
+def compare(args: argparse.Namespace, paced: bool) -> list[dict[str, Any]]:
+    """Fast workers show the routers' own cost. With paced ones, every router pays the kernel for each token."""
+    results = []
+    with Fleet(args.build, "5ms" if paced else "0") as fleet:
         fleet.start_engines()
         routers = start_routers(fleet, args.peers, args.quick)
-        results = compare_cpu(fleet, routers, rounds, count, trace=args.trace, **options)
-    cpu = {name: result["cpu_ms_per_request"]["median"] for name, result in results.items()}
-    best_peer = min((name for name in cpu if not name.startswith("kvatlas")), key=cpu.__getitem__)
-    return {"proxy_cpu": round(cpu[best_peer] / cpu["kvatlas"], 2), "best_peer": best_peer, "routers": results}
+        for traffic, trace in {
+            each.traffic: each.trace for each in workloads(args) if each.traffic in REQUESTS
+        }.items():
+            count = 2 * CONCURRENCY if paced else REQUESTS[traffic]
+            count = max(count // 4, CONCURRENCY) if args.quick else count
+            # Replies of equal length keep a paced round at its full number of streams to the end.
+            work = {"workload": traffic, "trace": trace or None, "even_outputs": paced or None}
+            found = compare_cpu(fleet, routers, 1 if args.quick else 3, count, **work)
+            ratios = {"proxy_cpu_paced" if paced else "proxy_cpu": ratio(found)}
+            results.append({"workload": traffic, "paced": paced, "ratios": ratios, "routers": found})
+    return results
 
 
 def first_token_delay(build: Path) -> dict[str, Any]:
@@ -109,20 +129,17 @@ def checked(run: dict[str, Any]) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one short round of each comparison, and nothing else")
-    parser.add_argument("--trace", help="a Mooncake-format trace, in place of generated chats")
+    parser.add_argument("--trace", help="a Mooncake-format trace, in place of generated chat")
+    parser.add_argument("--agent-trace", help="sessions, in place of generated agents")
     parser.add_argument("--build", type=Path, default=HERE.parents[2] / "build", help="has kvatlas and bench_proxy")
     parser.add_argument("--peers", type=Path, default=PEERS, help="a Python environment for requirements.txt")
     args = parser.parse_args()
     if not (args.peers / "bin/smg").exists():
         parser.error(f"{args.peers} lacks the peers; `./run bench` installs them")
 
-    # Fast workers show the routers' own cost. With paced ones, every router pays the kernel for each token.
-    if args.quick:  # Replies of equal length keep the paced round from waiting for its longest.
-        comparisons = [compare(args, "0", 1, 200), compare(args, "5ms", 1, CONCURRENCY, output_tokens=200)]
-    else:
-        comparisons = [compare(args, "0", 5, 1000), compare(args, "5ms", 3, 64)]
-    report = comparisons[0] | {"versions": (HERE / "requirements.txt").read_text().split()}
-    report |= {"proxy_cpu_paced": comparisons[1]["proxy_cpu"], "paced": comparisons[1]}
+    comparisons = compare(args, paced=False) + compare(args, paced=True)
+    versions = (HERE / "requirements.txt").read_text().split()
+    report = {"ratios": worst_ratios(comparisons), "versions": versions, "workloads": comparisons}
     if not args.quick:
         report["first_token_ms"] = first_token_delay(args.build)
         report["streams"] = many_streams(args.build)

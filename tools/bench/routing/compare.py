@@ -26,7 +26,6 @@ def counts(text: str) -> list[int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the part routing").add_argument
-    add("--agent-trace", type=Path, metavar="FILE", help="a trace of sessions, in place of generated agents")
     add("--plot", type=Path, metavar="FILE", help="write turns served against sessions to this SVG file")
     add("--sessions", type=counts, metavar="N,...", help="agents at once; by default 96,128,160,200,300")
     add("--no-chat", action="store_true", help="run only the agents")

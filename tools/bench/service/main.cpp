@@ -7,34 +7,34 @@
 #include "base/json.hpp"
 #include "contender.hpp"
 #include "measure.hpp"
-#include "trace_source.hpp"
+#include "workload.hpp"
 
 namespace kvatlas::bench {
 namespace {
 
 constexpr const char* usage =
-    "usage: bench_service TRACE REQUESTS BLOCK_SIZE CACHE_TOKENS random|prefix-aware URL PID [URL PID]...\n"
-    "An empty TRACE is the generated workload. At most REQUESTS of it are played.\n";
+    "usage: bench_service WORKLOAD TRACE BLOCK_SIZE SHARE URL PID [URL PID]...\n"
+    "An empty TRACE stands for generated traffic.\n";
 
 /// Queries miss what their own round stores, so a round must be short beside the time between a conversation's turns.
-constexpr std::size_t round_requests = 200;
+constexpr std::size_t max_round_requests = 400;
+constexpr std::size_t least_rounds = 3;
 
 int run(const std::vector<std::string>& words) {
-  if (words.size() < 7 || words.size() % 2 == 0) {
+  if (words.size() < 6 || words.size() % 2 != 0) {
     fmt::print(stderr, "{}", usage);
     return 2;
   }
-  Trace trace = load_trace(words[words[0].empty() ? 1 : 0], worker_count);
-  trace.resize(std::min(trace.size(), std::stoul(words[1])));
   const auto block_size = static_cast<std::uint32_t>(std::stoul(words[2]));
-  const FleetShape shape{block_size, worker_count, static_cast<std::uint32_t>(std::stoul(words[3]) / block_size),
-                         words[4] == "prefix-aware"};
+  const auto [trace, shape] = load_workload(words[0], words[1], block_size, std::stod(words[3]));
+
   std::list<Contender> contenders;
   std::vector<Contender*> turns;
-  for (std::size_t i = 5; i < words.size(); i += 2) {
+  for (std::size_t i = 4; i < words.size(); i += 2) {
     turns.push_back(&contenders.emplace_back(words[i], std::stoi(words[i + 1]), block_size));
   }
 
+  const std::size_t round_requests = std::min(max_round_requests, trace.size() / least_rounds + 1);
   RoundBuilder builder(block_size);
   Round total;
   const auto play_round = [&] {

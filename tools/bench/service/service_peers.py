@@ -2,7 +2,7 @@
 
 Prints one JSON object, whose ratios are those of the worst workload, against the peer's best setting in each run.
 
-All contenders run side by side and take turns, 200 requests at a time: first those requests' queries over 8
+All contenders run side by side and take turns, up to 400 requests at a time: first those requests' queries over 8
 connections, then their events from 64 publishers, as fast as they are taken. A phase costs the CPU time of the whole
 server process until it is idle again and, for events, until each worker's last one can be queried. Every answer is
 checked against a model.
@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from comparison import WORKLOADS, spread
+from comparison import Workload, run_json, spread, workloads, worst_ratios
 
 ROOT = Path(__file__).resolve().parents[3]
 # Each ratio, with the work and the cost that it is made from.
@@ -44,7 +44,7 @@ def contenders(args: argparse.Namespace) -> list[Contender]:
     cores = len(os.sched_getaffinity(0))
     # The threads of its index, and those of its network runtime. The last pair is its default.
     settings = [(1, 1), (2, 1), (2, cores), (4, cores)]
-    for port, (threads, network_threads) in enumerate(settings[1::2] if args.quick else settings, 8101):
+    for port, (threads, network_threads) in enumerate(settings[2:3] if args.quick else settings, 8101):
         command = [str(args.dynamo_python), "-m", "dynamo.indexer", "--port", str(port), "--threads", str(threads)]
         name = f"TOKIO_WORKER_THREADS={network_threads} dynamo.indexer --threads {threads}"
         found.append(Contender(name, command, port, {"DYN_LOG": "error", "TOKIO_WORKER_THREADS": str(network_threads)}))
@@ -89,25 +89,27 @@ def running(everyone: list[Contender]) -> Iterator[list[int]]:
             process.wait()
 
 
-def play(args: argparse.Namespace, everyone: list[Contender], block_size: int, placement: str) -> Any:
-    command = [args.build / "bin/bench_service", args.trace, args.requests, block_size, args.cache_tokens, placement]
+def play(args: argparse.Namespace, everyone: list[Contender], workload: Workload) -> Any:
+    # The peer is too slow for the whole of a workload.
+    share = 1 / 80 if args.quick else 1 / 8
+    command = [args.build / "bin/bench_service", workload.traffic, workload.trace, workload.block_size, share]
     with running(everyone) as pids:
         for contender, pid in zip(everyone, pids, strict=True):
             command += [f"http://127.0.0.1:{contender.port}", pid]
-        run = json.loads(subprocess.check_output([str(word) for word in command]))
+        run = run_json(*command)
     return run | {"contenders": {one.name: costs for one, costs in zip(everyone, run["contenders"], strict=True)}}
 
 
-def measure(args: argparse.Namespace, block_size: int, placement: str) -> dict[str, Any]:
-    print(f"service: block size {block_size}, {placement} placement", file=sys.stderr)
+def measure(args: argparse.Namespace, workload: Workload) -> dict[str, Any]:
+    print(f"service: {workload}", file=sys.stderr)
     everyone = contenders(args)
-    runs = [play(args, everyone, block_size, placement)]
+    runs = [play(args, everyone, workload)]
     # Later runs keep only the peer's settings that were its best on some line.
     first = runs[0]["contenders"]
     best = {min(list(first)[1:], key=lambda name: first[name][cost]) for _, cost in MEASURES.values()}
     finalists = [one for one in everyone if one.name in best | {"kvatlas"}]
-    runs += [play(args, finalists, block_size, placement) for _ in range(1, args.runs)]
-    result: dict[str, Any] = {"block_size": block_size, "placement": placement}
+    runs += [play(args, finalists, workload) for _ in range(1, args.runs)]
+    result: dict[str, Any] = {"workload": str(workload)}
     result |= {name: runs[0][name] for name in ("queries", "prompt_tokens", "events", "blocks")}
     rows: dict[str, dict[str, Any]] = {}
     for name in first:
@@ -127,24 +129,21 @@ def measure(args: argparse.Namespace, block_size: int, placement: str) -> dict[s
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="the same on less input")
-    parser.add_argument("--trace", default="", help="a Mooncake-format trace, in place of the generated workload")
-    parser.add_argument("--requests", type=int, help="play at most this many requests")
+    parser.add_argument("--trace", default="", help="a Mooncake-format trace, in place of generated chat")
+    parser.add_argument("--agent-trace", default="", help="sessions, in place of generated agents")
     parser.add_argument("--runs", type=int, help="how often to run each workload")
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="holds bin/kvatlas and bin/bench_service")
     parser.add_argument("--dynamo-python", type=Path, required=True, help="a Python that has ai-dynamo")
     args = parser.parse_args()
     args.runs = args.runs or (1 if args.quick else 3)
-    args.requests = args.requests or (400 if args.quick else 1_000_000 if args.trace else 6000)
-    # Smaller caches for less input, so that blocks are still evicted.
-    args.cache_tokens = 1 << (15 if args.quick else 20)
     enter_own_network()
 
     ask_version = "import importlib.metadata as m; print(m.version('ai-dynamo-runtime'))"
     version = subprocess.check_output([args.dynamo_python, "-c", ask_version], text=True).strip()
-    workloads = [measure(args, block_size, placement) for block_size, placement in WORKLOADS]
-    ratios = {name: min(workload["ratios"][name]["median"] for workload in workloads) for name in MEASURES}
-    print(json.dumps({"ratios": ratios, "versions": {"ai-dynamo": version}, "runs": args.runs, "workloads": workloads}))
-    if any(workload["contenders"]["kvatlas"]["wrong_answers"] for workload in workloads):
+    results = [measure(args, workload) for workload in workloads(args)]
+    report = {"ratios": worst_ratios(results), "versions": {"ai-dynamo": version}, "runs": args.runs}
+    print(json.dumps(report | {"workloads": results}))
+    if any(result["contenders"]["kvatlas"]["wrong_answers"] for result in results):
         sys.exit("kvatlas gave wrong answers, so its figures do not count")
     return 0
 

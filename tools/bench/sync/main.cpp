@@ -62,21 +62,11 @@ std::vector<std::unique_ptr<Worker>> start_fleet(const std::string& url) {
   return fleet;
 }
 
-template <typename Condition>
-double seconds_until(Condition condition, std::chrono::microseconds poll) {
-  const double start = wall_seconds();
-  while (!condition()) {
-    if (wall_seconds() - start > 60) throw std::runtime_error("the index did not catch up within a minute");
-    std::this_thread::sleep_for(poll);
-  }
-  return wall_seconds() - start;
-}
-
 double seconds_until_exact(const Catalog& catalog, std::size_t workers) {
   const auto full_and_exact = [](const auto& source) {
     return source->vitals().state == SyncState::exact && source->vitals().blocks[0] == cache_chains * chain_blocks;
   };
-  return seconds_until(
+  return wait_until(
       [&] { return std::ranges::count_if(catalog.sources(), full_and_exact) == static_cast<long>(workers); }, 5ms);
 }
 
@@ -108,12 +98,12 @@ void delay(const std::string& url) {
   while (ours.size() < 1000) {
     double start = wall_seconds();
     const auto prompt = worker.serve(1);
-    seconds_until([&] { return !pool->match(prompt).empty(); }, 1us);
+    wait_until([&] { return !pool->match(prompt).empty(); }, 1us);
     ours.push_back((wall_seconds() - start) * 1e6);
     std::this_thread::sleep_for(2ms);
     start = wall_seconds();
     sender.publish("bare", std::string(100, 'x'));
-    seconds_until([&] { return received > bare.size(); }, 1us);
+    wait_until([&] { return received > bare.size(); }, 1us);
     bare.push_back((wall_seconds() - start) * 1e6);
     std::this_thread::sleep_for(2ms);
   }

@@ -20,6 +20,7 @@ class LruCache {
 
   std::uint32_t prefix(std::span<const BlockName> names) const {
     const auto held = [&](BlockName name) { return places_.contains(name); };
+    if (names.empty() || !held(names.front())) return 0;
     return static_cast<std::uint32_t>(std::ranges::partition_point(names, held) - names.begin());
   }
 
@@ -52,10 +53,8 @@ class Fleet {
   explicit Fleet(const FleetShape& shape) : shape_(shape), caches_(shape.workers), served_(shape.workers) {}
 
   void play(const TraceRequest& request, const std::function<void(const PlayedRequest&)>& visit) {
-    fill_tokens(request, tokens_);
-    const std::size_t prompt_blocks = tokens_.size() / shape_.block_size;
-    for (std::uint32_t made = 1; made < request.output_length; ++made) tokens_.push_back(random_() % 32000);
-    const std::vector<LocalHash> locals = local_hashes(tokens_, shape_.block_size);
+    const std::size_t prompt_blocks = request.input_length / shape_.block_size;
+    const std::vector<LocalHash> locals = hash_with_output(request);
     // Dynamo's positional index works only where names are these very hashes. To the others any name is the same.
     std::vector<BlockName> names;
     for (const SequenceHash hash : sequence_hashes(locals)) names.push_back(name_of(hash));
@@ -76,12 +75,11 @@ class Fleet {
       added += count;
       while (cache.size() + added > shape_.cache_blocks) step.removed.push_back(cache.evict());
       if (done > 0) step.parent = names[done - 1];
-      step.tokens = std::span(tokens_).subspan(done * shape_.block_size, count * shape_.block_size);
+      step.tokens = tokens_at(done * shape_.block_size, count * shape_.block_size);
       for (const std::size_t end = done + count; done < end; ++done) step.stored.push_back({names[done], locals[done]});
     }
     cache.use(names);
-    visit({std::span(tokens_).first(request.input_length), std::span(locals).first(prompt_blocks), expected, worker,
-           steps});
+    visit({tokens_at(0, request.input_length), std::span(locals).first(prompt_blocks), expected, worker, steps});
   }
 
   std::uint64_t held_blocks() const {
@@ -91,6 +89,24 @@ class Fleet {
   }
 
  private:
+  /// The output is random, so a conversation's next turn branches off where this prompt ends.
+  std::vector<LocalHash> hash_with_output(const TraceRequest& request) {
+    const std::size_t length = request.input_length + std::max(request.output_length, 1U) - 1;
+    if (shape_.with_tokens) {
+      fill_tokens(request, tokens_);
+      while (tokens_.size() < length) tokens_.push_back(random_() % 32000);
+      return local_hashes(tokens_, shape_.block_size);
+    }
+    std::vector<LocalHash> locals = block_hashes(request, shape_.block_size);
+    locals.resize(request.input_length / shape_.block_size);
+    while (locals.size() < length / shape_.block_size) locals.push_back(LocalHash{random_()});
+    return locals;
+  }
+
+  std::span<const Token> tokens_at(std::size_t first, std::size_t count) const {
+    return shape_.with_tokens ? std::span(tokens_).subspan(first, count) : std::span<const Token>();
+  }
+
   std::uint32_t place(const std::vector<std::uint32_t>& matches) {
     auto best = static_cast<std::uint32_t>(random_() % shape_.workers);
     if (shape_.prefix_aware) {

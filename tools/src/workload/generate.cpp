@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <queue>
 #include <random>
 #include <stdexcept>
 
@@ -90,14 +91,15 @@ class Generator {
   }
 
   Trace run() {
-    std::size_t conversations = 0;
-    for (double time_s = 0; conversations < shape_.requests;) {
+    // Conversations begin until enough requests lie before the latest of them.
+    for (double time_s = 0; trace_.size() - later_ms_.size() < shape_.requests;) {
       time_s += dice_.exponential(shape_.burst * shape_.turns / shape_.requests_per_s);
       Ids shared = system_prompt();
-      shared = extended(shared, shared.size() * trace_block_tokens + shape_.document_tokens);
-      for (std::uint32_t member = 0; member < shape_.burst; ++member, ++conversations) {
+      shared = extended(shared, shared.size() * shape_.id_tokens + shape_.document_tokens);
+      for (std::uint32_t member = 0; member < shape_.burst; ++member) {
         converse(shape_.document_tokens ? shared : system_prompt(), time_s);
       }
+      while (!later_ms_.empty() && later_ms_.top() <= time_s * 1000) later_ms_.pop();
     }
     put_in_order(trace_);
     trace_.resize(shape_.requests);
@@ -108,7 +110,7 @@ class Generator {
   using Ids = std::vector<std::uint64_t>;
 
   Ids extended(Ids ids, std::size_t tokens) {
-    while (ids.size() * trace_block_tokens < tokens) ids.push_back(next_id_++);
+    while (ids.size() * shape_.id_tokens < tokens) ids.push_back(next_id_++);
     return ids;
   }
 
@@ -118,15 +120,16 @@ class Generator {
   }
 
   void converse(Ids ids, double time_s) {
-    auto length = static_cast<std::uint32_t>(ids.size() * trace_block_tokens) + dice_.length(shape_.first_turn_tokens);
+    auto length = static_cast<std::uint32_t>(ids.size() * shape_.id_tokens) + dice_.length(shape_.first_turn_tokens);
     const std::uint64_t session = next_session_++;
     std::optional<double> delay_ms;
     do {
       ids = extended(std::move(ids), length);
       const std::uint32_t output = dice_.length(shape_.output_tokens);
-      trace_.push_back({time_s * 1000, length, output, ids, session, delay_ms});
+      trace_.push_back({time_s * 1000, length, output, ids, session, delay_ms, false, shape_.id_tokens});
+      later_ms_.push(time_s * 1000);
       // As in a recorded trace, a partial block has an id of its own.
-      ids.resize(length / trace_block_tokens);
+      ids.resize(length / shape_.id_tokens);
       length += output + dice_.length(shape_.later_turn_tokens);
       constexpr double reading_s_per_token = 0.02;
       const double pause_s = dice_.exponential(shape_.pause_s);
@@ -142,6 +145,8 @@ class Generator {
   std::vector<Ids> system_prompts_;
   std::vector<double> cumulative_weights_;
   Trace trace_;
+  /// The times of the requests that come after the latest conversation's start.
+  std::priority_queue<double, std::vector<double>, std::greater<>> later_ms_;
 };
 
 }  // namespace

@@ -20,6 +20,8 @@ struct FleetShape {
   bool prefix_aware = false;
   /// The trace is played this many times, each with prompts that the others do not have.
   std::uint32_t copies = 1;
+  /// Without tokens the stream has made-up hashes, and is much quicker to make.
+  bool with_tokens = true;
 };
 
 /// One scheduler step's events: the evictions, then one store. A step prefills 8,192 tokens, or ends one output block.

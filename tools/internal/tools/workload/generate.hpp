@@ -24,6 +24,8 @@ struct WorkloadShape {
   std::uint32_t first_turn_tokens = 4000;
   std::uint32_t later_turn_tokens = 500;
   std::uint32_t output_tokens = 200;
+  /// Prompts can part only at multiples of this many tokens.
+  std::uint32_t id_tokens = trace_block_tokens;
 };
 
 Trace generate_trace(const WorkloadShape& shape);

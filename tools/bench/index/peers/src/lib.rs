@@ -1,4 +1,4 @@
-//! usage: PROGRAM RECORDING CONTENDER throughput|latency single|batched
+//! usage: PROGRAM CONTENDER RECORDING throughput|latency single|joined
 //!
 //! The passes and their output are those of `bench_index play`, in `../passes.hpp`.
 
@@ -100,11 +100,10 @@ fn run<Index: Contender>(stream: &Stream, make: impl Fn() -> Index, pass: &str, 
 }
 
 pub fn main() {
-    let [_, path, contender, pass, removals] = &std::env::args().collect::<Vec<_>>()[..] else {
-        panic!("usage: RECORDING CONTENDER throughput|latency single|batched")
+    let [_, contender, path, pass, removals] = &std::env::args().collect::<Vec<_>>()[..] else {
+        panic!("usage: CONTENDER RECORDING throughput|latency single|joined")
     };
-    let words = stream::read_words(path);
-    let stream = stream::parse(&words);
+    let stream = stream::parse(stream::map_words(path));
     let single = removals == "single";
     match contender.as_str() {
         "smg-chain" => run(&stream, || Smg::new(stream.workers), pass, single),

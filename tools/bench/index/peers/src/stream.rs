@@ -19,14 +19,15 @@ pub struct Stream<'a> {
     pub requests: Vec<Request<'a>>,
 }
 
-pub fn read_words(path: &str) -> Vec<u64> {
-    use std::io::Read;
-    let mut file = std::fs::File::open(path).expect("cannot open the recording");
-    let mut words = vec![0u64; file.metadata().unwrap().len() as usize / 8];
-    // Any bytes are valid words.
-    let bytes = unsafe { std::slice::from_raw_parts_mut(words.as_mut_ptr().cast::<u8>(), words.len() * 8) };
-    file.read_exact(bytes).expect("cannot read the recording");
-    words
+pub fn map_words(path: &str) -> &'static [u64] {
+    use std::os::fd::AsRawFd;
+    let file = std::fs::File::open(path).expect("cannot open the recording");
+    let bytes = file.metadata().unwrap().len() as usize;
+    let flags = libc::MAP_PRIVATE | libc::MAP_POPULATE;
+    let start = unsafe { libc::mmap(std::ptr::null_mut(), bytes, libc::PROT_READ, flags, file.as_raw_fd(), 0) };
+    assert!(start != libc::MAP_FAILED, "cannot read the recording");
+    // Any bytes are valid words, and the mapping is never undone.
+    unsafe { std::slice::from_raw_parts(start.cast(), bytes / 8) }
 }
 
 pub fn parse(mut words: &[u64]) -> Stream<'_> {
