@@ -19,7 +19,7 @@ constexpr std::size_t min_staged_piece_bytes = std::size_t{64} << 10;
 constexpr std::size_t leading_blocks = 2;
 constexpr unsigned staging_warps = 8;
 // Enough reads in flight to fill a PCIe 5 link. More would only hold up the engine's kernels.
-constexpr Width reading_width{.thread_blocks = 2, .warps = 32};
+constexpr Width reading_width{.thread_blocks = 4, .warps = 8};
 
 bool is_whole_words(const std::byte* base, std::size_t stride, std::size_t length) {
   return (reinterpret_cast<std::uintptr_t>(base) | stride | length) % widest_word_bytes == 0;

@@ -35,15 +35,18 @@ class Direction {
   Scattered measure(bool to_device, std::uint32_t blocks) {
     std::vector<double> ceilings;
     std::vector<std::vector<double>> rates(ways_.size());
-    ceiling_();  // the first runs only warm up
-    for (const Way& way : ways_) rate_of(way, blocks);
+    ceiling_();  // the first run only warms up
     for (std::uint32_t round = 0; round < rig_.options.rounds; ++round) {
       ceilings.push_back(ceiling_());
-      for (std::size_t i = 0; i < ways_.size(); ++i) rates[i].push_back(rate_of(ways_[i], blocks));
+      for (std::size_t i = 0; i < ways_.size(); ++i) {
+        // What ran just before may have left the CPU's caches cold, or the GPU's clocks low.
+        rate_of(ways_[i], small_batch);
+        rates[i].push_back(rate_of(ways_[i], blocks));
+      }
     }
     Scattered result{to_device, pieces_.front().size(), from_->layout().block_bytes(), blocks, median(ceilings)};
     for (std::size_t i = 0; i < ways_.size(); ++i) result.methods.push_back({ways_[i].name, median(rates[i])});
-    if (blocks == large_batch && rig_.probe->time_decode_product()) measure_under_load(result.methods);
+    if (rig_.probe->time_decode_product()) measure_under_load(result.methods, blocks);
     return result;
   }
 
@@ -70,11 +73,11 @@ class Direction {
     return bytes_of(moves) / seconds;
   }
 
-  void measure_under_load(std::vector<Method>& methods) {
+  void measure_under_load(std::vector<Method>& methods, std::uint32_t blocks) {
     std::vector<std::vector<double>> slowdowns(ways_.size()), rates(ways_.size());
     for (std::uint32_t round = 0; round < std::min(loaded_rounds, rig_.options.rounds); ++round) {
       for (std::size_t i = 0; i < ways_.size(); ++i) {
-        const Moves moves = fresh_moves(large_batch);
+        const Moves moves = fresh_moves(blocks);
         const double alone = rig_.probe->time_decode_product().value();
         std::packaged_task<double()> product([this] { return rig_.probe->time_decode_product().value(); });
         auto loaded = product.get_future();

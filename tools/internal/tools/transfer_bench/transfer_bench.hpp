@@ -24,7 +24,7 @@ struct Method {
   std::string name;
   double bytes_per_s = 0;
   /// The fraction by which a matrix product like a decode step's slows down while this method runs continuously, and
-  /// the method's rate meanwhile. They are measured only for the largest batch, and only if cuBLAS is found.
+  /// the method's rate meanwhile. They are measured only if cuBLAS is found.
   std::optional<double> slowdown;
   double loaded_bytes_per_s = 0;
 };
