@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 namespace kvatlas {
@@ -81,6 +82,7 @@ class Arena {
   void link(std::byte* piece, std::size_t bytes);
   void unlink(Free* piece);
   void* cut(Free* piece, std::size_t bytes);
+  void fault_in(const std::byte* end);
   Free* find(std::size_t bytes) const;
   void release_free_pages();
 
@@ -92,6 +94,8 @@ class Arena {
   /// Number 0 is left out, so that no piece is Ref::none.
   std::uint32_t slab_count_ = 1;
   std::vector<std::uint32_t> free_numbers_;
+  /// The part of the newest slab whose pages have not been asked for.
+  std::span<std::byte> untouched_;
   std::size_t taken_bytes_ = 0;
   /// The most that was taken since free pages were last released.
   std::size_t peak_bytes_ = 0;

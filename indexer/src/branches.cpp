@@ -92,7 +92,7 @@ Run* Branches::find(const Run& run, std::uint32_t offset, LocalHash local, const
 
 void Branches::rebuild(std::uint32_t count, TreeMemory& memory) {
   const Arena::Ref old = table_.load(std::memory_order_relaxed);
-  const Arena::Ref made = count == 0 ? Arena::Ref::none : Table::make(2 * std::size_t{count}, memory.arena);
+  const Arena::Ref made = count == 0 ? Arena::Ref::none : Table::make(std::size_t{count} * 5 / 3 + 1, memory.arena);
   if (old != Arena::Ref::none && made != Arena::Ref::none) {
     const Table from(memory.arena, old);
     const Table to(memory.arena, made);

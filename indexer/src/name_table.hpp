@@ -132,7 +132,7 @@ class NameTable {
     removed_since_rebuild_ += removed;
     // A cache that evicts is full, so its table needs no more room to grow.
     const bool roomy = removed_since_rebuild_ > size_ / 8 + 1024 &&
-                       size_ + 2 * frame_lines * settled_bucket_load < bucket_count_ * (settled_bucket_load - 1);
+                       size_ + frame_lines * settled_bucket_load < bucket_count_ * (settled_bucket_load - 1);
     if (!roomy && free_count_ <= page_count_ / 4 * 3 + 2 * frame_lines) return false;
     compact();
     return true;

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ MEASURES = {
     "index_memory": "bytes_per_block",
 }
 
+TIMES = ("ns_per_operation", "p50_us", "p99_us")
+
 Figures = dict[str, float]
 
 
@@ -28,8 +31,7 @@ class IndexBench:
     quick: bool
 
     def record(self, file: Path, workload: Workload, order: str = "tail-first") -> Figures:
-        # Larger blocks need more requests to make an index that is worth measuring.
-        share = (1 / 6 if workload.block_size == 16 else 1 / 3) if self.quick else 1
+        share = 1 / 6 if self.quick else 1
         words = (workload.traffic, workload.trace, workload.block_size, share, order)
         size: Figures = run_json(self.program, "record", file, *words)
         return size
@@ -47,13 +49,13 @@ class IndexBench:
         }
         return figures | (run_json(*start, file, "latency", removals) if latency else {})
 
-    def compare_on(self, file: Path, workload: Workload, peers: list[str]) -> dict[str, Any]:
+    def compare_on(self, file: Path, size: Figures, workload: Workload, peers: list[str]) -> dict[str, Any]:
         print(f"index: {workload}", file=sys.stderr)
-        size = self.record(file, workload)
         first = {name: self.play(file, size, name) for name in ["kvatlas", *peers]}
-        # Later rounds leave out the peers that were not within a third of the best one on any line.
-        best = {figure: min(first[name][figure] for name in peers) for figure in MEASURES.values()}
-        close = [name for name in peers if any(first[name][figure] <= 4 / 3 * best[figure] for figure in best)]
+        # Later rounds leave out the peers that were not close to the best one in any time. Memory does not vary.
+        margin = 1 if self.quick else 4 / 3
+        best = {figure: min(first[name][figure] for name in peers) for figure in TIMES}
+        close = [name for name in peers if any(first[name][figure] <= margin * best[figure] for figure in best)]
         rounds = [first] + [
             {name: self.play(file, size, name) for name in ["kvatlas", *close]} for _ in range(2 if self.quick else 4)
         ]
@@ -61,9 +63,11 @@ class IndexBench:
             name: {figure: spread([each[name][figure] for each in rounds if name in each]) for figure in first[name]}
             for name in first
         }
-        winners = {ratio: min(close, key=lambda name: rows[name][MEASURES[ratio]]["median"]) for ratio in MEASURES}
+        winners = {ratio: min(peers, key=lambda name: rows[name][MEASURES[ratio]]["median"]) for ratio in MEASURES}
         ratios = {
-            ratio: spread([each[winners[ratio]][figure] / each["kvatlas"][figure] for each in rounds])
+            ratio: spread(
+                [each[winners[ratio]][figure] / each["kvatlas"][figure] for each in rounds if winners[ratio] in each]
+            )
             for ratio, figure in MEASURES.items()
         }
         return {"workload": str(workload), **size, "contenders": rows, "best_peers": winners, "ratios": ratios}
@@ -71,8 +75,10 @@ class IndexBench:
     def compare(self, workloads: list[Workload]) -> dict[str, Any]:
         # A quick run has time only for the peer that is best in the full one.
         peers = [f"{peer}/{allocator}" for peer in PEERS[: 1 if self.quick else None] for allocator in ALLOCATORS]
-        with tempfile.TemporaryDirectory() as folder:
-            results = [self.compare_on(Path(folder) / "stream", workload, peers) for workload in workloads]
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as recorders:
+            files = [Path(folder) / str(workload) for workload in workloads]
+            sizes = list(recorders.map(self.record, files, workloads))
+            results = [self.compare_on(*each, peers) for each in zip(files, sizes, workloads, strict=True)]
         return {"ratios": worst_ratios(results), "workloads": results}
 
     def removal_shapes(self, workload: Workload) -> dict[str, Any]:

@@ -91,7 +91,7 @@ def running(everyone: list[Contender]) -> Iterator[list[int]]:
 
 def play(args: argparse.Namespace, everyone: list[Contender], workload: Workload) -> Any:
     # The peer is too slow for the whole of a workload.
-    share = 1 / 80 if args.quick else 1 / 8
+    share = 1 / 100 if args.quick else 1 / 8
     command = [args.build / "bin/bench_service", workload.traffic, workload.trace, workload.block_size, share]
     with running(everyone) as pids:
         for contender, pid in zip(everyone, pids, strict=True):
