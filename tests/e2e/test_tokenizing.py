@@ -54,7 +54,7 @@ def test_a_long_chat_gets_the_right_tokens_for_a_quarter_of_the_work(start, rng,
     engine = Engine(template)
     router, total = start(engine), 0
     functions = tools(rng, 10 * calls)
-    for messages in turns(rng, text(rng, 20_000), size=200, reasoning=reasoning, calls=calls):
+    for messages in turns(rng, text(rng, 40_000), size=200, reasoning=reasoning, calls=calls):
         body = {"messages": messages, "tools": functions}
         total += len(tokens := engine.tokens(body))
         assert has_tokens(router, body, tokens)
