@@ -76,14 +76,13 @@ void RunTree::reserve(Run& run, std::uint32_t blocks) {
     run.capacity = in_place;
     return;
   }
-  const std::size_t kept_bytes = lead_bytes(run) == 0 ? 0 : bare_run_bytes - sizeof(Run);
+  // The run keeps the rest of its last grain.
+  const std::uint32_t kept = capacity_for(0, lead_bytes(run));
   run.capacity = capacity_for(std::max(blocks, old_capacity + old_capacity / 16), 0);
   auto* const moved = static_cast<LocalHash*>(memory_.arena.take(run.capacity * sizeof(LocalHash)));
   std::copy_n(locals, run.size.load(), moved);
   run.moved_locals.store(Arena::ref_of(moved), std::memory_order_release);
-  if (const std::size_t bytes = old_capacity * sizeof(LocalHash) - kept_bytes; bytes > 0) {
-    memory_.retire(locals + kept_bytes / sizeof(LocalHash), bytes);
-  }
+  if (old_capacity > kept) memory_.retire(locals + kept, (old_capacity - kept) * sizeof(LocalHash));
 }
 
 Stretch RunTree::append(Run& run, std::span<const StoredBlock> blocks) {
