@@ -6,18 +6,12 @@
 #include <algorithm>
 
 #include "asio.hpp"
+#include "base/tcp.hpp"
 
 namespace kvatlas::http {
 
 void tune_socket(int descriptor) {
-  const auto set = [&](int level, int option, int value) {
-    setsockopt(descriptor, level, option, &value, sizeof value);
-  };
-  set(IPPROTO_TCP, TCP_NODELAY, 1);
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, 30);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, 10);
-  set(IPPROTO_TCP, TCP_KEEPCNT, 3);
+  tune_tcp(descriptor, {.idle_s = 30, .interval_s = 10, .probes = 3});
   fcntl(descriptor, F_SETFD, FD_CLOEXEC);
 }
 

@@ -1,8 +1,6 @@
 #include "transport/zmq/zmq_subscriber.hpp"
 
 #include <fmt/core.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,6 +10,7 @@
 #include <utility>
 
 #include "base/decode_error.hpp"
+#include "base/tcp.hpp"
 #include "base/time.hpp"
 #include "transport/zmq/zmq_endpoint.hpp"
 #include "transport/zmq/zmtp_session.hpp"
@@ -23,18 +22,6 @@ namespace {
 /// and in the engine.
 constexpr std::size_t max_turn_bytes = std::size_t{256} << 10;
 constexpr auto greeting_timeout = std::chrono::seconds(5);
-
-/// An idle engine sends nothing, so only probes show that its host is gone.
-void keep_alive(int descriptor) {
-  const auto set = [&](int level, int option, int value) {
-    setsockopt(descriptor, level, option, &value, sizeof value);
-  };
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, 5);
-  set(IPPROTO_TCP, TCP_KEEPINTVL, 2);
-  set(IPPROTO_TCP, TCP_KEEPCNT, 5);
-  set(IPPROTO_TCP, TCP_NODELAY, 1);
-}
 
 /// A descriptor that gets turns for as long as it is open.
 class Watched {
@@ -129,7 +116,7 @@ class ZmqSubscriber::Impl {
   }
 
   void begin(int descriptor) {
-    keep_alive(descriptor);
+    tune_tcp(descriptor, {.idle_s = 5, .interval_s = 2, .probes = 5});
     const int peer = next_peer_ = (next_peer_ + 1) % std::numeric_limits<int>::max();
     send_output(connections_.try_emplace(peer, turns_, descriptor, [this, peer] { read(peer); }).first->second);
   }
