@@ -21,9 +21,12 @@ class Workload:
         return f"{self.traffic}, {self.block_size}"
 
 
+def trace_for(traffic: str, args: argparse.Namespace) -> str:
+    return str({"agents": args.agent_trace, "branching": None}.get(traffic, args.trace) or "")
+
+
 def workloads(args: argparse.Namespace) -> list[Workload]:
-    traces = {"agents": args.agent_trace, "branching": None}
-    return [Workload(name, str(traces.get(name, args.trace) or ""), size) for name in TRAFFIC for size in (16, 64)]
+    return [Workload(traffic, trace_for(traffic, args), size) for traffic in TRAFFIC for size in (16, 64)]
 
 
 def run_json(*command: object) -> Any:

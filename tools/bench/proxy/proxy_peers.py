@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from comparison import spread, workloads, worst_ratios
+from comparison import spread, trace_for, worst_ratios
 from fleet import PEERS, Fleet, Server
 
 HERE = Path(__file__).resolve().parent
@@ -80,13 +80,11 @@ def compare(args: argparse.Namespace, paced: bool) -> list[dict[str, Any]]:
     with Fleet(args.build, "5ms" if paced else "0") as fleet:
         fleet.start_engines()
         routers = start_routers(fleet, args.peers, args.quick)
-        for traffic, trace in {
-            each.traffic: each.trace for each in workloads(args) if each.traffic in REQUESTS
-        }.items():
-            count = 2 * CONCURRENCY if paced else REQUESTS[traffic]
+        for traffic, requests in REQUESTS.items():
+            count = 2 * CONCURRENCY if paced else requests
             count = max(count // 4, CONCURRENCY) if args.quick else count
             # Replies of equal length keep a paced round at its full number of streams to the end.
-            work = {"workload": traffic, "trace": trace or None, "even_outputs": paced or None}
+            work = {"workload": traffic, "trace": trace_for(traffic, args) or None, "even_outputs": paced or None}
             found = compare_cpu(fleet, routers, 1 if args.quick else 3, count, **work)
             ratios = {"proxy_cpu_paced" if paced else "proxy_cpu": ratio(found)}
             results.append({"workload": traffic, "paced": paced, "ratios": ratios, "routers": found})
