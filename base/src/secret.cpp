@@ -1,6 +1,7 @@
 #include "base/secret.hpp"
 
 #include <atomic>
+#include <filesystem>
 #include <mutex>
 #include <set>
 
@@ -43,7 +44,10 @@ std::string_view Secret::value() const { return empty() ? std::string_view() : b
 std::string_view Secret::bearer() const { return empty() ? std::string_view() : *state_->current.load(); }
 
 void Secret::reread() const {
-  if (!empty() && !state_->path.empty()) state_->set(read_secret_file(state_->path));
+  // A pipe can be read only once.
+  if (std::error_code ignored; empty() || state_->path.empty() || std::filesystem::is_other(state_->path, ignored))
+    return;
+  state_->set(read_secret_file(state_->path));
 }
 
 }  // namespace kvatlas

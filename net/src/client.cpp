@@ -67,11 +67,13 @@ class Call::Impl final : ClientConnection::Reader {
   }
 
   Head head;
+  asio::ip::address address;
   bool done = false;
 
  private:
   /// Leaves the head's status at 0 if the connection closes first.
   Task<> exchange_heads(std::string_view request_head, std::string_view body) {
+    address = connection_->address();
     connection_->start_writing(request_head, body);
     error_.clear();
     co_await receive();
@@ -164,6 +166,8 @@ Call::~Call() = default;
 Task<> Call::send(const Url& url, const ClientRequest& request) { return impl_->send(url, request); }
 const Head& Call::head() const { return impl_->head; }
 Task<> Call::read(std::function<bool(std::string_view)> take) { return impl_->read(std::move(take)); }
+std::string Call::address() const { return impl_->address.to_string(); }
+
 bool Call::done() const { return impl_->done; }
 void Call::abort(std::string reason) { impl_->abort(std::move(reason)); }
 
@@ -185,6 +189,7 @@ Task<Reply> Client::fetch(const Url& url, const ClientRequest& request, Duration
     if (reply.body.size() > max_bytes)
       throw CallFailed(fmt::format("the reply exceeds the limit of {} bytes", max_bytes), Mishap::closed);
     reply.status = call.head().status;
+    reply.address = call.address();
     for (const Header& header : call.head().headers) reply.headers.emplace_back(header.name, header.value);
   } catch (const CallFailed& failure) {
     reply.failure = failure.what();

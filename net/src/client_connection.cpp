@@ -9,12 +9,16 @@
 #include <boost/asio/ssl/stream.hpp>
 #include <boost/asio/write.hpp>
 
+#include "base/log.hpp"
+#include "tls_context.hpp"
+
 namespace kvatlas::http {
 namespace {
 
 using namespace std::chrono_literals;
 
 constexpr Duration name_lifetime = 5s;
+constexpr Duration tls_files_lifetime = 1s;
 constexpr std::size_t max_write_bytes = std::size_t{1} << 20;
 
 bool is_numeric(const std::string& host) {
@@ -76,6 +80,7 @@ Task<std::string> ClientConnection::connect_socket(const HostPort& address) {
     tune_socket(socket_.native_handle());
     socket_.non_blocking(true, error);
     co_await socket_.async_connect(endpoint, into(error));
+    address_ = ip;
     if (!error) co_return "";
     throw_if_starved(error);
     // For IPv6 this error may also mean that the machine has no such address at all.
@@ -86,7 +91,12 @@ Task<std::string> ClientConnection::connect_socket(const HostPort& address) {
 }
 
 Task<std::string> ClientConnection::shake_hands(const std::string& host) {
-  tls_ = std::make_unique<Tls>(socket_, pool_.tls_context());
+  // Asio's context takes over a reference, and the session gets one of its own.
+  SSL_CTX* const shared = pool_.tls().context.get();
+  SSL_CTX_up_ref(shared);
+  asio::ssl::context context(shared);
+  tls_ = std::make_unique<Tls>(socket_, context);
+  tls_->set_verify_mode(asio::ssl::verify_peer);
   SSL* session = tls_->native_handle();
   const bool expects_host =
       is_numeric(host) ? X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(session), host.c_str()) == 1
@@ -162,7 +172,12 @@ bool ClientConnection::closed_before_delivery() {
 
 ConnectionPool::ConnectionPool(EventLoop& event_loop, ClientOptions client_options)
     : loop(event_loop), options(std::move(client_options)) {
-  if (!options.tls_ca_file.empty()) tls_context();
+  try {
+    const TlsFiles& files = options.tls;
+    if (!files.ca_file.empty() || !files.cert_file.empty() || !files.key_file.empty()) read_tls_files();
+  } catch (const std::runtime_error& error) {
+    throw std::invalid_argument(error.what());
+  }
 }
 
 ConnectionPool::~ConnectionPool() = default;
@@ -215,20 +230,21 @@ std::shared_ptr<NameLookup> ConnectionPool::look_up(const std::string& host) {
   return lookups_[host] = lookup;
 }
 
-asio::ssl::context& ConnectionPool::tls_context() {
-  if (tls_context_) return *tls_context_;
-  auto context = std::make_unique<asio::ssl::context>(asio::ssl::context::tls_client);
-  SSL_CTX_set_min_proto_version(context->native_handle(), TLS1_2_VERSION);
-  context->set_options(SSL_OP_NO_RENEGOTIATION);
-  context->set_verify_mode(asio::ssl::verify_peer);
-  ErrorCode error;
-  options.tls_ca_file.empty() ? context->set_default_verify_paths()
-                              : context->load_verify_file(options.tls_ca_file, error);
-  if (error) {
-    throw std::invalid_argument(
-        fmt::format("cannot read PEM certificates from {}: {}", options.tls_ca_file, error.message()));
+void ConnectionPool::read_tls_files() {
+  tls_read_ = Clock::now();
+  auto loaded = load_tls(options.tls, tls_);
+  if (loaded != tls_ && options.tls.ca_file.empty()) SSL_CTX_set_default_verify_paths(loaded->context.get());
+  tls_ = std::move(loaded);
+}
+
+const TlsMaterial& ConnectionPool::tls() {
+  try {
+    if (!tls_ || Clock::now() - tls_read_ >= tls_files_lifetime) read_tls_files();
+  } catch (const std::runtime_error& error) {
+    if (!tls_) throw;
+    log::warn("the old TLS files stay in use: {}", error.what());
   }
-  return *(tls_context_ = std::move(context));
+  return *tls_;
 }
 
 }  // namespace kvatlas::http

@@ -6,10 +6,7 @@
 
 #include "asio.hpp"
 #include "net/client.hpp"
-
-namespace boost::asio::ssl {
-class context;
-}
+#include "net/tls.hpp"
 
 namespace kvatlas::http {
 
@@ -49,6 +46,8 @@ class ClientConnection {
   /// Calls `reader` later with what has arrived: up to 1 KiB, or with `in_bulk` up to 32 KiB.
   void start_reading(Reader& reader, bool in_bulk);
 
+  /// The server's numeric address, once it is connected.
+  const asio::ip::address& address() const { return address_; }
   /// For an idle connection: whether the server has neither closed it nor sent anything.
   bool is_quiet();
   /// After an orderly close: whether the server closed before all that was written had reached it.
@@ -63,6 +62,7 @@ class ClientConnection {
 
   ConnectionPool& pool_;
   Socket socket_;
+  asio::ip::address address_;
   std::unique_ptr<Tls> tls_;
   std::shared_ptr<NameLookup> lookup_;
   bool closed_ = false;
@@ -77,7 +77,7 @@ class ClientConnection {
 /// What the connections of one client share.
 class ConnectionPool {
  public:
-  /// Throws std::invalid_argument if the CA file cannot be used.
+  /// Throws std::invalid_argument if the TLS files cannot be used.
   ConnectionPool(EventLoop& event_loop, ClientOptions client_options);
   ~ConnectionPool();
 
@@ -86,7 +86,8 @@ class ConnectionPool {
   void keep(const std::string& origin, std::unique_ptr<ClientConnection> connection);
 
   std::shared_ptr<NameLookup> look_up(const std::string& host);
-  asio::ssl::context& tls_context();
+  /// It follows the files, unless they cannot be used.
+  const TlsMaterial& tls();
 
   EventLoop& loop;
   const ClientOptions options;
@@ -94,7 +95,10 @@ class ConnectionPool {
  private:
   void close_stale();
 
-  std::unique_ptr<asio::ssl::context> tls_context_;
+  void read_tls_files();
+
+  std::shared_ptr<const TlsMaterial> tls_;
+  Time tls_read_;
   asio::ip::basic_resolver<tcp, LoopExecutor> resolver_{loop.context()};
   std::unordered_map<std::string, std::shared_ptr<NameLookup>> lookups_;
   std::unordered_map<std::string, std::vector<std::unique_ptr<ClientConnection>>> idle_;

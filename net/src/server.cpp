@@ -77,13 +77,16 @@ Task<> serve(std::unique_ptr<ServerConnection> connection) { co_await connection
 class Server::Impl {
  public:
   Impl(LoopGroup& loops, ServerOptions options, Handler handler)
-      : options_(std::move(options)), handler_(std::move(handler)), first_loop_(loops[0]) {
+      : buffers(options.limits.max_buffered_bytes),
+        options_(std::move(options)),
+        handler_(std::move(handler)),
+        first_loop_(loops[0]) {
     raise_file_limit();
     first_loop_.call([&] { listen_on(acceptor_, options_.listen); });
     port = acceptor_.local_endpoint().port();
     protocol_ = acceptor_.local_endpoint().protocol();
     for (std::size_t i = 0; i < loops.size(); ++i)
-      shards_.emplace_back(new ServerShard{loops[i], options_, handler_, counters});
+      shards_.emplace_back(new ServerShard{loops[i], options_, handler_, counters, buffers});
     on_each_loop(sweep);
     first_loop_.call([&] { shards_[0]->tasks.spawn(accept_until_closed()); });
   }
@@ -112,6 +115,7 @@ class Server::Impl {
 
   std::uint16_t port = 0;
   ServerCounters counters;
+  BufferBudget buffers;
 
  private:
   void on_each_loop(const std::function<void(ServerShard&)>& action) {
@@ -211,9 +215,11 @@ std::uint16_t Server::port() const { return impl_->port; }
 
 ServerStats Server::stats() const {
   const ServerCounters& counters = impl_->counters;
-  return {counters.connections, counters.buffered_bytes, counters.refused_connections, counters.refused_requests,
+  return {counters.connections, impl_->buffers.used(), counters.refused_connections, counters.refused_requests,
           counters.slow_clients};
 }
+
+BufferBudget& Server::buffers() { return impl_->buffers; }
 
 bool Server::drain(Duration timeout) { return impl_->drain(timeout); }
 

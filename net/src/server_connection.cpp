@@ -18,10 +18,6 @@ constexpr std::size_t bulk_read_bytes = 32768;
 constexpr std::int64_t min_bytes_per_second = 65536;
 constexpr Duration linger_time = 5s;
 
-RequestError too_large(const ServerLimits& limits) {
-  return {413, fmt::format("the request's body exceeds the limit of {} bytes", limits.max_body_bytes)};
-}
-
 }  // namespace
 
 ServerConnection::ServerConnection(ServerShard& shard, Socket socket, bool admitted)
@@ -31,6 +27,7 @@ ServerConnection::ServerConnection(ServerShard& shard, Socket socket, bool admit
       deadline_(Clock::now() + (admitted ? limits().client_timeout : linger_time)) {
   ErrorCode ignored;
   socket_.non_blocking(true, ignored);
+  if (shard_.options.tls) tls_.emplace(*shard_.options.tls->current());
   shard_.connections.insert(this);
 }
 
@@ -43,12 +40,14 @@ ServerConnection::~ServerConnection() {
 Task<> ServerConnection::serve() {
   while (true) {
     const bool has_request = co_await await_request();
+    if (!has_request && tls_) co_await say_goodbye();
     if (!has_request) break;
     co_await serve_request();
     release_body();
     if (!turn_.ended) break;
     if (!output_.empty()) co_await flush();
     if (!turn_.keep_alive) {
+      if (tls_) co_await say_goodbye();
       if (turn_.unread || !input_.empty()) co_await linger();
       break;
     }
@@ -87,7 +86,7 @@ Task<> ServerConnection::serve_request() {
     refuse(500, fmt::format("internal error: {}", error.what()));
   }
   phase_ = Phase::serving;
-  if (ErrorCode ignored; turn_.hang_up.stop_possible()) socket_.cancel(ignored);  // ends the watch for a hang-up
+  if (ErrorCode ignored; std::exchange(turn_.watcher, nullptr)) socket_.cancel(ignored);
 }
 
 void ServerConnection::refuse(int status, std::string_view message) {
@@ -99,6 +98,7 @@ void ServerConnection::refuse(int status, std::string_view message) {
 
 Task<> ServerConnection::read_head() {
   if (admitted_) deadline_ = Clock::now() + limits().client_timeout;
+  if (shard_.options.tls && !tls_) throw ParseError("this port speaks HTTPS");
   if (input_.front() < 'A' || input_.front() > 'z') throw ParseError("this port speaks plain HTTP/1.1");
   std::size_t size = head_size(input_);
   while (size == 0 && input_.size() <= limits().max_head_bytes) {
@@ -115,11 +115,12 @@ Task<> ServerConnection::read_head() {
   Head& head = turn_.head = parser_.parse_head(turn_.head_text);
   turn_.omit_body = head.method == "HEAD";
   turn_.request = Request::from(turn_.omit_body ? "GET" : head.method, head.target, std::move(head.headers));
+  turn_.request.has_certificate = tls_ && tls_->has_client_certificate();
   if (!admitted_) {
     throw RequestError(503,
                        fmt::format("the server has reached its limit of {} connections", limits().max_connections));
   }
-  if (head.content_length > limits().max_body_bytes) throw too_large(limits());
+  limits().check_body(head.content_length.value_or(0));
   turn_.unread = head.chunked || head.content_length > 0U;
 }
 
@@ -133,7 +134,7 @@ Task<> ServerConnection::read_body() {
     for (std::size_t capacity = 0; !parser_.done();) {
       const Parser::Progress progress = parser_.parse_body(input_);
       const std::size_t needed = turn_.body_size + progress.payload.size();
-      if (needed > limits().max_body_bytes) throw too_large(limits());
+      limits().check_body(needed);
       if (needed > capacity) resize_body(capacity = 2 * needed);
       count_body_bytes(progress.payload.copy(turn_.body.get() + turn_.body_size, progress.payload.size()));
       input_.erase(0, progress.consumed);
@@ -168,31 +169,12 @@ void ServerConnection::count_body_bytes(std::size_t size) {
   // minutes.
   const Duration earned = Duration(1s) * static_cast<std::int64_t>(size) / min_bytes_per_second;
   deadline_ = std::min(deadline_ + earned, Clock::now() + limits().client_timeout);
-  const std::size_t limit = limits().max_buffered_bytes;
-  if (shard_.counters.buffered_bytes.fetch_add(size, std::memory_order_relaxed) + size <= limit) return;
-  throw RequestError(503,
-                     fmt::format("the requests in flight exceed the limit of {} buffered bytes; try again", limit));
-}
-
-void ServerConnection::count_memory(std::size_t bytes) {
-  const std::size_t limit = limits().max_buffered_bytes;
-  if (const std::size_t needed = turn_.body_size + turn_.handler_bytes + bytes; needed > limit) {
-    throw RequestError(413, fmt::format("the request needs {} bytes of memory; the limit is {} (--max-buffered-bytes)",
-                                        needed, limit));
-  }
-  auto& buffered = shard_.counters.buffered_bytes;
-  for (std::uint64_t before = buffered; before + bytes <= limit;) {
-    if (!buffered.compare_exchange_weak(before, before + bytes)) continue;
-    turn_.handler_bytes += bytes;
-    return;
-  }
-  throw RequestError(503,
-                     fmt::format("the requests in flight leave too little of {} buffered bytes; try again", limit));
+  memory_.add_received(size);
 }
 
 void ServerConnection::release_body() {
-  if (turn_.handler_bytes > 0) shard_.counters.buffered_bytes -= std::exchange(turn_.handler_bytes, 0);
-  shard_.counters.buffered_bytes.fetch_sub(std::exchange(turn_.body_size, 0), std::memory_order_relaxed);
+  memory_.release();
+  turn_.body_size = 0;
   turn_.body.reset();
   if (!turn_.ended) input_.shrink_to_fit();
   turn_.request.body = Request().body;
@@ -208,16 +190,6 @@ Task<> ServerConnection::linger() {
     input_.clear();
     co_await receive_input(bulk_read_bytes);
   }
-}
-
-/// Returns 0 if it was woken or the connection has ended. In the middle of a request the latter is an error.
-Task<std::size_t> ServerConnection::receive(std::span<char> space) {
-  ErrorCode error;
-  const std::size_t size = co_await socket_.async_read_some(asio::buffer(space.data(), space.size()), into(error));
-  if (error && error != asio::error::operation_aborted) close();
-  if (phase_ == Phase::reading && timed_out_) throw RequestError(408, "the request arrived too slowly");
-  if (phase_ == Phase::reading && !socket_.is_open()) throw RequestError(400, "the request is incomplete");
-  co_return size;
 }
 
 Task<> ServerConnection::receive_input(std::size_t most) {
@@ -242,11 +214,6 @@ void ServerConnection::wake_if_idle() {
 
 std::optional<Time> ServerConnection::idle_since() const {
   return phase_ == Phase::idle && admitted_ && !giving_way_ ? std::optional(idle_since_) : std::nullopt;
-}
-
-bool ServerConnection::has_input() const {
-  ErrorCode ignored;
-  return socket_.available(ignored) > 0;
 }
 
 void ServerConnection::give_way() {

@@ -7,6 +7,7 @@
 #include "asio.hpp"
 #include "net/server.hpp"
 #include "parser.hpp"
+#include "tls_session.hpp"
 
 namespace kvatlas::http {
 
@@ -15,7 +16,6 @@ class ServerConnection;
 /// Shared by all loops.
 struct ServerCounters {
   std::atomic<std::uint64_t> connections = 0;
-  std::atomic<std::uint64_t> buffered_bytes = 0;
   std::atomic<std::uint64_t> refused_connections = 0;
   std::atomic<std::uint64_t> refused_requests = 0;
   std::atomic<std::uint64_t> slow_clients = 0;
@@ -27,6 +27,7 @@ struct ServerShard {
   const ServerOptions& options;
   const Handler& handler;
   ServerCounters& counters;
+  BufferBudget& buffers;
   bool draining = false;
   std::unordered_set<ServerConnection*> connections;
   TaskGroup tasks{loop};
@@ -66,11 +67,11 @@ class ServerConnection final : Exchange {
     Request request;
     std::unique_ptr<char, Free> body;
     std::size_t body_size = 0;
-    /// What the handler has counted beside the body.
-    std::size_t handler_bytes = 0;
     /// Part of the request has not been read.
     bool unread = true;
     std::stop_source hang_up{std::nostopstate};
+    /// Set while the client is watched for a hang-up. The socket's callback may come later than that.
+    std::shared_ptr<ServerConnection*> watcher;
 
     int status = 0;
     /// Kept until it leaves with the first piece of the body.
@@ -87,7 +88,6 @@ class ServerConnection final : Exchange {
   Task<> read_head();
   Task<> read_body();
   Task<> linger();
-  Task<std::size_t> receive(std::span<char> space);
   Task<> receive_input(std::size_t most);
   void resize_body(std::size_t capacity);
   void count_body_bytes(std::size_t size);
@@ -98,19 +98,30 @@ class ServerConnection final : Exchange {
   const Request& request() const override { return turn_.request; }
   EventLoop& loop() const override { return shard_.loop; }
   int status() const override { return turn_.status; }
-  std::stop_token hang_up() override;
   void begin(int status, std::string_view content_type, Headers headers,
              std::optional<std::uint64_t> content_length) override;
   bool write(std::string_view data) override { return send_body(data, false); }
-  Task<bool> flush() override;
   void end(std::string_view last_data) override;
-  void count_memory(std::size_t bytes) override;
+  void count_memory(std::size_t bytes) override { memory_.add_needed(bytes); }
   void release_body() override;
   bool send_body(std::string_view data, bool last);
-  bool send(const std::array<std::string_view, 4>& parts);
+
+  // The socket and TLS, in server_transport.cpp.
+  using Parts = std::array<std::string_view, 4>;
+  Task<std::size_t> receive(std::span<char> space);
+  std::size_t receive_encrypted(std::span<char> space, ErrorCode& error);
+  std::stop_token hang_up() override;
+  void watch_for_hang_up();
+  void look_for_goodbye();
+  bool send(const Parts& parts);
+  bool send_as_is(const Parts& parts);
+  Task<bool> flush() override;
+  Task<> say_goodbye();
 
   ServerShard& shard_;
   Socket socket_;
+  std::optional<TlsSession> tls_;
+  bool has_greeted_ = false;
   const bool admitted_;
   Parser parser_{Parser::Kind::request};
   Phase phase_ = Phase::idle;
@@ -124,6 +135,7 @@ class ServerConnection final : Exchange {
   /// Written and not yet taken by the socket.
   std::string output_;
   Turn turn_;
+  BufferBudget::Share memory_{shard_.buffers};
 };
 
 }  // namespace kvatlas::http

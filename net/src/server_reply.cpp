@@ -1,4 +1,4 @@
-// The sending half of a ServerConnection.
+// The reply of a ServerConnection.
 
 #include <charconv>
 
@@ -13,19 +13,6 @@ void Exchange::reply(int status, std::string_view content_type, std::string_view
 
 void Exchange::reply_error(int status, std::string_view message, Headers headers) {
   reply(status, json_type, error_body(request().path, status, message), headers);
-}
-
-std::stop_token ServerConnection::hang_up() {
-  if (turn_.hang_up.stop_possible()) return turn_.hang_up.get_token();
-  turn_.hang_up = std::stop_source();
-  // A client sends nothing while it waits, so a read ends only if it leaves. (One that pipelines a request is not
-  // watched any further. If it leaves, the next write fails.) The callback may outlive the connection.
-  thread_local char ignored_byte;
-  socket_.async_receive(asio::buffer(&ignored_byte, 1), Socket::message_peek,
-                        [hang_up = turn_.hang_up](ErrorCode error, std::size_t) mutable {
-                          if (error && error != asio::error::operation_aborted) hang_up.request_stop();
-                        });
-  return turn_.hang_up.get_token();
 }
 
 void ServerConnection::begin(int status, std::string_view content_type, Headers headers,
@@ -78,47 +65,6 @@ bool ServerConnection::send_body(std::string_view data, bool last) {
   const bool taken = send({turn_.reply_head, {size_line, size_end}, data, tail});
   if (!turn_.reply_head.empty()) std::string().swap(turn_.reply_head);
   return taken;
-}
-
-/// The socket nearly always has room. Writing directly saves each streamed token a trip through the event loop.
-bool ServerConnection::send(const std::array<std::string_view, 4>& parts) {
-  std::size_t sent = 0;
-  if (output_.empty()) {
-    std::array<asio::const_buffer, 4> buffers;
-    std::ranges::transform(parts, buffers.begin(), [](std::string_view part) { return asio::buffer(part); });
-    ErrorCode error;
-    // For a streamed token, joining the parts costs less than having the kernel gather them.
-    std::array<char, 1024> joined;
-    sent = asio::buffer_size(buffers) > joined.size()
-               ? socket_.write_some(buffers, error)
-               : socket_.write_some(asio::buffer(joined, asio::buffer_copy(asio::buffer(joined), buffers)), error);
-    if (error && error != asio::error::would_block) {
-      close();
-      return false;
-    }
-    if (sent == asio::buffer_size(buffers)) return true;
-    deadline_ = Clock::now() + limits().client_timeout;
-  }
-  for (const std::string_view part : parts) {
-    const std::size_t skipped = std::min(sent, part.size());
-    output_ += part.substr(skipped);
-    sent -= skipped;
-  }
-  return false;
-}
-
-Task<bool> ServerConnection::flush() {
-  ErrorCode error;
-  // The bytes are read only in the direct write, since more may be added to them during the wait.
-  for (std::size_t sent = 0; sent < output_.size() && !error;) {
-    co_await socket_.async_wait(Socket::wait_write, into(error));
-    if (!error) sent += socket_.write_some(asio::buffer(output_) + sent, error);
-    if (!error) deadline_ = Clock::now() + limits().client_timeout;
-    if (error == asio::error::would_block) error.clear();
-  }
-  std::string().swap(output_);
-  if (error) close();
-  co_return socket_.is_open();
 }
 
 }  // namespace kvatlas::http

@@ -89,10 +89,18 @@ class Reply:
         return json.loads(self.body)
 
 
-def request(method, url, body=None, headers=None, timeout=60):
+def connect(url, tls=None, timeout=60):
+    """`tls` is the client's SSLContext, for a server that speaks HTTPS."""
+    address = urlsplit(url).netloc
+    if tls:
+        return http.client.HTTPSConnection(address, timeout=timeout, context=tls)
+    return http.client.HTTPConnection(address, timeout=timeout)
+
+
+def request(method, url, body=None, headers=None, timeout=60, tls=None):
     """Sends bytes as they are, and any other body as JSON."""
     parts = urlsplit(url)
-    connection = http.client.HTTPConnection(parts.netloc, timeout=timeout)
+    connection = connect(url, tls, timeout)
     if body is not None and not isinstance(body, bytes):
         body = json.dumps(body).encode()
     try:
@@ -107,7 +115,8 @@ def request(method, url, body=None, headers=None, timeout=60):
 class Process:
     """A child process whose output goes to a log file. With a port, it is up once that port accepts."""
 
-    def __init__(self, command, log_path, port=None, scheme="http", env=None, host="127.0.0.1"):
+    def __init__(self, command, log_path, port=None, scheme="http", env=None, host="127.0.0.1", tls=None):
+        self.tls, scheme = tls, "https" if tls else scheme
         self.command, self.log_path, self.port = [str(word) for word in command], log_path, port
         self.env = os.environ | (env or {})
         self.host, self.family = host, socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -144,14 +153,17 @@ class Process:
         self.child.kill()
         self.child.wait()
 
+    def request(self, method, path, body=None, **options):
+        return request(method, self.url + path, body, **({"tls": self.tls} | options))
+
     def get(self, path, **options):
-        return request("GET", self.url + path, **options)
+        return self.request("GET", path, **options)
 
     def post(self, path, body=None, **options):
-        return request("POST", self.url + path, body, **options)
+        return self.request("POST", path, body, **options)
 
     def delete(self, path, **options):
-        return request("DELETE", self.url + path, **options)
+        return self.request("DELETE", path, **options)
 
 
 class Stage:
@@ -170,9 +182,9 @@ class Stage:
         port = free_port()
         return self.start(NATS_SERVER, "-a", "127.0.0.1", "-p", port, *flags, port=port, scheme="nats")
 
-    def listening(self, command, *flags, port=None, env=None):
+    def listening(self, command, *flags, port=None, **options):
         port = port or free_port()
-        return self.start(KVATLAS, command, "--listen", f"127.0.0.1:{port}", *flags, port=port, env=env)
+        return self.start(KVATLAS, command, "--listen", f"127.0.0.1:{port}", *flags, port=port, **options)
 
     def serve(self, *flags, **options):
         return self.listening("serve", *flags, **options)

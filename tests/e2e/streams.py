@@ -9,6 +9,8 @@ class Stream:
         body = json.dumps(body).encode()
         self.received = b""
         self.socket = socket.create_connection(("127.0.0.1", server.port), timeout=60)
+        if server.tls:
+            self.socket = server.tls.wrap_socket(self.socket, server_hostname="127.0.0.1")
         head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
         self.socket.sendall(head.encode() + body)
 

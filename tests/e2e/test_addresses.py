@@ -1,9 +1,10 @@
 """Addresses and names in the forms that deployments produce."""
 
 import socket
-import subprocess
+from dataclasses import astuple
 
 import pytest
+from certificates import certify
 from fake_engine import A, start_relay, stored
 from harness import KVATLAS, NATS_SERVER, eventually, free_port, kvatlas
 from service_api import complete, scores, select, workers
@@ -45,9 +46,7 @@ def test_a_whole_fleet_works_over_ipv6_with_or_without_brackets(stage, engines, 
 
 
 def test_a_brokers_certificate_may_be_for_its_ipv6_address(stage, on_ipv6, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = ("req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=broker")
-    subprocess.run(["openssl", *make, "-addext", "subjectAltName=IP:::1", "-keyout", key, "-out", cert], check=True)
+    cert, key = astuple(certify(tmp_path, "broker", "IP:::1"))
     tls = ("--tls", "--tlscert", cert, "--tlskey", key)
     broker = on_ipv6(lambda port: (NATS_SERVER, "-a", "::1", "-p", port, *tls), scheme="tls")
     service = stage.serve("--nats", broker.url, "--nats-tls-ca-file", cert)

@@ -3,10 +3,11 @@
 import http.client
 import json
 import signal
-import subprocess
 import threading
+from dataclasses import astuple
 
 import pytest
+from certificates import certify
 from fake_worker import register
 from harness import eventually, free_port
 from streams import Stream, metric
@@ -236,10 +237,7 @@ def refuses_connections(server):
 
 
 def test_https_workers_need_a_trusted_certificate_for_their_name(stage, fake, tmp_path):
-    certificate = (tmp_path / "cert.pem", tmp_path / "key.pem")
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=worker -addext"
-    files = ["-out", certificate[0], "-keyout", certificate[1]]
-    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", *files], check=True, capture_output=True)
+    certificate = astuple(certify(tmp_path, "worker", "IP:127.0.0.1"))
     trusting, wary = stage.serve("--engine-ca-file", certificate[0]), stage.serve()
     worker = fake(trusting, routes={COMPLETIONS: lambda h: h.reply(200, h.body)}, certificate=certificate)
     body = json.dumps({"model": "m", "prompt": list(range(10**6))}).encode()

@@ -4,8 +4,7 @@
 
 #include "base/json.hpp"
 #include "base/log.hpp"
-#include "net/blocking_client.hpp"
-#include "tools/cli/command.hpp"
+#include "tools/cli/router_access.hpp"
 
 namespace kvatlas {
 namespace {
@@ -18,8 +17,7 @@ struct DrainOptions {
   std::string routing_group;
   std::uint32_t dp_rank = 0;
   const cli::Option* rank_flag = nullptr;
-  std::string url = "http://127.0.0.1:8090";
-  Secret token;
+  cli::RouterAccess router;
   bool undo = false;
   bool wait = false;
   Duration timeout{};
@@ -36,13 +34,11 @@ http::Reply send_order(const DrainOptions& options) {
   if (!options.routing_group.empty()) order["routing_group"] = options.routing_group;
   if (options.rank_flag->given()) order["dp_rank"] = options.dp_rank;
   const std::string body = to_text(order);
-  http::ClientRequest request{"POST", options.undo ? "/undrain" : "/drain", {}, body};
-  if (!options.token.empty()) request.headers.push_back({"Authorization", options.token.bearer()});
-  return http::BlockingClient().fetch(Url::parse(options.url), request, std::chrono::seconds(15));
+  return options.router.fetch({"POST", options.undo ? "/undrain" : "/drain", {}, body});
 }
 
 Progress read_progress(const DrainOptions& options, const http::Reply& reply) try {
-  if (reply.status == 401) throw std::runtime_error("the service wants its token: set KVATLAS_TOKEN or --token-file");
+  cli::RouterAccess::check_admitted(reply);
   const Json answer = Json::parse(reply.body);
   if (reply.status != 200) throw std::runtime_error(answer.at("error").get<std::string>());
   const auto requests = answer.at("active_requests").get<std::uint64_t>();
@@ -53,7 +49,7 @@ Progress read_progress(const DrainOptions& options, const http::Reply& reply) tr
   if (!uncounted.empty()) text += fmt::format(", and no answer from {}", fmt::join(uncounted, ", "));
   return {requests == 0 && moving == 0 && uncounted.empty(), text};
 } catch (const Json::exception&) {
-  throw std::runtime_error(fmt::format("{} answered {}; is it `kvatlas serve`?", options.url, reply.status));
+  throw std::runtime_error(fmt::format("{} answered {}; is it `kvatlas serve`?", options.router.url, reply.status));
 }
 
 /// Each look repeats the order, which puts the drain back if the router has restarted meanwhile.
@@ -62,7 +58,7 @@ Progress look_again(const DrainOptions& options) {
   try {
     reply = send_order(options);
   } catch (const std::runtime_error&) {
-    return {false, fmt::format("no answer from {}", options.url)};
+    return {false, fmt::format("no answer from {}", options.router.url)};
   }
   return read_progress(options, reply);
 }
@@ -93,8 +89,7 @@ void declare(cli::Command& command) {
   command.option("--model", options.model, "NAME", "Only the worker of this model");
   command.option("--routing-group", options.routing_group, "NAME", "Only the worker in this routing group");
   options.rank_flag = &command.option("--dp-rank", options.dp_rank, "N", "Only this rank");
-  command.option("--url", options.url, "URL", "Where any replica of `kvatlas serve` listens");
-  command.secret("--token", options.token, "Holds the service's bearer token; or set KVATLAS_TOKEN");
+  options.router.declare(command, "Where any replica of `kvatlas serve` listens");
   command.footer("Example:\n  kvatlas drain w3 --wait && systemctl stop vllm");
   command.run([&options] { return drain(options); });
 }

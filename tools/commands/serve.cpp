@@ -97,7 +97,11 @@ void declare_access(cli::Command& command, ServeOptions& options) {
   command.secret("--proxy-token", service.proxy.token, "Holds the bearer token for /v1/; or set KVATLAS_PROXY_TOKEN");
   command.flag("--allow-unauthenticated", options.allow_unauthenticated, "Listen beyond loopback without a token");
   command.secret("--engine-api-key", service.engines.api_key, "Holds the engines' key; or set KVATLAS_ENGINE_API_KEY");
-  command.option("--engine-ca-file", service.engines.client.tls_ca_file, "FILE", "The authority of HTTPS workers");
+  command.option("--engine-ca-file", service.engines.client.tls.ca_file, "FILE", "The authority of HTTPS workers");
+  command.option("--tls-cert-file", options.tls.cert_file, "FILE", "Serve TLS with this certificate and its chain");
+  command.option("--tls-key-file", options.tls.key_file, "FILE", "The certificate's key");
+  command.option("--tls-client-ca-file", options.tls.ca_file, "FILE",
+                 "Admit only clients that this authority certifies");
 }
 
 void declare_limits(cli::Command& command, ServiceOptions& service) {

@@ -14,7 +14,7 @@ class ConnectionPool;
 
 class Client {
  public:
-  /// Throws std::invalid_argument if the CA file cannot be used.
+  /// Throws std::invalid_argument if the TLS files cannot be used.
   explicit Client(EventLoop& loop, ClientOptions options = {});
   ~Client();
 
@@ -50,6 +50,8 @@ class Call {
   /// Valid after send(), for as long as the call.
   const Head& head() const;
 
+  /// The numeric address that the reply comes from. Valid after send().
+  std::string address() const;
   /// Hands each piece of the body to `take` as it arrives, until the body ends or `take` returns false. It can be
   /// called again to go on. A piece is valid during that call, and only the last one can be empty. Throws CallFailed.
   ///

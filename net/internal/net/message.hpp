@@ -58,6 +58,8 @@ struct Request {
   std::vector<Header> headers;
   /// Followed by `json_padding` readable bytes.
   std::string_view body = only_padding;
+  /// The client has shown a TLS certificate that the server trusts.
+  bool has_certificate = false;
 
  private:
   static constexpr char only_padding[json_padding] = {};
@@ -93,6 +95,8 @@ struct Reply {
   int status = 0;
   std::string failure;
   Mishap mishap = Mishap::none;
+  /// The numeric address that answered.
+  std::string address;
   std::vector<std::pair<std::string, std::string>> headers;
   /// Its capacity leaves `json_padding` bytes after it.
   std::string body;

@@ -8,6 +8,15 @@
 
 namespace kvatlas::http {
 
+/// Paths of PEM files.
+struct TlsFiles {
+  /// This side's own certificate, followed by its chain.
+  std::string cert_file;
+  std::string key_file;
+  /// The authorities that the other side's certificate must come from.
+  std::string ca_file;
+};
+
 struct ClientOptions {
   /// Covers resolving the name, connecting and the TLS handshake.
   Duration connect_timeout = std::chrono::seconds(5);
@@ -16,8 +25,8 @@ struct ClientOptions {
   std::size_t max_idle_per_origin = 256;
   /// For fetch(), which keeps the whole body.
   std::size_t max_reply_bytes = std::size_t{256} << 20;
-  /// The authorities to trust for HTTPS, in place of the system's.
-  std::string tls_ca_file;
+  /// For HTTPS. Each is optional, and without a CA file the system's authorities are trusted. Changes are picked up.
+  TlsFiles tls;
 };
 
 struct ServerLimits {
@@ -34,6 +43,9 @@ struct ServerLimits {
   Duration client_timeout = std::chrono::seconds(30);
   /// Between requests. It is longer than the 60 s of common load balancers, so that they close first.
   Duration idle_timeout = std::chrono::seconds(120);
+
+  /// Throws RequestError with status 413 if a body may not be this large.
+  void check_body(std::uint64_t bytes) const;
 };
 
 struct ServerStats {

@@ -1,10 +1,13 @@
-// An HTTP/1.1 server. It reads each request whole, and hands it to a coroutine on one of the event loops.
+// An HTTP/1.1 server, with or without TLS. It reads each request whole, and hands it to a coroutine on one of the event
+// loops.
 #pragma once
 
 #include "base/address.hpp"
+#include "net/buffer_budget.hpp"
 #include "net/event_loop.hpp"
 #include "net/message.hpp"
 #include "net/options.hpp"
+#include "net/tls.hpp"
 
 namespace kvatlas::http {
 
@@ -55,6 +58,8 @@ struct ServerOptions {
   ServerLimits limits;
   /// Optional. Sees each request before its body is read, and may refuse it by replying: the place to check a token.
   std::function<void(Exchange&)> screen;
+  /// Optional. A client's certificate is verified if it shows one, and it is for `screen` to insist on it.
+  std::shared_ptr<const ServerTls> tls;
 };
 
 /// Create, drain and destroy it from a thread that does not run one of the loops.
@@ -68,6 +73,8 @@ class Server {
   std::uint16_t port() const;
   /// Thread-safe.
   ServerStats stats() const;
+  /// For requests that arrive in another way, and share `max_buffered_bytes` with these.
+  BufferBudget& buffers();
 
   /// Stops accepting, closes idle connections and waits for the requests in flight. False if some remain.
   bool drain(Duration timeout);

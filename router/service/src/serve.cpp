@@ -10,6 +10,7 @@
 #include "base/standard_error.hpp"
 #include "base/stop_signal.hpp"
 #include "net/socket.hpp"
+#include "reloader.hpp"
 #include "workers/worker_lists.hpp"
 
 namespace kvatlas {
@@ -113,23 +114,6 @@ void discover(Service& service, const DiscoveryOptions& options, const WorkerSpe
   service.set_problem(std::move(failed));
 }
 
-/// Answers SIGHUP. Whatever cannot be opened or read stays as it was, and is shown as a problem until the next time.
-void reload(Service& service, const ServiceOptions& options) {
-  Problem problem{"reload_failed", "", "The old file or secret is still in use. Mend the file and send SIGHUP again"};
-  const auto attempt = [&](const std::function<void()>& step) {
-    try {
-      step();
-    } catch (const std::runtime_error& error) {
-      problem.cause.append(problem.cause.empty() ? "" : "; ").append(error.what());
-    }
-  };
-  attempt([&] { service.reopen_logs(); });
-  for (const Secret* secret : {&options.access.token, &options.proxy.token, &options.engines.api_key})
-    attempt([&] { secret->reread(); });
-  if (problem.cause.empty()) log::info("reopened the logs and reread the token files");
-  service.set_problem(std::move(problem));
-}
-
 /// A long prompt needs a few buffers of about a megabyte. By default the C library returns them to the system after
 /// each request, and faulting them in again costs a fifth of the request's CPU time.
 void keep_freed_memory() {
@@ -162,10 +146,11 @@ int serve(ServeOptions options) {
                       [&] { discover(service, options.discovery, defaults); });
   }
   const HostPort address{options.service.listen.host, service.listen()};
-  log::info("serving on http://{}", address.text());
+  log::info("serving on {}://{}", options.service.tls ? "https" : "http", address.text());
+  Reloader reloader(service, options.service);
 
   while (!wait_for_stop(look_every)) {
-    if (take_reload_request()) reload(service, options.service);
+    reloader.look(Clock::now());
     if (file) file->look();
     standard_error::catch_up();
   }

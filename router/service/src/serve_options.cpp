@@ -12,11 +12,26 @@ void require(bool holds, const char* text) {
   if (!holds) throw std::invalid_argument(text);
 }
 
+void settle_tls(ServeOptions& options) try {
+  const http::TlsFiles& files = options.tls;
+  require(files.cert_file.empty() == files.key_file.empty(), "--tls-cert-file and --tls-key-file need each other");
+  require(files.ca_file.empty() || !files.cert_file.empty(), "--tls-client-ca-file needs --tls-cert-file");
+  ServiceOptions& service = options.service;
+  if (!files.cert_file.empty()) service.tls = std::make_shared<http::ServerTls>(files);
+  service.peer_client = service.engines.client;
+  // Siblings have the same settings, so they too want a certificate.
+  if (!files.ca_file.empty())
+    service.peer_client.tls = {files.cert_file, files.key_file, service.peer_client.tls.ca_file};
+} catch (const std::runtime_error& error) {
+  throw std::invalid_argument(error.what());
+}
+
 }  // namespace
 
 void settle(ServeOptions& options) {
   ServiceOptions& service = options.service;
   service.listen = HostPort::parse(options.listen);
+  settle_tls(options);
   if (service.access.token.empty() && !options.allow_unauthenticated && !http::is_loopback(service.listen.host)) {
     throw std::invalid_argument(
         fmt::format("{} is not a loopback address, and whoever reaches it could register workers and read the index; "

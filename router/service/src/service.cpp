@@ -63,6 +63,8 @@ class Service::Impl {
 
   std::uint16_t listen() {
     const auto screen = [this](http::Exchange& exchange) {
+      if (lacks_certificate(exchange.request()))
+        return exchange.reply_error(403, "this service admits only clients with a TLS certificate");
       proxy_.serves(exchange.request().path) ? proxy_.screen(exchange) : routes_.screen(exchange);
     };
     const auto handle = [this](http::Exchange& exchange) {
@@ -70,8 +72,8 @@ class Service::Impl {
     };
     // Held until the pointer is set, since the first request may already want the server's figures.
     const std::lock_guard lock(mutex_);
-    server_ =
-        std::make_unique<http::Server>(loops_, http::ServerOptions{options_.listen, options_.limits, screen}, handle);
+    server_ = std::make_unique<http::Server>(
+        loops_, http::ServerOptions{options_.listen, options_.limits, screen, options_.tls}, handle);
     listening_ = true;
     upkeep_.emplace("kvatlas-upkeep", upkeep_every, [this] { keep_up(); });
     return server_->port();
@@ -96,6 +98,12 @@ class Service::Impl {
   }
 
  private:
+  /// The probes of Kubernetes and of load balancers cannot show one.
+  bool lacks_certificate(const http::Request& request) const {
+    return options_.tls && options_.tls->checks_clients() && !request.has_certificate && request.path != "/health" &&
+           request.path != "/ready";
+  }
+
   SelectorOptions selector_options() const {
     SelectorOptions options = options_.selector;
     options.seed = identity_;
@@ -280,7 +288,7 @@ class Service::Impl {
   const std::vector<Feed*> feeds_ = running_feeds();
   std::unique_ptr<ReplicaLink> replicas_ =
       make_if<ReplicaLink>(nats_ != nullptr, fleet_, selector_, options_.nats, fmt::format("{:016x}", identity_));
-  Peers peers_{zmq_, options_.peers, options_.access.token, options_.engines.client};
+  Peers peers_{zmq_, options_.peers, options_.access.token, options_.peer_client};
   Drains drains_{fleet_, selector_, peers_, fmt::format("{:016x}", identity_), nats_ != nullptr};
   Registry registry_{{catalog_, fleet_, zmq_, feeds_, peers_}, options_.sync.models};
 

@@ -4,6 +4,7 @@
 #include "api/options.hpp"
 #include "feeds/dynamo_feed.hpp"
 #include "front/options.hpp"
+#include "net/tls.hpp"
 #include "proxy/options.hpp"
 #include "routing/planner.hpp"
 #include "service/monitor/report.hpp"
@@ -19,6 +20,8 @@ struct HealthOptions {
 
 struct ServiceOptions {
   HostPort listen;
+  /// Null to serve without TLS.
+  std::shared_ptr<http::ServerTls> tls;
   http::ServerLimits limits;
   std::size_t threads = 1;
   api::AccessOptions access;
@@ -36,6 +39,7 @@ struct ServiceOptions {
   std::vector<std::string> bound_endpoints;
   EngineOptions engine;
   std::vector<std::string> peers;
+  http::ClientOptions peer_client;
 
   SelectorOptions selector;
   PlannerOptions planner;
