@@ -1,6 +1,7 @@
 add_subdirectory(routing)
 add_subdirectory(front)
 add_subdirectory(proxy)
+add_subdirectory(picker)
 add_subdirectory(api)
 add_subdirectory(service)
 

@@ -43,6 +43,14 @@ std::string HostPort::text() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port) : fmt::format("[{}]:{}", host, port);
 }
 
+std::string HostPort::numeric_text() const {
+  const int family = host.find(':') == std::string::npos ? AF_INET : AF_INET6;
+  in6_addr bytes{};
+  char spelt[INET6_ADDRSTRLEN];
+  if (inet_pton(family, host.c_str(), &bytes) != 1) return {};
+  return HostPort{inet_ntop(family, &bytes, spelt, sizeof spelt), port}.text();
+}
+
 std::string bracket_ipv6(std::string_view url) {
   const std::size_t scheme_end = url.find("://");
   if (scheme_end == std::string_view::npos) return std::string(url);

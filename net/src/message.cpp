@@ -62,13 +62,16 @@ std::string_view Reply::header(std::string_view name) const {
   return {};
 }
 
-void append_header(std::string& head, std::string_view name, std::string_view value) {
-  head.append(name).append(": ");
+void append_header_value(std::string& text, std::string_view value) {
   if (std::none_of(value.begin(), value.end(), is_control)) {
-    head += value;
+    text += value;
   } else {
-    for (const char c : value) head += is_control(c) ? fmt::format("%{:02X}", int{c}) : std::string(1, c);
+    for (const char c : value) text += is_control(c) ? fmt::format("%{:02X}", int{c}) : std::string(1, c);
   }
+}
+
+void append_header(std::string& head, std::string_view name, std::string_view value) {
+  append_header_value(head.append(name).append(": "), value);
   head += "\r\n";
 }
 

@@ -106,9 +106,7 @@ Task<> ServerConnection::read_head() {
     co_await receive_input(head_read_bytes);
     size = head_size(input_, searched);
   }
-  if (size == 0 || size > limits().max_head_bytes) {
-    throw RequestError(431, fmt::format("the request's headers exceed the limit of {} bytes", limits().max_head_bytes));
-  }
+  limits().check_head(size == 0 ? input_.size() : size);
 
   turn_.head_text.assign(input_, 0, size);
   input_.erase(0, size);

@@ -1,4 +1,4 @@
-kvatlas_module(service kvatlas::api kvatlas::proxy kvatlas::feeds PkgConfig::prometheus tomlplusplus::tomlplusplus)
+kvatlas_module(service kvatlas::api kvatlas::proxy kvatlas::picker kvatlas::feeds PkgConfig::prometheus tomlplusplus::tomlplusplus)
 
 include(embed.cmake)
 kvatlas_embed(openapi_json src/openapi.json)

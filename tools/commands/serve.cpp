@@ -135,6 +135,8 @@ void declare_serve_options(cli::Command& command, ServeOptions& options) {
   service.threads = std::clamp(std::thread::hardware_concurrency(), 1U, max_default_threads);
   command.service({"workers"});
   command.option("--listen", options.listen, "HOST:PORT", "Where to serve HTTP");
+  command.option("--picker-listen", options.picker_listen, "HOST:PORT",
+                 "Where to serve a gateway as its endpoint picker");
   command.option("--threads", service.threads, "N", "Threads that serve HTTP; half as many apply events").range(1, 256);
   command.option("--models", service.sync.models, "NAME,...", "Follow only these models").comma_separated();
   command.option("--peers", service.peers, "URL,...", "Sibling replicas, which share drains and ZMQ workers' blocks")

@@ -15,6 +15,8 @@ struct HostPort {
   /// Reads "host:port" or "[::1]:port". Throws std::invalid_argument.
   static HostPort parse(std::string_view text);
   std::string text() const;
+  /// The same in the one spelling that each address has. It is empty if the host is a name.
+  std::string numeric_text() const;
 };
 
 struct Url {

@@ -102,7 +102,9 @@ struct Reply {
   std::string body;
 };
 
-/// Appends "name: value" and a line end. Control characters in the value are percent-encoded, so any text is safe.
+/// Control characters are percent-encoded, so any text is safe.
+void append_header_value(std::string& text, std::string_view value);
+/// Appends "name: value" and a line end, with the value as above.
 void append_header(std::string& head, std::string_view name, std::string_view value);
 
 /// Undoes percent-encoding. A malformed escape stays as it is.

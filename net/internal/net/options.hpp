@@ -44,7 +44,8 @@ struct ServerLimits {
   /// Between requests. It is longer than the 60 s of common load balancers, so that they close first.
   Duration idle_timeout = std::chrono::seconds(120);
 
-  /// Throws RequestError with status 413 if a body may not be this large.
+  /// These throw RequestError, with status 431 and 413, if a request may not be this large.
+  void check_head(std::size_t bytes) const;
   void check_body(std::uint64_t bytes) const;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/random.hpp"
 #include "base/request_error.hpp"
 #include "front/tenant_salt.hpp"
 #include "routing/openai/form.hpp"
@@ -72,13 +73,15 @@ TokenizeReply tokenize_reply(const http::Reply& reply) {
 }  // namespace
 
 FrontEnd::FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAccess& engines, TenantHeaders headers,
-                   const QueueOptions& queue)
+                   const QueueOptions& queue, OnFinished finished)
     : planner(the_planner),
       tenant_headers(std::move(headers)),
       engine_key(engines.api_key),
       large_bodies(std::max<std::size_t>(2, loops.size())),
       waiting_room(queue, large_bodies),
-      loops_(loops) {
+      on_finished(std::move(finished)),
+      loops_(loops),
+      next_request_id_(random_word() << 32) {
   for (const std::string& name : {tenant_headers.group, tenant_headers.salt, tenant_headers.priority}) {
     if (!std::ranges::all_of(name, [](unsigned char c) { return std::isalnum(c) || c == '-' || c == '_'; })) {
       throw std::invalid_argument(fmt::format("'{}' is not a header's name, such as x-tenant", name));
@@ -95,6 +98,8 @@ FrontEnd::~FrontEnd() {
     loops_[i].call([&] { per_loop_[i].reset(); });
   }
 }
+
+std::string FrontEnd::new_request_id() { return fmt::format("{:016x}", next_request_id_++); }
 
 api::Tenant FrontEnd::read_tenant(const http::Request& request) const {
   const auto salt = trusted_header(request, tenant_headers.salt);

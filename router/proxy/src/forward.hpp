@@ -3,12 +3,12 @@
 // steps for a request that two workers share.
 #pragma once
 
+#include "front/routed_request.hpp"
 #include "proxy/proxy.hpp"
-#include "routing/dispatch.hpp"
 
 namespace kvatlas {
 
-class Proxy::Forward {
+class Proxy::Forward : RoutedRequest {
  public:
   Forward(Proxy& proxy, http::Exchange& exchange);
   ~Forward();
@@ -34,11 +34,9 @@ class Proxy::Forward {
   http::Task<> send(http::Call& call, const Target& target, std::shared_ptr<Fetch> fetch, std::string_view body);
   bool relay(const http::Call& call, Dispatch& dispatch, std::string_view piece);
   void watch(http::Timer& timer, http::Call& call, Dispatch& dispatch, const Time& last_heard);
-  bool client_has_left();
   void begin_reply(int status, std::vector<http::Header> headers, std::optional<std::uint64_t> length);
-  bool may_see_choice(int engine_status) const;
+  bool shows_choice(int engine_status) const;
   void reply_with_choice(Dispatch& dispatch);
-  void refuse(const RequestError& error);
 
   // forward_pair.cpp
   /// Both take the place of attempt(), and go on until the decode worker's attempt has ended.
@@ -54,18 +52,12 @@ class Proxy::Forward {
 
   Proxy& proxy_;
   const ProxyOptions& options_;
-  http::Exchange& exchange_;
-  const http::Request& request_;
 
-  std::string request_id_;
-  RequestRecord record_{.arrived = Clock::now()};
   /// When the present worker last sent anything.
   Time last_heard_;
   /// The start of the present reply, while it is too early to tell whether that is a failure.
   std::string held_;
   bool moved_on_ = false;
-  /// It waits for the first output, so that the request does not queue behind it at the engine's tokenizer.
-  FrontEnd::Check check_;
   /// The body as the proxy has changed it for a pair. It is dropped when the reply begins.
   std::shared_ptr<const std::string> pair_body_;
   std::vector<FailedAttempt> failed_prefills_;

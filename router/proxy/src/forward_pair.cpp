@@ -94,7 +94,7 @@ http::Task<> Proxy::Forward::attempt_beside_decode(Prefill& prefill, std::stop_t
 std::unique_ptr<Proxy::Forward::Prefill> Proxy::Forward::choose_prefill(Plan& plan) {
   DispatchOptions options = dispatch_options();
   options.only_prefills = true;
-  auto prefill = std::make_unique<Prefill>(proxy_.front_.planner, plan, options);
+  auto prefill = std::make_unique<Prefill>(front_.planner, plan, options);
   try {
     prefill->dispatch.start(std::nullopt, Clock::now());
   } catch (const RequestError& error) {
@@ -108,7 +108,7 @@ std::unique_ptr<Proxy::Forward::Prefill> Proxy::Forward::choose_prefill(Plan& pl
 http::Task<> Proxy::Forward::attempt_prefill(Prefill& prefill, std::shared_ptr<const std::string> body,
                                              std::stop_token stop) {
   Dispatch& dispatch = prefill.dispatch;
-  http::Call call(proxy_.front_.client_for(exchange_), stop);
+  http::Call call(front_.client_for(exchange_), stop);
   http::Timer watchdog(exchange_.loop());
   Time last_heard = Clock::now();
   watch(watchdog, call, dispatch, last_heard);
@@ -145,13 +145,13 @@ http::Task<> Proxy::Forward::attempt_prefill(Prefill& prefill, std::shared_ptr<c
   } else if (!failure && step != Dispatch::Step::move_on) {
     prefill.state = Prefill::State::served;
   } else {
-    ++proxy_.retries_;
+    ++front_.counters.retries;
   }
 }
 
 http::Task<> Proxy::Forward::write_pair_body(std::function<std::string()> write) {
   const auto keep = [&] { pair_body_ = std::make_shared<const std::string>(write()); };
-  co_await proxy_.front_.large_bodies.run(exchange_, request_.body, keep);
+  co_await front_.large_bodies.run(exchange_, request_.body, keep);
 }
 
 void Proxy::Forward::note_prefill(const Prefill& prefill) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "front/routed_request.hpp"
 #include "net/header_lists.hpp"
 
 namespace kvatlas {
@@ -31,7 +32,7 @@ std::vector<http::Header> headers_for_worker(http::Headers headers, const Tenant
 }
 
 std::vector<http::Header> headers_for_client(http::Headers headers) {
-  return without(headers, {"x-kvatlas-worker", "x-kvatlas-dp-rank", "x-kvatlas-cached-tokens"});
+  return without(headers, {worker_reply_header, rank_reply_header, hit_reply_header});
 }
 
 }  // namespace kvatlas

@@ -6,9 +6,6 @@
 
 namespace kvatlas {
 
-inline constexpr std::string_view request_id_header = "x-request-id";
-inline constexpr std::string_view rank_header = "x-data-parallel-rank";
-
 /// A client's headers, without those that concern its connection or the proxy, or that the proxy sets.
 std::vector<http::Header> headers_for_worker(http::Headers headers, const TenantHeaders& tenant, bool has_token);
 

@@ -2,13 +2,11 @@
 
 #include <fmt/core.h>
 
-#include "base/random.hpp"
 #include "net/header_lists.hpp"
 
 namespace kvatlas {
 
-Proxy::Proxy(FrontEnd& front, ProxyOptions options)
-    : front_(front), options_(std::move(options)), next_request_id_(random_word() << 32) {
+Proxy::Proxy(FrontEnd& front, ProxyOptions options) : front_(front), options_(std::move(options)) {
   for (const std::string& route : options_.pass_routes) {
     if (!route.starts_with('/')) {
       throw std::invalid_argument(fmt::format("--pass-route takes a path such as /v1/decisions, not '{}'", route));
@@ -57,19 +55,6 @@ http::Task<> Proxy::handle(http::Exchange& exchange) {
 std::string_view Proxy::engine_authorization(const http::Request& request) const {
   // Without a token of its own, a proxy that added the key would open the engines to anyone.
   return options_.token.empty() ? request.header("authorization") : front_.engine_key.bearer();
-}
-
-void Proxy::count_reply(const http::Exchange& exchange) {
-  constexpr std::size_t client_left = 499;
-  ++replies_[exchange.status() == 0 ? client_left : static_cast<std::size_t>(exchange.status()) % replies_.size()];
-}
-
-ProxyStats Proxy::stats() const {
-  ProxyStats stats{active_requests_, {}, retries_, unserved_, hang_ups_, broken_replies_};
-  for (std::size_t status = 0; status < replies_.size(); ++status) {
-    if (const std::uint64_t count = replies_[status]) stats.replies[static_cast<int>(status)] = count;
-  }
-  return stats;
 }
 
 }  // namespace kvatlas

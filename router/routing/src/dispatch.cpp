@@ -13,6 +13,10 @@ constexpr std::size_t max_servers_tried = 32;
 /// A search costs each server only a lookup.
 constexpr std::size_t max_servers_searched = 512;
 constexpr std::size_t max_reply_start_bytes = 1024;
+/// A gateway gets the chosen endpoint and two more, as the proxy by default makes two retries.
+constexpr std::size_t max_endpoints = 3;
+/// Many of the runners-up may be other ranks, which cannot stand in.
+constexpr std::size_t runners_up_considered = 32;
 constexpr std::string_view responses_path = "/v1/responses";
 
 bool was_delivered(const Failure& failure) {
@@ -22,6 +26,28 @@ bool was_delivered(const Failure& failure) {
 /// Whether this is how a request would fail that had just crashed its worker.
 bool may_be_crash(const Failure& failure) {
   return was_delivered(failure) && failure.kind != FailureKind::rejected && failure.status != 429;
+}
+
+/// The value of the header that selects the source behind its server.
+std::uint32_t rank_at_server(const FleetSource& source) {
+  return source.key().dp_rank - (source.engine->counts_ranks_locally ? source.server->first_rank.load() : 0);
+}
+
+/// Whether a request with the target's headers can reach the source.
+bool takes_headers_of(const FleetSource& source, const Target& target) {
+  return target.rank_header.empty() || rank_at_server(source) == target.rank;
+}
+
+std::vector<std::string> endpoints_for(const Target& target, const FleetSource& winner, const FleetPool& pool,
+                                       std::span<const std::size_t> runners_up) {
+  std::vector<std::string> endpoints{winner.endpoint};
+  for (const std::size_t position : runners_up) {
+    const FleetSource& other = pool.sources[position];
+    if (endpoints.size() == max_endpoints) break;
+    if (takes_headers_of(other, target) && std::ranges::count(endpoints, other.endpoint) == 0)
+      endpoints.push_back(other.endpoint);
+  }
+  return endpoints;
 }
 
 /// Then a decode worker computes the rest sooner than a prefill worker could compute and send it.
@@ -43,7 +69,7 @@ std::optional<Held> Dispatch::start(const std::optional<Patience>& patience, Tim
         422, fmt::format("{} workers crashed while serving this very request, so it is refused for {} minutes", crashes,
                          CrashGuard::memory / std::chrono::minutes(1)));
   }
-  if (options_.needs_url && plan_.asks_for_transfer()) {
+  if (options_.needs_url && !options_.through_gateway && plan_.asks_for_transfer()) {
     const Choice survey = planner_.survey(query(), now);
     if (survey.pool != nullptr && survey.pool->has_roles)
       plan_.refuse_transfers("pairs prefill and decode workers itself");
@@ -66,11 +92,14 @@ Dispatch::~Dispatch() { leave_server(); }
 Query Dispatch::query() const {
   Query query = plan_.query();
   query.needs_url = options_.needs_url;
+  query.needs_endpoint = options_.through_gateway;
+  query.subset = options_.subset;
   query.includes_drained = searching_;
   query.tried = tried_;
   query.part = part_;
   query.options.may_fetch = options_.needs_url;
   query.options.only_prefills = options_.only_prefills;
+  if (options_.through_gateway) query.options.runners_up = runners_up_considered;
   return query;
 }
 
@@ -108,7 +137,6 @@ void Dispatch::adopt(Choice choice, Time now) {
   record_.source = source.key();
   record_.integer_id = source.integer_id;
   record_.text_only = choice.prompt.text_only;
-  record_.decision = std::move(choice.decision);
   record_.fetch = std::move(choice.fetch);
   record_.prefill_source.reset();
 
@@ -118,11 +146,14 @@ void Dispatch::adopt(Choice choice, Time now) {
   judge_.reset();
   usage_ = {};
   reply_start_.clear();
+  const std::vector<std::size_t> runners_up = std::move(choice.decision.runners_up);
+  record_.decision = std::move(choice.decision);
   if (!source.server) return;
   if (source.server->requests++ == 0) source.server->busy_since = now;
   // If only one rank is known, the server may have more, and it is left to balance them itself.
   if (source.server->has_several_ranks) target_.rank_header = source.engine->rank_header;
-  target_.rank = source.key().dp_rank - (source.engine->counts_ranks_locally ? source.server->first_rank.load() : 0);
+  target_.rank = rank_at_server(source);
+  if (options_.through_gateway) target_.endpoints = endpoints_for(target_, source, *choice.pool, runners_up);
 
   const Pairing pairing = source.engine->pairing;
   if (source.role != Role::decode || part_ != Part::reply || !options_.needs_url || pairing == Pairing::none) return;
@@ -155,6 +186,33 @@ bool Dispatch::may_be_fault_of_prefill(const Failure& failure, Time now) {
   if (!choice || !choice.source->server) return false;
   adopt(std::move(choice), now);
   return true;
+}
+
+bool Dispatch::on_served_by(std::string_view endpoint, Time now) {
+  if (endpoint == target_.endpoints.front()) return true;
+  note_failure({FailureKind::unavailable, fmt::format("the gateway turned to {} instead", endpoint)}, now);
+  record_.failed_attempts.back().retried = true;
+  reservation_.cancel();
+
+  const auto view = planner_.fleet().view();
+  const FleetPool* pool = view->pool(target_.key().model, target_.key().routing_group);
+  for (const FleetSource& source : pool == nullptr ? std::span<const FleetSource>() : pool->sources) {
+    if (source.endpoint != endpoint || !takes_headers_of(source, target_)) continue;
+    Query there = query();
+    there.subset = nullptr;
+    there.worker = source.key().worker;
+    there.dp_rank = source.key().dp_rank;
+    there.options.may_fetch = false;
+    Choice choice = planner_.route(there, now);
+    if (!choice || !choice.source->server) break;
+    adopt(std::move(choice), now);
+    return true;
+  }
+  leave_server();
+  target_ = {};
+  record_.source.reset();
+  record_.decision = {};
+  return false;
 }
 
 void Dispatch::on_head(int status, bool is_stream) {
@@ -236,7 +294,8 @@ void Dispatch::on_failure(const Failure& failure, Time now) {
 
 /// A server that does not know a stored response has not failed.
 bool Dispatch::continues_search(const Failure& failure, Time now) {
-  if (!searching_ || failure.status != 404 || tried_.size() >= max_servers_searched) return false;
+  if (!searching_ || options_.through_gateway || failure.status != 404 || tried_.size() >= max_servers_searched)
+    return false;
   tried_.push_back(target_.server);
   Choice choice = planner_.route(query(), now);
   if (!choice) return false;
@@ -254,7 +313,7 @@ void Dispatch::note_failure(const Failure& failure, Time now) {
 }
 
 bool Dispatch::is_worth_retrying(const Failure& failure, Time now) {
-  if (failure.kind == FailureKind::router || pinned_) return false;
+  if (failure.kind == FailureKind::router || pinned_ || options_.through_gateway) return false;
   if (failure.kind != FailureKind::rejected) return true;
   // One second opinion is enough to tell a bad request from a bad server. A 404 always gets one, since the planner
   // believed that this server has the model.

@@ -11,6 +11,7 @@ namespace {
 /// yield, the last one first, if no other source is left.
 enum class Obstacle : std::uint8_t {
   other_worker,
+  outside_subset,
   other_role,
   no_url,
   drained,
@@ -36,6 +37,7 @@ struct ObstacleText {
 
 constexpr ObstacleText obstacle_texts[] = {
     {"not_asked_for", "not the one asked for"},
+    {"outside_subset", "outside the gateway's subset"},
     {"other_role", "in another role"},
     {"no_url", "without a URL (give `url` when registering, or --url to the relay)"},
     {"drained", "drained"},
@@ -77,6 +79,7 @@ class Screening {
   }
 
   Obstacle obstacle_of(const FleetSource& source) const {
+    if (query_.subset != nullptr && !query_.subset->contains(source.endpoint)) return Obstacle::outside_subset;
     if (!query_.worker.empty()) {
       // The request can go nowhere else, or has gone there already, so the source's state does not matter.
       const SourceKey& key = source.key();
@@ -89,7 +92,7 @@ class Screening {
     if (source.drain.drained && !query_.includes_drained) return Obstacle::drained;
     if (source.health == Health::asleep) return Obstacle::asleep;
     if (source.unhealthy()) return Obstacle::unhealthy;
-    if (source.awaits_check) return Obstacle::unchecked;
+    if (source.awaits_check || (query_.needs_endpoint && source.endpoint.empty())) return Obstacle::unchecked;
     if (!naming_.alias.empty() && !(source.models && source.models->names.contains(naming_.alias)))
       return Obstacle::no_name;
     if (!naming_.adapter.empty() && !has_adapter(source)) return Obstacle::no_adapter;

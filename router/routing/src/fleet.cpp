@@ -173,7 +173,10 @@ FleetSource Fleet::describe(const std::shared_ptr<CatalogSource>& cache) const {
   source.url = bracket_ipv6(listing != nullptr && !listing->url.empty() ? listing->url : info.url);
   if (auto address = parse_if_valid(source.url)) {
     ServerEntry& entry = servers_[address->origin + address->path];
-    if (!entry.server) entry.server = std::make_shared<Server>(std::move(*address));
+    if (!entry.server) {
+      entry.status.endpoint = address->address.numeric_text();
+      entry.server = std::make_shared<Server>(std::move(*address));
+    }
     entry.pools.emplace(source.key().model, source.key().routing_group);
     entry.newest = std::max(entry.newest, source.id());
     static_cast<ServerStatus&>(source) = entry.status;

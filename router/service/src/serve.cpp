@@ -145,8 +145,7 @@ int serve(ServeOptions options) {
     discovery.emplace("kvatlas-dns", options.discovery.interval,
                       [&] { discover(service, options.discovery, defaults); });
   }
-  const HostPort address{options.service.listen.host, service.listen()};
-  log::info("serving on {}://{}", options.service.tls ? "https" : "http", address.text());
+  service.listen();
   Reloader reloader(service, options.service);
 
   while (!wait_for_stop(look_every)) {

@@ -26,12 +26,25 @@ void settle_tls(ServeOptions& options) try {
   throw std::invalid_argument(error.what());
 }
 
+void settle_picker(ServeOptions& options) {
+  if (options.picker_listen.empty()) return;
+  const HostPort& address = options.service.picker_listen.emplace(HostPort::parse(options.picker_listen));
+  require(!options.service.proxy.shadow,
+          "--shadow cannot be used with --picker-listen, because a gateway would forward");
+  if (!options.tls.ca_file.empty() || options.allow_unauthenticated || http::is_loopback(address.host)) return;
+  throw std::invalid_argument(fmt::format(
+      "{} is not a loopback address, and whoever reaches the picker could learn what is cached and report "
+      "false failures; set --tls-client-ca-file, or limit who can reach it and pass --allow-unauthenticated",
+      options.picker_listen));
+}
+
 }  // namespace
 
 void settle(ServeOptions& options) {
   ServiceOptions& service = options.service;
   service.listen = HostPort::parse(options.listen);
   settle_tls(options);
+  settle_picker(options);
   if (service.access.token.empty() && !options.allow_unauthenticated && !http::is_loopback(service.listen.host)) {
     throw std::invalid_argument(
         fmt::format("{} is not a loopback address, and whoever reaches it could register workers and read the index; "

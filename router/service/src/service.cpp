@@ -17,10 +17,12 @@
 #include "monitor/monitor.hpp"
 #include "monitor/recent_requests.hpp"
 #include "monitor/request_stats.hpp"
+#include "picker/picker.hpp"
 #include "proxy/proxy.hpp"
 #include "replicas/drains.hpp"
 #include "replicas/peers.hpp"
 #include "replicas/replica_link.hpp"
+#include "routing/request_record.hpp"
 #include "routing/select/traffic_trace.hpp"
 #include "service/monitor/metrics.hpp"
 #include "workers/health_checker.hpp"
@@ -61,7 +63,7 @@ class Service::Impl {
     listening_ = false;
   }
 
-  std::uint16_t listen() {
+  void listen() {
     const auto screen = [this](http::Exchange& exchange) {
       if (lacks_certificate(exchange.request()))
         return exchange.reply_error(403, "this service admits only clients with a TLS certificate");
@@ -75,15 +77,33 @@ class Service::Impl {
     server_ = std::make_unique<http::Server>(
         loops_, http::ServerOptions{options_.listen, options_.limits, screen, options_.tls}, handle);
     listening_ = true;
+    if (options_.picker_listen) {
+      picker_.emplace(
+          loops_, front_, server_->buffers(),
+          PickerOptions{*options_.picker_listen, options_.tls, options_.limits, options_.access.guard_queries});
+    }
+    if (options_.picker_listen) {
+      log::info("picking endpoints on {}", HostPort{options_.picker_listen->host, picker_->port()}.text());
+    }
+    const HostPort address{options_.listen.host, server_->port()};
+    log::info("serving on {}://{}", options_.tls ? "https" : "http", address.text());
     upkeep_.emplace("kvatlas-upkeep", upkeep_every, [this] { keep_up(); });
-    return server_->port();
   }
 
-  void announce_stop() { stopping_ = true; }
+  void announce_stop() {
+    stopping_ = true;
+    upkeep_->wake();
+  }
+
   bool drain(Duration timeout) {
     front_.waiting_room.close();
-    return server_->drain(timeout);
+    std::atomic<bool> cut = false;
+    run_in_parallel("kvatlas-drain", picker_ ? 2 : 1, 2, [&](std::size_t job) {
+      if (!(job == 0 ? server_->drain(timeout) : picker_->drain(timeout))) cut = true;
+    });
+    return !cut;
   }
+
   Registry& registry() { return registry_; }
 
   void reopen_logs() {
@@ -122,14 +142,10 @@ class Service::Impl {
     return options;
   }
 
-  ProxyOptions proxy_options() {
-    ProxyOptions options = options_.proxy;
-    options.on_finished = [this](RequestRecord&& record) {
-      request_stats_.add(record);
-      recent_requests_.add(std::move(record));
-      if (options_.selector.max_worker_requests > 0) front_.waiting_room.notice_room();
-    };
-    return options;
+  void take_record(RequestRecord&& record) {
+    request_stats_.add(record);
+    recent_requests_.add(std::move(record));
+    if (options_.selector.max_worker_requests > 0) front_.waiting_room.notice_room();
   }
 
   /// The feeds see only events. Whether an engine is still there once they have ended is for its server to show.
@@ -182,6 +198,7 @@ class Service::Impl {
   }
 
   void keep_up() {
+    if (picker_) picker_->set_ready(unready().empty());
     registry_.tidy();
     // Also when nothing has changed: a request that chose a source just before it left may have booked on it since.
     std::vector<SourceId> sources;
@@ -241,7 +258,7 @@ class Service::Impl {
     report.ready = unready().empty();
     report.unknown_models = unknown_models_.recent();
     report.own_failure = planner_.health().own_failure(report.now);
-    report.proxy = proxy_.stats();
+    report.proxy = front_.counters.counts();
     report.queue = front_.waiting_room.figures(report.now);
     report.pools = pool_reports(selector_.pressures(report.now), report);
     report.tokenizer = planner_.tokenizer().stats(report.now);
@@ -295,8 +312,10 @@ class Service::Impl {
   Metrics metrics_;
   Monitor monitor_{fleet_, selector_, [this](Report& report) { complete(report); }};
   http::LoopGroup loops_{options_.threads};
-  FrontEnd front_{loops_, planner_, options_.engines, options_.tenant_headers, options_.queue};
-  Proxy proxy_{front_, proxy_options()};
+  FrontEnd front_{loops_,           planner_,
+                  options_.engines, options_.tenant_headers,
+                  options_.queue,   std::bind_front(&Impl::take_record, this)};
+  Proxy proxy_{front_, options_.proxy};
   HealthChecker health_{loops_[0], options_.health, options_.engines, planner_};
   Executor changes_{"kvatlas-change", 1, max_waiting_requests};
   Executor listings_{"kvatlas-list", 1, max_waiting_requests};
@@ -308,13 +327,14 @@ class Service::Impl {
       [this](const std::string& route) { return std::bind_front(&RouteMeter::count, metrics_.meter(route)); },
       options_.access, front_.large_bodies};
   std::unique_ptr<http::Server> server_;
+  std::optional<Picker> picker_;
   std::optional<PeriodicTask> upkeep_;
 };
 
 Service::Service(ServiceOptions options) : impl_(std::make_unique<Impl>(std::move(options))) {}
 Service::~Service() = default;
 
-std::uint16_t Service::listen() { return impl_->listen(); }
+void Service::listen() { impl_->listen(); }
 void Service::announce_stop() { impl_->announce_stop(); }
 bool Service::drain(Duration timeout) { return impl_->drain(timeout); }
 Registry& Service::registry() { return impl_->registry(); }

@@ -1,9 +1,10 @@
-// What the HTTP front ends share: the way from a request's headers to a Plan, and the connections to the workers.
-// The front ends themselves, the proxy and the API, know nothing of each other.
+// What the front ends share: the way from a request's headers to a Plan, and the connections to the workers.
+// The front ends themselves, the proxy, the picker and the API, know nothing of each other.
 #pragma once
 
 #include "front/large_bodies.hpp"
 #include "front/options.hpp"
+#include "front/request_counters.hpp"
 #include "front/waiting_room.hpp"
 #include "net/client.hpp"
 #include "net/server.hpp"
@@ -11,17 +12,23 @@
 
 namespace kvatlas {
 
+struct RequestRecord;
+
 /// Create and destroy it from a thread that does not run one of the loops, and destroy the server first.
 class FrontEnd {
  public:
+  /// Hears of each request for a worker when it has ended, on the request's event loop. It must not block.
+  using OnFinished = std::function<void(RequestRecord&&)>;
+
   /// Throws std::invalid_argument for bad options.
   FrontEnd(http::LoopGroup& loops, Planner& the_planner, const EngineAccess& engines, TenantHeaders headers,
-           const QueueOptions& queue);
+           const QueueOptions& queue, OnFinished finished);
   ~FrontEnd();
 
   /// The client that lives on the exchange's loop.
   http::Client& client_for(const http::Exchange& exchange) { return per_loop_[exchange.loop().index()]->client; }
 
+  std::string new_request_id();
   /// Reads the trusted headers. Throws RequestError if one of them is repeated with another value.
   api::Tenant read_tenant(const http::Request& request) const;
 
@@ -54,6 +61,8 @@ class FrontEnd {
   const Secret engine_key;
   LargeBodies large_bodies;
   WaitingRoom waiting_room;
+  RequestCounters counters;
+  const OnFinished on_finished;
 
  private:
   struct PerLoop {
@@ -70,6 +79,7 @@ class FrontEnd {
   http::Task<> run_check(std::unique_ptr<TokenCheck> check, std::string authorization, http::EventLoop& loop);
 
   http::LoopGroup& loops_;
+  std::atomic<std::uint64_t> next_request_id_;
   std::vector<std::unique_ptr<PerLoop>> per_loop_;
 };
 

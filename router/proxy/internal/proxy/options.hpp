@@ -11,8 +11,6 @@
 
 namespace kvatlas {
 
-struct RequestRecord;
-
 struct ProxyOptions {
   /// The bearer token that clients must show. If there is none, their Authorization header goes on to the engine.
   Secret token;
@@ -26,20 +24,6 @@ struct ProxyOptions {
   std::vector<std::string> pass_routes;
   /// Score each request and reply with the decision, forwarding nothing.
   bool shadow = false;
-  /// Optional. Hears of each inference request when it has ended, on the request's event loop. It must not block.
-  std::function<void(RequestRecord&&)> on_finished;
-};
-
-struct ProxyStats {
-  std::uint64_t active_requests = 0;
-  /// Requests that have ended, by status. 499 stands for a client that left before any reply.
-  std::map<int, std::uint64_t> replies;
-  std::uint64_t retries = 0;
-  /// Requests for which no worker was left.
-  std::uint64_t unserved = 0;
-  std::uint64_t hang_ups = 0;
-  /// Replies that a worker broke off after their first byte.
-  std::uint64_t broken_replies = 0;
 };
 
 }  // namespace kvatlas

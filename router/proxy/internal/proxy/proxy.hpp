@@ -23,8 +23,6 @@ class Proxy {
   /// For requests that screen() has let through.
   http::Task<> handle(http::Exchange& exchange);
 
-  ProxyStats stats() const;
-
  private:
   class Forward;
 
@@ -34,19 +32,10 @@ class Proxy {
   http::Task<> answer_preflight(http::Exchange& exchange);
   /// The Authorization header that goes to an engine with a client's request.
   std::string_view engine_authorization(const http::Request& request) const;
-  void count_reply(const http::Exchange& exchange);
+  void count_reply(const http::Exchange& exchange) { front_.counters.count_reply(exchange.status()); }
 
   FrontEnd& front_;
   const ProxyOptions options_;
-
-  std::atomic<std::uint64_t> next_request_id_;
-  std::atomic<std::uint64_t> active_requests_ = 0;
-  std::atomic<std::uint64_t> retries_ = 0;
-  std::atomic<std::uint64_t> unserved_ = 0;
-  std::atomic<std::uint64_t> hang_ups_ = 0;
-  std::atomic<std::uint64_t> broken_replies_ = 0;
-  /// By status.
-  std::array<std::atomic<std::uint64_t>, 1000> replies_{};
 };
 
 }  // namespace kvatlas

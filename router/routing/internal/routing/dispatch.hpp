@@ -1,5 +1,5 @@
-// The decisions about one request that the router sends on itself: which worker gets it, whether it moves to another
-// after a failure, and what its reply teaches the router.
+// The decisions about one request that the router or a gateway sends on: which worker gets it, whether it moves to
+// another after a failure, and what its reply teaches the router.
 //
 // The front end does the sending, and reports what happens. A Dispatch does no I/O and reads no clock, so a simulation
 // can stand in for the front end. The request's load is released however it ends. One thread uses it at a time.
@@ -25,6 +25,8 @@ struct Target {
   /// Set if it is a decode worker that is to get this request's KV from a prefill worker.
   Pairing pairing = Pairing::none;
   std::uint16_t bootstrap_port = 0;
+  /// For a gateway: the server's endpoint, and then those to try if that fails. The rank header suits them all.
+  std::vector<std::string> endpoints;
 
   const SourceKey& key() const { return cache->key(); }
 };
@@ -38,6 +40,10 @@ struct DispatchOptions {
   Duration frozen_timeout = std::chrono::seconds(30);
   /// It finds the prefill worker for another dispatch's target, and the client never sees its reply.
   bool only_prefills = false;
+  /// A gateway sends the request, so the router can neither retry it nor split it between two workers.
+  bool through_gateway = false;
+  /// If set, the only endpoints that the gateway allows. It must outlive the dispatch.
+  const NameSet* subset = nullptr;
 };
 
 class Dispatch {
@@ -62,6 +68,9 @@ class Dispatch {
     move_on,
   };
 
+  /// The gateway got the reply from this endpoint. If that is not the target, the request's load moves there. False if
+  /// it is no worker of the pool, and the dispatch is then over.
+  bool on_served_by(std::string_view endpoint, Time now);
   void on_head(int status, bool is_stream);
   Step on_piece(std::string_view piece, bool last, Time now);
 
@@ -117,7 +126,7 @@ class Dispatch {
   /// The request names a stored response: it can go only to the worker that has it, or that worker is being looked for.
   bool pinned_ = false;
   bool searching_ = false;
-  Part part_ = options_.only_prefills ? Part::prefill : Part::reply;
+  Part part_ = options_.only_prefills ? Part::prefill : options_.through_gateway ? Part::whole : Part::reply;
   bool has_blamed_prefill_ = false;
 
   Target target_;

@@ -55,6 +55,9 @@ struct Query {
   std::uint32_t max_output_tokens = 0;
   /// Only sources with a server will do.
   bool needs_url = false;
+  /// Only those whose endpoint is known will do, and if there is a subset, only those in it.
+  bool needs_endpoint = false;
+  const NameSet* subset = nullptr;
   bool includes_drained = false;
   Part part = Part::reply;
   std::span<const std::shared_ptr<Server>> tried;

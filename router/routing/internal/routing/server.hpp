@@ -30,6 +30,8 @@ enum class Health : std::uint8_t {
 struct ServerStatus {
   Health health = Health::unchecked;
   std::string health_error;
+  /// Its ADDRESS:PORT, by which a gateway knows it. If its URL has a name, that is empty until it has answered a check.
+  std::string endpoint;
   /// Set while it is ejected for failing requests.
   std::optional<Failure> ejected_for;
   /// Its requests and a probe have had no output for a few seconds. It may only be busy.

@@ -84,13 +84,22 @@ void CostTable::add(std::size_t position, double cost, std::initializer_list<Cos
     ties_ = 0;
   }
   if (cost == lowest_ && (++ties_ == 1 || random_() % ties_ == 0)) winner_ = position;
-  if (!explain_) return;
+  if (options_.runners_up > 0) ranking_.emplace_back(cost, position);
+  if (!options_.explain) return;
   const CandidateState& candidate = input_.candidates[position];
   costs_.push_back({position, cost, terms, candidate.load, input_.hit(candidate)});
 }
 
-Decision decide(PolicyKind policy, const DecisionInput& input, std::mt19937_64& random, bool explain) {
-  CostTable costs(input, random, explain);
+std::vector<std::size_t> CostTable::take_runners_up() {
+  std::erase(ranking_, std::pair(lowest_, winner_));
+  std::vector<std::size_t> positions(std::min(options_.runners_up, ranking_.size()));
+  std::ranges::partial_sort(ranking_, ranking_.begin() + std::ssize(positions));
+  for (std::size_t i = 0; i < positions.size(); ++i) positions[i] = ranking_[i].second;
+  return positions;
+}
+
+Decision decide(PolicyKind policy, const DecisionInput& input, std::mt19937_64& random, const SelectOptions& options) {
+  CostTable costs(input, random, options);
   switch (policy) {
     case PolicyKind::standard:
       add_default_costs(input, costs);
@@ -113,7 +122,8 @@ Decision decide(PolicyKind policy, const DecisionInput& input, std::mt19937_64& 
   Decision decision{.candidate = costs.winner(),
                     .prompt_tokens = input.prompt->length,
                     .cached_tokens = input.hit(winner),
-                    .costs = costs.take_costs()};
+                    .costs = costs.take_costs(),
+                    .runners_up = costs.take_runners_up()};
   decision.provisional_tokens = decision.cached_tokens - input.hit(winner, winner.match->disk_tokens);
   for (const std::size_t position : input.eligible) {
     decision.best_cached_tokens = std::max(decision.best_cached_tokens, input.hit(input.candidates[position]));

@@ -94,6 +94,7 @@ std::optional<Routed> Selector::route(const Prompt& prompt, std::span<const Cand
   lock.unlock();
   booking.announce(*decision, prompt, list.candidates());
   decision->candidate = list.position_in_pool(decision->candidate);
+  for (std::size_t& position : decision->runners_up) position = list.position_in_pool(position);
   return Routed{std::move(*decision), Reservation(state_, booking.number), booking.order.fetch};
 }
 

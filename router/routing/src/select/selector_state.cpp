@@ -94,7 +94,7 @@ std::optional<Decision> SelectorState::choose(const Prompt& prompt, Shortlist& l
   }
   input_.pass_over_suspects();
   if (options.may_fetch) add_fetch_offers(input_, Purpose::request);
-  Decision decision = decide(options_.policy, input_, random_, options.explain);
+  Decision decision = decide(options_.policy, input_, random_, options);
   traffic_.decided(decisions_, input_, decision, options.request_id);
   return decision;
 }

@@ -30,6 +30,7 @@ void TrafficStats::decided(std::uint64_t number, const DecisionInput& input, con
   recent.text_only = input.prompt->text_only;
   recent.decision = decision;
   recent.decision.costs.clear();
+  recent.decision.runners_up.clear();
   recent.load = winner.load;
   recent.reported_cached_tokens.reset();
 }

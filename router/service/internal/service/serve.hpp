@@ -18,6 +18,7 @@ struct DiscoveryOptions {
 struct ServeOptions {
   ServiceOptions service;
   std::string listen = "127.0.0.1:8090";
+  std::string picker_listen;
   http::TlsFiles tls;
   bool allow_unauthenticated = false;
   std::string config_path;

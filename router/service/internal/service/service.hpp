@@ -20,7 +20,8 @@ struct HealthOptions {
 
 struct ServiceOptions {
   HostPort listen;
-  /// Null to serve without TLS.
+  std::optional<HostPort> picker_listen;
+  /// For both of those. Null to serve without TLS.
   std::shared_ptr<http::ServerTls> tls;
   http::ServerLimits limits;
   std::size_t threads = 1;
@@ -61,8 +62,8 @@ class Service {
   explicit Service(ServiceOptions options);
   ~Service();
 
-  /// Starts to serve, and returns the port. Throws std::runtime_error if the address cannot be bound.
-  std::uint16_t listen();
+  /// Starts to serve, and logs where. Throws std::runtime_error if an address cannot be bound.
+  void listen();
 
   /// Makes /ready fail, and goes on serving.
   void announce_stop();

@@ -187,7 +187,7 @@ void add_service(Samples& out, const Report& report) {
 }
 
 void add_proxy(Samples& out, const Report& report) {
-  const ProxyStats& proxy = report.proxy;
+  const RequestCounts& proxy = report.proxy;
   out.add("proxy_active_requests", "Requests in the proxy", {}, proxy.active_requests);
   for (const auto& [status, count] : proxy.replies) {
     out.add("proxy_requests_total", "Proxied requests that have ended; 499 is a client that left",

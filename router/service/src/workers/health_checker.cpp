@@ -95,6 +95,9 @@ http::Task<> HealthChecker::check(FleetSource source, Schedule& schedule) {
   source.server->unanswered_since = std::min(source.server->unanswered_since.load(), started);
   const http::Reply health = co_await fetch(*source.server, engine.health_path, timeout);
   const std::optional<Failure> failure = judge_check(health, engine.health_path);
+  const std::string endpoint = HostPort{health.address, source.server->address.address.port}.numeric_text();
+  if (!endpoint.empty() && endpoint != source.endpoint)
+    fleet_.update(*source.server, [&](ServerStatus& status) { status.endpoint = endpoint; });
   schedule.failed = failure.has_value();
   if (failure) schedule.lacks_sleep_route = schedule.asked_cache_size = false;
   // A check that the router could not even send says nothing of the server.

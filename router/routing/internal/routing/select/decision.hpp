@@ -81,6 +81,8 @@ struct Decision {
   std::string_view reason;
   /// Every eligible candidate, if the request asked for an explanation.
   std::vector<CandidateCost> costs;
+  /// The positions of the next best candidates, the best first, if the request asked for them.
+  std::vector<std::size_t> runners_up;
 };
 
 enum class MissCause : std::uint8_t { never_seen, evicted, passed_over, tokens_unavailable, out_of_sync };

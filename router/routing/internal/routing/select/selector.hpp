@@ -71,6 +71,8 @@ struct SelectOptions {
   bool may_fetch = true;
   /// The request is only the prefill of one that another worker decodes.
   bool only_prefills = false;
+  /// How many runners-up the decision is to name. Only route() does so.
+  std::size_t runners_up = 0;
 };
 
 /// What an engine's reply said of its request.

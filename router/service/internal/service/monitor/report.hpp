@@ -1,10 +1,10 @@
 // Everything that the service knows about itself at one moment. /workers, /status, /metrics and the log all show this.
 #pragma once
 
+#include "front/request_counters.hpp"
 #include "indexer/query/unknown_models.hpp"
 #include "indexer/sync_options.hpp"
 #include "net/options.hpp"
-#include "proxy/options.hpp"
 #include "routing/fleet.hpp"
 #include "routing/queue_figures.hpp"
 #include "routing/tokenizer.hpp"
@@ -108,7 +108,7 @@ struct Report {
   /// The traffic of about the last five minutes.
   Traffic recent;
   http::ServerStats server;
-  ProxyStats proxy;
+  RequestCounts proxy;
   QueueFigures queue;
   /// In the order of their names.
   std::vector<PoolReport> pools;
