@@ -32,7 +32,8 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.received.append(Received(self.command, self.path, self.headers, self.body, self.client_address[1]))
-        self.server.routes.get(self.path, lambda handler: handler.reply(200, {}))(self)
+        route = self.server.routes.get(self.path) or self.server.routes.get(self.path.partition("?")[0])
+        route(self) if route else self.reply(200, {})
 
     do_GET = do_POST = do_OPTIONS = answer
 

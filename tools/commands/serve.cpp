@@ -33,7 +33,19 @@ void declare_workers(cli::Command& command, ServeOptions& options) {
   DiscoveryOptions& discovery = options.discovery;
   command.option("--discover", discovery.url, "URL", "Use each address of this URL's host name as a worker");
   command.option("--discover-interval", discovery.interval, "TIME", "How often to resolve it").range(least_time_s);
-  command.option("--discover-events-port", discovery.events_port, "PORT", "Their ZMQ event port");
+  command.option("--discover-pods", discovery.selector, "SELECTOR",
+                 "Or use the pods with these labels, such as app=vllm");
+  command.option("--discover-ports", options.discover_ports, "PORT,...", "Their HTTP ports; by default 8000")
+      .comma_separated();
+  command.option("--discover-pool", discovery.pool, "NAME", "Or use the pods and ports of this InferencePool");
+  command.option("--discover-namespace", discovery.name_space, "NAME", "The pods' namespace; by default the router's");
+  command
+      .option("--discover-family", discovery.family, "NAME",
+              "Which address of a dual-stack pod to use; by default its first")
+      .choices({"ipv4", "ipv6"});
+  command.option("--service-account-dir", discovery.account, "FOLDER",
+                 "Holds the API server's token, ca.crt and namespace");
+  command.option("--discover-events-port", discovery.events_port, "PORT", "The ZMQ event port of discovered workers");
   command.option("--discover-replay-port", discovery.replay_port, "PORT", "Their ZMQ replay port");
   command.option("--discover-ranks", discovery.ranks, "N", "Their data-parallel ranks, on consecutive ports")
       .range(1, max_ranks_a_worker);

@@ -107,6 +107,8 @@ void append_header_value(std::string& text, std::string_view value);
 /// Appends "name: value" and a line end, with the value as above.
 void append_header(std::string& head, std::string_view name, std::string_view value);
 
+/// Makes any text safe as a segment of a path, or as a value in a query.
+std::string percent_encode(std::string_view text);
 /// Undoes percent-encoding. A malformed escape stays as it is.
 std::string percent_decode(std::string_view text);
 

@@ -15,6 +15,7 @@ enum class Obstacle : std::uint8_t {
   other_role,
   no_url,
   drained,
+  not_ready,
   asleep,
   unhealthy,
   unchecked,
@@ -41,6 +42,7 @@ constexpr ObstacleText obstacle_texts[] = {
     {"other_role", "in another role"},
     {"no_url", "without a URL (give `url` when registering, or --url to the relay)"},
     {"drained", "drained"},
+    {"not_ready", "in a pod that is not ready"},
     {"asleep", "asleep"},
     {"unhealthy", "failing health checks"},
     {"unchecked", "waiting for a first health check"},
@@ -90,6 +92,7 @@ class Screening {
     if (!suits_part(source)) return Obstacle::other_role;
     if (query_.needs_url && !source.server) return Obstacle::no_url;
     if (source.drain.drained && !query_.includes_drained) return Obstacle::drained;
+    if (source.readiness != Readiness::ready && !query_.includes_drained) return Obstacle::not_ready;
     if (source.health == Health::asleep) return Obstacle::asleep;
     if (source.unhealthy()) return Obstacle::unhealthy;
     if (source.awaits_check || (query_.needs_endpoint && source.endpoint.empty())) return Obstacle::unchecked;

@@ -191,6 +191,7 @@ FleetSource Fleet::describe(const std::shared_ptr<CatalogSource>& cache) const {
   if (listing != nullptr) {
     source.listed_adapters = listing->adapters;
     source.role = listing->role;
+    source.readiness = listing->readiness;
     source.bootstrap_port = listing->bootstrap_port;
   }
   source.has_peers = !info.peer.address.empty();

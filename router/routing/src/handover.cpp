@@ -15,7 +15,7 @@ void Handover::advance(Time now) {
   for (const FleetSource* source : view->sources) {
     if (!source->has_peers) continue;
     const auto known = moves_.find(source->id());
-    const bool is_drained = source->drain.drained;
+    const bool is_drained = source->is_leaving();
     const bool goes_on = known != moves_.end() && known->second.is_drain == is_drained;
     if (!goes_on && !is_drained && !source->in_service()) continue;
 

@@ -9,8 +9,10 @@
 #include "base/periodic_task.hpp"
 #include "base/standard_error.hpp"
 #include "base/stop_signal.hpp"
+#include "kubernetes/pod_discovery.hpp"
 #include "net/socket.hpp"
 #include "reloader.hpp"
+#include "workers/discovery.hpp"
 #include "workers/worker_lists.hpp"
 
 namespace kvatlas {
@@ -97,23 +99,6 @@ class WorkerFile {
   Settings settings_;
 };
 
-/// Makes each address of a name a worker. While the name service gives no answer, the workers stay as they are.
-void discover(Service& service, const DiscoveryOptions& options, const WorkerSpec& defaults) {
-  const std::string name = Url::parse(options.url).address.host;
-  Problem failed{"discovery_failed", "", "Check the name in --discover"};
-  try {
-    const std::vector<std::string> addresses = http::resolve(name);
-    if (addresses.empty()) failed.cause = fmt::format("the name {} has no address", name);
-    const auto errors =
-        service.registry().replace_all(Registry::Origin::dns, workers_at_addresses(addresses, options, defaults));
-    service.set_problem({"discovered_worker_refused", errors.empty() ? "" : errors.front(),
-                         "Check the --discover flags and the limits"});
-  } catch (const std::runtime_error& error) {
-    failed.cause = error.what();
-  }
-  service.set_problem(std::move(failed));
-}
-
 /// A long prompt needs a few buffers of about a megabyte. By default the C library returns them to the system after
 /// each request, and faulting them in again costs a fifth of the request's CPU time.
 void keep_freed_memory() {
@@ -141,10 +126,12 @@ int serve(ServeOptions options) {
   std::optional<PeriodicTask> discovery;
   if (!options.discovery.url.empty()) {
     // The first look comes before the service listens, so that a new replica is not ready without its workers.
-    discover(service, options.discovery, defaults);
+    discover_in_dns(service, options.discovery, defaults);
     discovery.emplace("kvatlas-dns", options.discovery.interval,
-                      [&] { discover(service, options.discovery, defaults); });
+                      [&] { discover_in_dns(service, options.discovery, defaults); });
   }
+  std::optional<PodDiscovery> pods;
+  if (options.discovery.finds_pods()) pods.emplace(service, options.discovery, defaults);
   service.listen();
   Reloader reloader(service, options.service);
 

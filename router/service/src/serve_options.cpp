@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <charconv>
+
 #include "net/socket.hpp"
 #include "routing/select/traffic_trace.hpp"
 
@@ -38,6 +40,24 @@ void settle_picker(ServeOptions& options) {
       options.picker_listen));
 }
 
+void settle_discovery(ServeOptions& options) {
+  DiscoveryOptions& discovery = options.discovery;
+  const int ways = !discovery.url.empty() + !discovery.selector.empty() + !discovery.pool.empty();
+  require(ways <= 1, "give only one of --discover, --discover-pods and --discover-pool");
+  require(ways == 0 || !options.model.empty(),
+          discovery.url.empty() ? "finding pods needs --model" : "--discover needs --model");
+  require(discovery.replay_port == 0 || discovery.events_port != 0,
+          "--discover-replay-port needs --discover-events-port");
+  require(options.discover_ports.empty() || !discovery.selector.empty(), "--discover-ports needs --discover-pods");
+  for (const std::string& text : options.discover_ports) {
+    std::uint16_t& port = discovery.ports.emplace_back();
+    std::from_chars(text.data(), text.data() + text.size(), port);
+    require(port != 0 && std::to_string(port) == text && std::ranges::count(discovery.ports, port) == 1,
+            "--discover-ports takes different ports, such as 8000,8001");
+  }
+  if (discovery.ports.empty()) discovery.ports = {8000};
+}
+
 }  // namespace
 
 void settle(ServeOptions& options) {
@@ -56,10 +76,7 @@ void settle(ServeOptions& options) {
   require(service.sync.forget_after >= service.sync.silent_after,
           "--forget-after must not be shorter than --silent-after");
   require(options.workers.empty() || !options.model.empty(), "--workers needs --model");
-  require(options.discovery.url.empty() || !options.model.empty(), "--discover needs --model");
-  const DiscoveryOptions& discovery = options.discovery;
-  require(discovery.replay_port == 0 || discovery.events_port != 0,
-          "--discover-replay-port needs --discover-events-port");
+  settle_discovery(options);
   if (!service.dynamo.subject.empty()) {
     require(!service.nats.url.empty(), "--dynamo-subject needs --nats");
     require(!options.model.empty() && service.engine.block_size != 0,

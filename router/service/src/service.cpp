@@ -111,6 +111,8 @@ class Service::Impl {
     LineLog::reopen_all({decision_log_.get(), request_log_.get(), trace ? &trace->file() : nullptr});
   }
 
+  void set_awaits_pods(bool awaits) { awaits_pods_ = awaits; }
+
   void set_problem(Problem problem) {
     const std::lock_guard lock(mutex_);
     std::erase_if(problems_, [&](const Problem& other) { return other.code == problem.code; });
@@ -174,7 +176,8 @@ class Service::Impl {
   }
 
   bool first_sync_done() const {
-    return !peers_.starting() && std::ranges::all_of(feeds_, [](Feed* feed) { return feed->status().first_sync_done; });
+    return !awaits_pods_ && !peers_.starting() &&
+           std::ranges::all_of(feeds_, [](Feed* feed) { return feed->status().first_sync_done; });
   }
 
   bool broker_is_away() const {
@@ -188,10 +191,10 @@ class Service::Impl {
     if (stopping_) return "the service is stopping";
     const Time now = Clock::now();
     // Such a replica would refuse every request, while its siblings may still serve from what they knew.
-    if (fleet_.view()->sources.empty() && broker_is_away()) {
+    if (const bool awaits_pods = awaits_pods_; fleet_.view()->sources.empty() && (awaits_pods || broker_is_away())) {
       sync_began_ = now;
       synced_ = false;
-      return "the broker does not answer, and no worker is known";
+      return awaits_pods ? "the pods have not been listed yet" : "the broker does not answer, and no worker is known";
     }
     if (!synced_ && (now - sync_began_.load() >= options_.ready_timeout || first_sync_done())) synced_ = true;
     return synced_ ? "" : "the first sync with the workers is under way";
@@ -279,6 +282,7 @@ class Service::Impl {
   const std::uint64_t identity_ = random_word();
   std::atomic<Time> sync_began_{started_};
   std::atomic<bool> synced_{false};
+  std::atomic<bool> awaits_pods_{false};
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
   std::vector<Problem> problems_;
@@ -339,6 +343,8 @@ void Service::announce_stop() { impl_->announce_stop(); }
 bool Service::drain(Duration timeout) { return impl_->drain(timeout); }
 Registry& Service::registry() { return impl_->registry(); }
 void Service::reopen_logs() { impl_->reopen_logs(); }
+void Service::set_awaits_pods(bool awaits) { impl_->set_awaits_pods(awaits); }
+
 void Service::set_problem(Problem problem) { impl_->set_problem(std::move(problem)); }
 
 }  // namespace kvatlas

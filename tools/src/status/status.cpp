@@ -63,7 +63,8 @@ std::string service_of(const json& rank) {
   for (const json& problem : optional_field(rank, "problems")) {
     const std::string code = text(problem.at("code"));
     if (code == "not_checked") return "not yet";
-    if (code == "ejected" || code == "asleep" || code == "wrong_model") return code;
+    if (code == "not_ready" || code == "terminating" || code == "ejected" || code == "asleep" || code == "wrong_model")
+      return code;
   }
   return rank.at("silent") ? "silent" : "no";
 }

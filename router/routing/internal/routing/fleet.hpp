@@ -8,6 +8,7 @@
 
 #include "events/engine/engine_description.hpp"
 #include "indexer/catalog.hpp"
+#include "routing/readiness.hpp"
 #include "routing/role.hpp"
 #include "routing/server.hpp"
 
@@ -31,6 +32,7 @@ struct Listing {
   std::shared_ptr<const NameSet> adapters;
   Role role = Role::both;
   std::uint16_t bootstrap_port = default_bootstrap_port;
+  Readiness readiness = Readiness::ready;
 };
 
 /// One rank of a worker, with all that routing knows about it and its server.
@@ -49,6 +51,7 @@ struct FleetSource : ServerStatus {
   /// It fails its health checks, but so do most of its pool, so the checks are more likely at fault.
   bool checks_ignored = false;
   DrainMark drain;
+  Readiness readiness = Readiness::ready;
   /// Its events are known not to arrive, so the index may be out of date about it.
   bool feed_cut = false;
   std::shared_ptr<const NameSet> listed_adapters;
@@ -61,7 +64,11 @@ struct FleetSource : ServerStatus {
   const SourceKey& key() const { return cache->key(); }
   bool unhealthy() const { return health != Health::unchecked && health != Health::passing && !checks_ignored; }
   /// Whether it may get requests, silence aside.
-  bool in_service() const { return !unhealthy() && !awaits_check && !drain.drained && !ejected_for; }
+  bool in_service() const {
+    return !unhealthy() && !awaits_check && !drain.drained && readiness == Readiness::ready && !ejected_for;
+  }
+  /// It is being emptied, so that it can be stopped.
+  bool is_leaving() const { return drain.drained || readiness == Readiness::terminating; }
   /// It refuses any prompt that does not come with a partner of the other role.
   bool needs_partner() const { return role != Role::both && engine->pairing == Pairing::at_once; }
   /// Whether its server shows right now that it is up. A silent source gets requests only while this holds.

@@ -4,11 +4,24 @@
 
 namespace kvatlas {
 
-/// Workers that are found by resolving a name.
+/// Workers that are found by resolving a name, or by watching pods.
 struct DiscoveryOptions {
-  /// Such as http://name:8000; empty for none.
+  /// At most one of these three is set: a URL such as http://name:8000, a label selector, or an InferencePool's name.
   std::string url;
+  std::string selector;
+  std::string pool;
+  bool finds_pods() const { return !selector.empty() || !pool.empty(); }
+
+  /// For a name.
   Duration interval = std::chrono::seconds(2);
+
+  /// For pods. A pool has ports of its own, and the namespace is by default the account's.
+  std::vector<std::uint16_t> ports;
+  std::string name_space;
+  /// "ipv4", "ipv6", or empty for each pod's first address.
+  std::string family;
+  std::string account = "/var/run/secrets/kubernetes.io/serviceaccount";
+
   /// Rank N uses these ports plus N, as the engines do. 0 stands for none.
   std::uint16_t events_port = 0;
   std::uint16_t replay_port = 0;
@@ -31,12 +44,13 @@ struct ServeOptions {
   std::string trace_out;
   std::string trace_key;
 
-  /// What workers from flags, the file, DNS and Dynamo have unless they say otherwise.
+  /// What workers from flags, the file, discovery and Dynamo have unless they say otherwise.
   std::string model;
   std::string routing_group = "default";
   std::string engine = "vllm";
   std::vector<std::string> workers;
   DiscoveryOptions discovery;
+  std::vector<std::string> discover_ports;
 };
 
 /// Checks the options against each other and fills in `service`. Throws std::invalid_argument.

@@ -75,6 +75,8 @@ class Service {
   Registry& registry();
   /// Opens the logs and the trace again. Throws std::runtime_error if one fails, after trying the others.
   void reopen_logs();
+  /// While this is set, the service is not ready, as while it waits for its broker.
+  void set_awaits_pods(bool awaits);
   /// Shows a problem of the service as a whole until it is set again with an empty cause.
   void set_problem(Problem problem);
 

@@ -54,7 +54,7 @@ function absenceOf(rank) {
   if (rank.health === "failing") return "unhealthy";
   const codes = rank.problems.map(({ code }) => code);
   if (codes.includes("not_checked")) return "starting";
-  const named = ["ejected", "asleep", "wrong_model"].find((code) => codes.includes(code));
+  const named = ["not_ready", "terminating", "ejected", "asleep", "wrong_model"].find((code) => codes.includes(code));
   return named ?? (rank.silent ? "silent" : "out of service");
 }
 

@@ -50,13 +50,20 @@ std::string_view cause_of_silence(const SourceReport& source) {
 }
 
 void examine_engine(SourceReport& source) {
-  if (source.health == Health::asleep) {
+  if (source.readiness == Readiness::terminating) {
+    add(source.problems, "terminating", "its pod is being deleted", "It gets no new requests, and leaves with its pod",
+        true);
+  } else if (source.health == Health::asleep) {
     add(source.problems, "asleep", fmt::format("the engine at {} is asleep", source.url),
         "It gets requests again once it is woken", true);
   } else if (source.unhealthy()) {
     add(source.problems, "unhealthy",
         with_detail(fmt::format("{} fails its health check", source.url), source.health_error),
         "It gets no requests until a check passes. Check that the engine is up and that the URL is right");
+  } else if (source.readiness == Readiness::unready) {
+    add(source.problems, "not_ready", "Kubernetes says that its pod is not ready",
+        "It keeps its blocks, and gets requests again when the pod is ready. `kubectl describe pod` shows why it is "
+        "not");
   } else if (source.serves_other_model()) {
     const std::string served = source.models->names.empty() ? "" : *source.models->names.begin();
     add(source.problems, "wrong_model",

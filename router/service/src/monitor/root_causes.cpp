@@ -44,7 +44,7 @@ void keep_root_causes(Report& report) {
   auto& problems = report.problems;
   if (has(problems, {"broker_unreachable", "discovery_failed"})) drop(problems, {"no_workers"});
   if (std::ranges::any_of(report.sources, &SourceReport::feed_cut)) drop(problems, {"predictions_wrong"});
-  const auto can_tokenize = [](const SourceReport& source) { return source.in_service() || source.drain.drained; };
+  const auto can_tokenize = [](const SourceReport& source) { return source.in_service() || source.is_leaving(); };
   if (!report.has_tokenizer_url && std::ranges::none_of(report.sources, can_tokenize))
     drop(problems, {"tokenizer_down"});
 }

@@ -20,12 +20,6 @@ constexpr Duration reply_timeout = 3s;
 constexpr Duration ask_all_timeout = 2s;
 constexpr Duration avoid_failed_for = 5s;
 
-std::string percent_encode(std::string_view text) {
-  std::string encoded;
-  for (const char c : text) encoded += fmt::format("%{:02X}", static_cast<unsigned char>(c));
-  return encoded;
-}
-
 http::ClientOptions with_short_wait(http::ClientOptions options) {
   options.connect_timeout = connect_timeout;
   return options;
@@ -80,9 +74,9 @@ bool Peers::restore_from(const std::string& url, const SourceKey& key) {
   const Time now = Clock::now();
   std::erase_if(failed_at_, [&](const auto& entry) { return now - entry.second > avoid_failed_for; });
   if (failed_at_.contains(url)) return false;
-  const std::string target =
-      fmt::format("/checkpoint?model_name={}&routing_group={}&instance_id={}&dp_rank={}", percent_encode(key.model),
-                  percent_encode(key.routing_group), percent_encode(key.worker), key.dp_rank);
+  const std::string target = fmt::format("/checkpoint?model_name={}&routing_group={}&instance_id={}&dp_rank={}",
+                                         http::percent_encode(key.model), http::percent_encode(key.routing_group),
+                                         http::percent_encode(key.worker), key.dp_rank);
   const auto reply = ask(url, {.target = target});
   if (!reply || reply->status != 200) return false;
   try {

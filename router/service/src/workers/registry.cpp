@@ -74,9 +74,14 @@ void Registry::add_locked(const WorkerSpec& spec, Origin origin) {
       spec.key,
       {spec.integer_id, spec.engine.kind, spec.url,
        spec.adapters ? std::make_shared<const NameSet>(spec.adapters->begin(), spec.adapters->end()) : nullptr,
-       spec.role, static_cast<std::uint16_t>(spec.bootstrap_port)});
+       spec.role, static_cast<std::uint16_t>(spec.bootstrap_port), spec.readiness});
+  if (before != nullptr && before->readiness != spec.readiness) {
+    constexpr std::array states{"ready", "not ready", "terminating"};
+    log::info("the pod of {} is {}", describe(spec.key), states.at(static_cast<std::size_t>(spec.readiness)));
+  } else {
+    log::info("registered {}", describe(spec.key));
+  }
   entries_.insert_or_assign(spec.key, Entry{spec, origin});
-  log::info("registered {}", describe(spec.key));
 }
 
 void Registry::open_without_events(const WorkerSpec& spec) {
@@ -116,12 +121,12 @@ bool Registry::remove(const WorkerFilter& filter) {
 }
 
 std::vector<std::string> Registry::replace_all(Origin origin, const std::vector<WorkerSpec>& specs) {
-  std::set<SourceKey> wanted;
-  for (const WorkerSpec& spec : specs) wanted.insert(spec.key);
+  std::set<std::pair<SourceKey, std::string>> wanted;
+  for (const WorkerSpec& spec : specs) wanted.emplace(spec.key, spec.pod_uid);
   const std::lock_guard lock(mutex_);
   std::set<SourceKey> removed;
   std::erase_if(entries_, [&](const auto& entry) {
-    if (entry.second.origin != origin || wanted.contains(entry.first)) return false;
+    if (entry.second.origin != origin || wanted.contains({entry.first, entry.second.spec.pod_uid})) return false;
     forget(entry.second.spec);
     removed.insert(entry.first);
     return true;

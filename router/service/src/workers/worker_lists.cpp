@@ -131,24 +131,4 @@ std::vector<WorkerSpec> workers_from_config(const ConfigFile& config, const std:
   return as_list(specs);
 }
 
-std::vector<WorkerSpec> workers_at_addresses(const std::vector<std::string>& addresses, const DiscoveryOptions& options,
-                                             const WorkerSpec& defaults) {
-  const Url url = Url::parse(options.url);
-  std::vector<WorkerSpec> specs;
-  for (const std::string& address : addresses) {
-    for (std::uint32_t rank = 0; rank < options.ranks; ++rank) {
-      const auto endpoint = [&](std::uint16_t port) {
-        return port == 0 ? "" : "tcp://" + HostPort{address, static_cast<std::uint16_t>(port + rank)}.text();
-      };
-      WorkerSpec& spec = specs.emplace_back(defaults);
-      spec.key.worker = HostPort{address, url.address.port}.text();
-      spec.key.dp_rank = rank;
-      spec.url = fmt::format("{}://{}{}", url.tls ? "https" : "http", spec.key.worker, url.path);
-      spec.events.endpoint = endpoint(options.events_port);
-      spec.events.replay_endpoint = endpoint(options.replay_port);
-    }
-  }
-  return specs;
-}
-
 }  // namespace kvatlas

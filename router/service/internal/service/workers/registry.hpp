@@ -15,7 +15,7 @@ class Peers;
 
 class Registry {
  public:
-  enum class Origin : std::uint8_t { api, flag, file, dns };
+  enum class Origin : std::uint8_t { api, flag, file, dns, pods };
 
   /// Each must outlive the registry.
   struct Parts {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "events/engine/engine_options.hpp"
+#include "routing/readiness.hpp"
 #include "routing/role.hpp"
 #include "transport/zmq/engine_address.hpp"
 
@@ -24,6 +25,9 @@ struct WorkerSpec {
   std::optional<std::vector<std::string>> adapters;
   Role role = Role::both;
   std::uint32_t bootstrap_port = default_bootstrap_port;
+  Readiness readiness = Readiness::ready;
+  /// A pod that takes over another's name has another of these, and none of its blocks.
+  std::string pod_uid;
 
   friend bool operator==(const WorkerSpec&, const WorkerSpec&) = default;
 };
