@@ -20,10 +20,7 @@ stable_abi_python() {
       return
     fi
   done
-  need_venv build/fetch-python scripts/fetch-python.txt
-  say "installing Python 3.12 from conda-forge into $fetched"
-  rm -rf "$fetched"
-  build/fetch-python/bin/python scripts/fetch_python.py "$fetched" >&2 ||
+  need_conda "$fetched" "python 3.12.* *_cpython" ||
     fail "cannot get Python 3.12; install it with its headers, or name an interpreter: ./run wheel PYTHON"
   echo "$fetched/bin/python3"
 }

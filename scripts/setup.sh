@@ -40,6 +40,17 @@ need_venv() {
   cp "$2" "$1/requirements.txt"
 }
 
+# need_conda FOLDER SPEC...: makes FOLDER an environment with these packages from conda-forge.
+need_conda() {
+  local folder=$1
+  shift
+  [[ $(cat "$folder/specs.txt" 2>/dev/null) == "$*" ]] && return
+  need_venv build/fetch-conda scripts/fetch-conda.txt
+  say "installing into $folder from conda-forge: $*"
+  rm -rf "$folder"
+  build/fetch-conda/bin/python scripts/fetch_conda.py "$folder" "$@" >&2 && echo "$*" >"$folder/specs.txt"
+}
+
 # build PRESET TARGET...: configures the preset if need be and builds the targets.
 build() {
   local preset=$1 folder=build werror=OFF
