@@ -77,16 +77,14 @@ Task<> serve(std::unique_ptr<ServerConnection> connection) { co_await connection
 class Server::Impl {
  public:
   Impl(LoopGroup& loops, ServerOptions options, Handler handler)
-      : buffers(options.limits.max_buffered_bytes),
-        options_(std::move(options)),
-        handler_(std::move(handler)),
-        first_loop_(loops[0]) {
+      : options_(std::move(options)), handler_(std::move(handler)), first_loop_(loops[0]) {
+    if (!options_.buffers) options_.buffers = std::make_shared<BufferBudget>(options_.limits.max_buffered_bytes);
     raise_file_limit();
     first_loop_.call([&] { listen_on(acceptor_, options_.listen); });
     port = acceptor_.local_endpoint().port();
     protocol_ = acceptor_.local_endpoint().protocol();
     for (std::size_t i = 0; i < loops.size(); ++i)
-      shards_.emplace_back(new ServerShard{loops[i], options_, handler_, counters, buffers});
+      shards_.emplace_back(new ServerShard{loops[i], options_, handler_, counters});
     on_each_loop(sweep);
     first_loop_.call([&] { shards_[0]->tasks.spawn(accept_until_closed()); });
   }
@@ -113,9 +111,10 @@ class Server::Impl {
     return counters.connections == 0;
   }
 
+  std::size_t buffered_bytes() const { return options_.buffers->used(); }
+
   std::uint16_t port = 0;
   ServerCounters counters;
-  BufferBudget buffers;
 
  private:
   void on_each_loop(const std::function<void(ServerShard&)>& action) {
@@ -192,7 +191,7 @@ class Server::Impl {
     });
   }
 
-  const ServerOptions options_;
+  ServerOptions options_;
   const Handler handler_;
   std::vector<std::unique_ptr<ServerShard>> shards_;
   tcp protocol_ = tcp::v4();
@@ -215,11 +214,9 @@ std::uint16_t Server::port() const { return impl_->port; }
 
 ServerStats Server::stats() const {
   const ServerCounters& counters = impl_->counters;
-  return {counters.connections, impl_->buffers.used(), counters.refused_connections, counters.refused_requests,
+  return {counters.connections, impl_->buffered_bytes(), counters.refused_connections, counters.refused_requests,
           counters.slow_clients};
 }
-
-BufferBudget& Server::buffers() { return impl_->buffers; }
 
 bool Server::drain(Duration timeout) { return impl_->drain(timeout); }
 

@@ -27,7 +27,6 @@ struct ServerShard {
   const ServerOptions& options;
   const Handler& handler;
   ServerCounters& counters;
-  BufferBudget& buffers;
   bool draining = false;
   std::unordered_set<ServerConnection*> connections;
   TaskGroup tasks{loop};
@@ -135,7 +134,7 @@ class ServerConnection final : Exchange {
   /// Written and not yet taken by the socket.
   std::string output_;
   Turn turn_;
-  BufferBudget::Share memory_{shard_.buffers};
+  BufferBudget::Share memory_{*shard_.options.buffers};
 };
 
 }  // namespace kvatlas::http

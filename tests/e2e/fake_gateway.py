@@ -7,7 +7,7 @@ import grpc
 from envoy.config.core.v3.base_pb2 import HeaderMap, HeaderValue, Metadata
 from envoy.service.ext_proc.v3 import external_processor_pb2 as wire
 from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProcessorStub
-from harness import eventually, free_port
+from harness import free_port
 
 DESTINATION = "x-gateway-destination-endpoint"
 FULL_DUPLEX = wire.ProtocolConfiguration(request_body_mode=4, response_body_mode=4)
@@ -117,7 +117,6 @@ class Gateway:
         self.channel = self.connect(authority, client)
         self.calls = []
         grpc.channel_ready_future(self.channel).result(60)
-        eventually(lambda: "serving on" in self.router.log)
 
     def connect(self, authority=None, client=None):
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.initial_reconnect_backoff_ms", 100)]

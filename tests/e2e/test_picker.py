@@ -313,6 +313,13 @@ def test_streams_that_outlast_the_drain_are_cut(gateway, fake):
     assert grpc.StatusCode.OK not in [call.answers.code() for call in calls]
 
 
+def test_tls_asks_for_no_certificate_unless_it_is_told_to(gateway, fake, tmp_path):
+    identity = certify(tmp_path, "router")
+    front = gateway(*identity.flags, authority=identity)
+    fake(front.router)
+    assert front.pick(PROMPT).reply()
+
+
 def test_tls_checks_clients_and_follows_a_renewal(gateway, fake, tmp_path):
     old, new = certify(tmp_path, "old"), certify(tmp_path, "new")
     files, client = old.issue("router"), old.issue("client")

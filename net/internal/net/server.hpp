@@ -60,6 +60,8 @@ struct ServerOptions {
   std::function<void(Exchange&)> screen;
   /// Optional. A client's certificate is verified if it shows one, and it is for `screen` to insist on it.
   std::shared_ptr<const ServerTls> tls;
+  /// Optional. It takes the place of `max_buffered_bytes`, so that requests that arrive in another way can share it.
+  std::shared_ptr<BufferBudget> buffers;
 };
 
 /// Create, drain and destroy it from a thread that does not run one of the loops.
@@ -73,8 +75,6 @@ class Server {
   std::uint16_t port() const;
   /// Thread-safe.
   ServerStats stats() const;
-  /// For requests that arrive in another way, and share `max_buffered_bytes` with these.
-  BufferBudget& buffers();
 
   /// Stops accepting, closes idle connections and waits for the requests in flight. False if some remain.
   bool drain(Duration timeout);

@@ -31,8 +31,9 @@ class RenewedCredentials final : public grpc::ServerCredentials {
     const std::lock_guard lock(credentials.mutex_);
     if (std::exchange(credentials.given_, material) == material) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const grpc_ssl_pem_key_cert_pair identity{material->key.c_str(), material->chain.c_str()};
-    *config = grpc_ssl_server_certificate_config_create(
-        material->authorities.empty() ? nullptr : material->authorities.c_str(), &identity, 1);
+    // gRPC insists on some authority, even where it asks no client for a certificate.
+    const std::string& authorities = material->authorities.empty() ? material->chain : material->authorities;
+    *config = grpc_ssl_server_certificate_config_create(authorities.c_str(), &identity, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 

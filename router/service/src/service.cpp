@@ -72,19 +72,18 @@ class Service::Impl {
     const auto handle = [this](http::Exchange& exchange) {
       return proxy_.serves(exchange.request().path) ? proxy_.handle(exchange) : routes_.handle(exchange);
     };
+    // The picker comes first, so that it listens by the time that /ready can be asked.
+    if (const std::optional<HostPort>& address = options_.picker_listen) {
+      picker_.emplace(loops_, front_, *buffers_,
+                      PickerOptions{*address, options_.tls, options_.limits, options_.access.guard_queries});
+      picker_->set_ready(unready().empty());
+      log::info("picking endpoints on {}", HostPort{address->host, picker_->port()}.text());
+    }
     // Held until the pointer is set, since the first request may already want the server's figures.
     const std::lock_guard lock(mutex_);
     server_ = std::make_unique<http::Server>(
-        loops_, http::ServerOptions{options_.listen, options_.limits, screen, options_.tls}, handle);
+        loops_, http::ServerOptions{options_.listen, options_.limits, screen, options_.tls, buffers_}, handle);
     listening_ = true;
-    if (options_.picker_listen) {
-      picker_.emplace(
-          loops_, front_, server_->buffers(),
-          PickerOptions{*options_.picker_listen, options_.tls, options_.limits, options_.access.guard_queries});
-    }
-    if (options_.picker_listen) {
-      log::info("picking endpoints on {}", HostPort{options_.picker_listen->host, picker_->port()}.text());
-    }
     const HostPort address{options_.listen.host, server_->port()};
     log::info("serving on {}://{}", options_.tls ? "https" : "http", address.text());
     upkeep_.emplace("kvatlas-upkeep", upkeep_every, [this] { keep_up(); });
@@ -330,6 +329,8 @@ class Service::Impl {
   api::RouteTable routes_{
       [this](const std::string& route) { return std::bind_front(&RouteMeter::count, metrics_.meter(route)); },
       options_.access, front_.large_bodies};
+  const std::shared_ptr<http::BufferBudget> buffers_ =
+      std::make_shared<http::BufferBudget>(options_.limits.max_buffered_bytes);
   std::unique_ptr<http::Server> server_;
   std::optional<Picker> picker_;
   std::optional<PeriodicTask> upkeep_;
