@@ -3,7 +3,7 @@
 import pytest
 from fake_engine import A, stored
 from fake_kubernetes import POOLS, FakeKubernetes, pod, pool
-from harness import eventually, kvatlas
+from harness import eventually, free_port, kvatlas
 from service_api import choosable, scores, warnings, workers
 
 EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old resource version"}}
@@ -41,6 +41,11 @@ def await_workers(router, names):
     eventually(lambda: set(workers(router)) == set(names))
 
 
+def terminating(found):
+    found["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
+    return found
+
+
 def failure(router):
     return warnings(router).get("discovery_failed", {}).get("cause", "")
 
@@ -66,14 +71,27 @@ def test_a_pod_joins_when_ready_and_keeps_its_blocks_until_it_is_deleted(serve, 
     api.put(pod("w", "127.0.0.1"))
     eventually(lambda: choosable(router) == {"w"})
 
-    leaving = pod("w", "127.0.0.1")
-    leaving["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
-    api.put(leaving)
+    api.put(terminating(pod("w", "127.0.0.1")))
     eventually(lambda: "terminating" in kvatlas("status", "--url", router.url).stdout)
     assert not choosable(router) and scores(router, A) == {"w": 4}
     api.delete("w")
     await_workers(router, [])
     assert router.stop() == 0
+
+
+def test_a_terminating_pod_is_not_asked_whether_it_sleeps_and_raises_no_warning(serve, api, fake):
+    worker = fake(None)
+    api.put(pod("w", "127.0.0.1"))
+    flags = ["--discover-ports", worker.server_port, "--discover-events-port", free_port(), "--health-interval", "20ms"]
+    router = serve("--discover-pods", "app=a", *flags)
+    eventually(lambda: worker.got("/is_sleeping") and "not_connected" in warnings(router))
+    api.put(terminating(pod("w", "127.0.0.1")))
+    eventually(lambda: not warnings(router))
+    checks = len(worker.got("/health"))
+    eventually(lambda: len(worker.got("/health")) > checks + 2)
+    worker.received.clear()
+    eventually(lambda: len(worker.got("/health")) > 2)
+    assert not worker.got("/is_sleeping")
 
 
 def test_a_pod_that_has_ended_leaves_and_a_namesake_starts_afresh(router, api):

@@ -22,6 +22,11 @@ def envoy_config(port: int, picker_port: int, worker_ports: Sequence[int], autho
     return "\n".join(lines)
 
 
+def without_picker(config: str) -> str:
+    """Envoy then takes the workers in turn."""
+    return config.replace("- name: picker\n", "- name: picker\n                    disabled: true\n", 1)
+
+
 def envoy_command(config: str) -> list[str]:
     (program,) = ENVIRONMENT.glob("lib/python*/site-packages/envoy/_bin/envoy")
     return [str(program), "--disable-hot-restart", "--concurrency", "1", "--log-level", "warn", "--config-yaml", config]

@@ -9,6 +9,20 @@ from pathlib import Path
 from harness import eventually, request
 
 BLOCK = 32
+CPU_FLAGS = (
+    *("--distributed-executor-backend", "uni", "--load-format", "dummy", "--dtype", "float32", "--enforce-eager"),
+    *("--worker-cls", "cpu_worker.Worker", "--kernel-config", '{"enable_jit_warmup": false}', "--max-num-seqs", 8),
+    *("--block-size", BLOCK, "--kv-cache-memory-bytes", 16 << 20),
+)
+CPU_VARIABLES = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_ENGINE_READY_TIMEOUT_S": "1200",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # set to anything, it lets the ranks share a NUMA node
+}
+
+
+def vllm_serve():
+    return [os.environ["KVATLAS_VLLM_PYTHON"], "-m", "vllm.entrypoints.cli.main", "serve"]
 
 
 def make_model(folder):
@@ -18,17 +32,9 @@ def make_model(folder):
 def start_vllm(stage, url, *flags, env=None):
     """Serves the model in the stage's folder."""
     return stage.start(
-        *(os.environ["KVATLAS_VLLM_PYTHON"], "-m", "vllm.entrypoints.cli.main", "serve", stage.folder / "model"),
-        *("--host", "127.0.0.1", "--port", url.rpartition(":")[2], "--distributed-executor-backend", "uni"),
-        *("--load-format", "dummy", "--dtype", "float32", "--enforce-eager", "--worker-cls", "cpu_worker.Worker"),
-        *("--kernel-config", '{"enable_jit_warmup": false}', "--max-num-seqs", 8, "--block-size", BLOCK),
-        *("--kv-cache-memory-bytes", 16 << 20, "--enable-prompt-tokens-details", *flags),
-        env={
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-            "VLLM_ENGINE_READY_TIMEOUT_S": "1200",
-            "VLLM_CPU_SIM_MULTI_NUMA": "0",  # set to anything, it lets the ranks share a NUMA node
-        }
-        | (env or {}),
+        *(*vllm_serve(), stage.folder / "model", "--host", "127.0.0.1", "--port", url.rpartition(":")[2]),
+        *(*CPU_FLAGS, "--enable-prompt-tokens-details", *flags),
+        env=CPU_VARIABLES | (env or {}),
     )
 
 

@@ -17,6 +17,9 @@ void drop(std::vector<Problem>& problems, Codes codes) {
 
 void keep_root_cause(SourceReport& source, bool broker_down) {
   auto& problems = source.problems;
+  // Whatever else is wrong with a pod that is being deleted is to be expected.
+  if (has(problems, {"terminating"}))
+    std::erase_if(problems, [](const Problem& problem) { return problem.code != "terminating"; });
   const bool engine_down = has(problems, {"unhealthy"});
   const bool link_down = broker_down || has(problems, {"not_connected", "silent"});
   if (engine_down) drop(problems, {"not_connected", "silent", "no_events", "events_stopped", "ejected"});

@@ -104,7 +104,9 @@ http::Task<> HealthChecker::check(FleetSource source, Schedule& schedule) {
   if (!failure || failure->kind == FailureKind::router) source.server->unanswered_since = Time::max();
 
   bool asleep = false;
-  if (!failure && !engine.sleep_path.empty() && !schedule.lacks_sleep_route) {
+  // A vLLM that is asked this while it shuts down never answers, and then never exits.
+  const bool is_stopping = source.readiness == Readiness::terminating;
+  if (!failure && !engine.sleep_path.empty() && !schedule.lacks_sleep_route && !is_stopping) {
     const http::Reply reply = co_await fetch(*source.server, engine.sleep_path, options_.timeout);
     schedule.lacks_sleep_route = reply.status == 404;
     asleep = reply.status == 0 ? source.health == Health::asleep : says_asleep(reply);
