@@ -34,6 +34,10 @@ fi
 if [[ $parts =~ \ (index|removals)\  ]]; then need_index_peers; fi
 if [[ $parts =~ \ service\  ]]; then need_engine dynamo KVATLAS_DYNAMO_PYTHON 1; fi
 if [[ $parts =~ \ (routing|proxy)\  ]]; then need_venv "$cache/proxy-peers" tools/bench/proxy/requirements.txt; fi
+if [[ $parts =~ \ picker\  ]]; then
+  need_packages openssl
+  need_venv "$cache/envoy" tools/bench/picker/requirements.txt
+fi
 
 cd "$caller"
 KVATLAS_BUILD=$root/build KVATLAS_INDEX_PEERS=$cache/peers/release exec /usr/bin/python3 "$root/tools/bench/run_all.py" "$@"

@@ -292,6 +292,8 @@ def test_a_stopping_router_says_so_and_finishes_its_streams(gateway, fake):
     front = gateway("--stop-delay", "3s")
     fake(front.router)
     eventually(lambda: front.health("readiness") == front.health(PROCESSOR) == front.health("") == SERVING)
+    with pytest.raises(grpc.RpcError, match="no such service"):
+        front.health("another")
     call = front.pick(PROMPT)
     call.begin_reply()
     front.router.signal(signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Validates the deployment files, and starts the real programs with the settings in them, moved to loopback."""
+"""Validates the systemd units, and starts the real programs with the settings in them, on other ports."""
 
 import configparser
 import re

@@ -63,6 +63,7 @@ def parts(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
         "index": lambda: index.compare(workloads(args)),
         "service": lambda: run_json(sys.executable, HERE / "service/service_peers.py", *dynamo, *passed),
         "proxy": lambda: run_json(sys.executable, HERE / "proxy/proxy_peers.py", *passed),
+        "picker": lambda: run_json(sys.executable, HERE / "picker/picker_cost.py", *passed),
         "removals": lambda: index.removal_shapes(workloads(args)[0]),
         "growth": lambda: run_json(index.program, "growth", trace),
         "extremes": lambda: run_json(index.program, "extremes"),
@@ -87,8 +88,8 @@ def main() -> None:
         "parts",
         nargs="*",
         metavar="PART",
-        help="by default routing (but not with --quick), index, service and proxy; or removals, growth, extremes, "
-        "threads, decisions, fleet-events, publish, cold-start, delay and churn",
+        help="by default routing (but not with --quick), index, service and proxy; or picker, removals, growth, "
+        "extremes, threads, decisions, fleet-events, publish, cold-start, delay and churn",
     )
     routing.add_arguments(parser)
     # ./run asks which parts will run, so that it installs only their peers.

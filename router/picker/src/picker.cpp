@@ -1,13 +1,14 @@
 #include "picker/picker.hpp"
 
 #include <grpc/support/log.h>
-#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
 #include "base/log.hpp"
 #include "base/request_error.hpp"
 #include "credentials.hpp"
+#include "health_service.hpp"
 #include "pick.hpp"
 
 namespace kvatlas {
@@ -29,6 +30,9 @@ void tune(grpc::ServerBuilder& builder, const http::ServerLimits& limits) {
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // By default gRPC cuts off a client that pings more than once in five minutes, with all its streams.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  // Each health check in flight takes a thread.
+  constexpr int max_health_checks = 64;
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(max_health_checks));
   // A message may hold a whole body. Beside that there must be room for a subset of every worker.
   constexpr std::size_t room_for_metadata = std::size_t{8} << 20;
   constexpr std::size_t largest_message = std::size_t{1} << 30;
@@ -46,16 +50,13 @@ class Picker::Impl {
         buffers_(buffers),
         threads_("kvatlas-picker", loops.size(), loops.size()) {
     gpr_set_log_function(log_for_grpc);
-    grpc::EnableDefaultHealthCheckService(true);
     grpc::ServerBuilder builder;
     tune(builder, options_.limits);
     builder.AddListeningPort(options_.listen.text(), credentials_, &port);
-    builder.RegisterService(&service_);
+    builder.RegisterService(&service_).RegisterService(&health_);
     for (std::size_t i = 0; i < loops.size(); ++i) shards_.emplace_back(loops[i], builder.AddCompletionQueue());
     server_ = builder.BuildAndStart();
     if (!server_) throw std::runtime_error(fmt::format("cannot listen on {} for the picker", options_.listen.text()));
-    server_->GetHealthCheckService()->SetServingStatus("liveness", true);
-    set_ready(false);
 
     for (Shard& shard : shards_) {
       threads_.post_or_throw([&shard] { GatewayStream::run_queue(*shard.queue); });
@@ -68,11 +69,6 @@ class Picker::Impl {
     for (Shard& shard : shards_) shard.loop.call(shard.tasks.join());
     for (Shard& shard : shards_) shard.queue->Shutdown();
     threads_.close();
-  }
-
-  void set_ready(bool ready) {
-    for (const char* name : {"", "readiness", wire::ExternalProcessor::service_full_name()})
-      server_->GetHealthCheckService()->SetServingStatus(name, ready);
   }
 
   bool drain(Duration timeout) {
@@ -141,6 +137,7 @@ class Picker::Impl {
   std::atomic<std::size_t> streams_ = 0;
   const std::shared_ptr<grpc::ServerCredentials> credentials_ = make_credentials(options_.tls);
   wire::ExternalProcessor::AsyncService service_;
+  HealthService health_{options_.is_ready};
   std::deque<Shard> shards_;
   std::unique_ptr<grpc::Server> server_;
   Executor threads_;
@@ -152,8 +149,6 @@ Picker::Picker(http::LoopGroup& loops, FrontEnd& front, http::BufferBudget& buff
 Picker::~Picker() = default;
 
 std::uint16_t Picker::port() const { return static_cast<std::uint16_t>(impl_->port); }
-
-void Picker::set_ready(bool ready) { impl_->set_ready(ready); }
 
 bool Picker::drain(Duration timeout) { return impl_->drain(timeout); }
 

@@ -75,8 +75,8 @@ class Service::Impl {
     // The picker comes first, so that it listens by the time that /ready can be asked.
     if (const std::optional<HostPort>& address = options_.picker_listen) {
       picker_.emplace(loops_, front_, *buffers_,
-                      PickerOptions{*address, options_.tls, options_.limits, options_.access.guard_queries});
-      picker_->set_ready(unready().empty());
+                      PickerOptions{*address, options_.tls, options_.limits, options_.access.guard_queries,
+                                    [this] { return unready().empty(); }});
       log::info("picking endpoints on {}", HostPort{address->host, picker_->port()}.text());
     }
     // Held until the pointer is set, since the first request may already want the server's figures.
@@ -89,10 +89,7 @@ class Service::Impl {
     upkeep_.emplace("kvatlas-upkeep", upkeep_every, [this] { keep_up(); });
   }
 
-  void announce_stop() {
-    stopping_ = true;
-    upkeep_->wake();
-  }
+  void announce_stop() { stopping_ = true; }
 
   bool drain(Duration timeout) {
     front_.waiting_room.close();
@@ -200,7 +197,6 @@ class Service::Impl {
   }
 
   void keep_up() {
-    if (picker_) picker_->set_ready(unready().empty());
     registry_.tidy();
     // Also when nothing has changed: a request that chose a source just before it left may have booked on it since.
     std::vector<SourceId> sources;

@@ -1,5 +1,7 @@
 """The chart with real vLLM servers, which run on the CPU with a tiny model."""
 
+import signal
+
 import pytest
 from envoy_setup import envoy_command, envoy_config
 from harness import eventually, free_port

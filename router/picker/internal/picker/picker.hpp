@@ -2,6 +2,7 @@
 // Envoy's ext_proc protocol, and it names the worker. pick.hpp tells the life of one request.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "base/address.hpp"
@@ -23,6 +24,8 @@ struct PickerOptions {
   /// `max_connections` limits the requests in flight. The timeouts are the gateway's business.
   http::ServerLimits limits;
   bool scores_are_secret = false;
+  /// Answers gRPC's health checks, on any thread.
+  std::function<bool()> is_ready;
 };
 
 /// Create, drain and destroy it from a thread that does not run one of the loops.
@@ -34,8 +37,6 @@ class Picker {
   ~Picker();
 
   std::uint16_t port() const;
-  /// Sets what gRPC's health service answers. It is thread-safe.
-  void set_ready(bool ready);
   /// Stops accepting, and waits for the requests in flight. False if some had to be cut off.
   bool drain(Duration timeout);
 
