@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <filesystem>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -17,13 +18,16 @@ class ChildProcess {
  public:
   /// `variables` are NAME=value.
   ChildProcess(std::string test_case, std::vector<std::string> variables) {
-    std::string program = "/proc/self/exe";
+    std::string program = std::filesystem::read_symlink("/proc/self/exe");
     std::vector<char*> arguments{program.data(), test_case.data(), nullptr};
+    // A program for another processor cannot start by itself.
+    if (char* emulator = std::getenv("KVATLAS_EMULATOR")) arguments.insert(arguments.begin(), emulator);
     std::vector<char*> environment;
     environment.reserve(variables.size() + 1);
     for (std::string& variable : variables) environment.push_back(variable.data());
+    for (char** inherited = environ; *inherited != nullptr; ++inherited) environment.push_back(*inherited);
     environment.push_back(nullptr);
-    if (posix_spawn(&pid_, program.c_str(), nullptr, nullptr, arguments.data(), environment.data()) != 0) {
+    if (posix_spawnp(&pid_, arguments.front(), nullptr, nullptr, arguments.data(), environment.data()) != 0) {
       throw std::runtime_error("cannot start a child process");
     }
   }
