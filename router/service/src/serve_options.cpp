@@ -94,7 +94,8 @@ void settle(ServeOptions& options) {
   service.queue.max_requests = service.limits.max_connections / 2;
   service.queue.max_bytes = service.limits.max_buffered_bytes / 2;
   service.planner.tokenizer.enabled = !options.no_tokenize;
-  service.planner.tokenizer.uses_client_key = service.engines.api_key.empty() && service.proxy.token.empty();
+  service.planner.tokenizer.uses_client_key =
+      service.engines.api_key.empty() && (service.proxy.token.empty() || service.picker_listen);
   if (service.access.guard_queries) service.proxy.score_tokens = {service.access.token, service.engines.api_key};
   service.proxy.frozen_timeout = 6 * service.health.timeout;
   service.prefix_key = options.trace_key;
