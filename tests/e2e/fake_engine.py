@@ -75,8 +75,8 @@ class FakeEngine:
                 if not router.poll(10):
                     continue
                 client, _, start = router.recv_multipart()
-                self.requests.append(int.from_bytes(start, "big"))
                 batches = [batch for batch in self.buffer[-self.buffer_steps :] if batch[0] >= start]
+                self.requests.append(int.from_bytes(start, "big"))
                 for sequence, payload in self.tamper([*batches, (END_OF_REPLAY, b"")]):
                     topic = [self.topic if payload else b""] if self.topic_in_replay else []
                     router.send_multipart([client, b"", *topic, sequence, payload], copy=False)

@@ -7,6 +7,8 @@ from harness import eventually, kvatlas
 
 def bury_a_root(engine):
     """Stores A twice, and B under a salt, and then enough to push them out of a buffer of four."""
+    # A first replay that came later would find that the small buffer had lost its start.
+    eventually(lambda: engine.requests or not engine.replay_endpoint)
     engine.await_subscriber().send(stored([1], A), stored([1], A), stored([2], B, extra_keys=[["s"]]))
     for name in range(10, 16):
         engine.send(stored([name], [name] * 4))
