@@ -1,10 +1,21 @@
 #include "gateway_stream.hpp"
 
+// ThreadSanitizer cannot see that a new stream reaches the queue's thread through gRPC's own locks.
+#if defined(__SANITIZE_THREAD__)
+#include <sanitizer/tsan_interface.h>
+#define KVATLAS_HAND_OVER(queue) __tsan_release(queue)
+#define KVATLAS_TAKE_OVER(queue) __tsan_acquire(queue)
+#else
+#define KVATLAS_HAND_OVER(queue)
+#define KVATLAS_TAKE_OVER(queue)
+#endif
+
 namespace kvatlas::picker {
 
 void GatewayStream::run_queue(grpc::CompletionQueue& queue) {
   void* completed = nullptr;
   for (bool ok = false; queue.Next(&completed, &ok);) {
+    KVATLAS_TAKE_OVER(&queue);
     const Tag tag = *static_cast<const Tag*>(completed);
     (tag.stream->*tag.on_completion)(ok);
   }
@@ -14,6 +25,7 @@ http::Task<bool> GatewayStream::accept(wire::ExternalProcessor::AsyncService& se
                                        grpc::ServerCompletionQueue& queue) {
   const std::function start = [&] {
     context_.AsyncNotifyWhenDone(&over_tag_);
+    KVATLAS_HAND_OVER(&queue);
     service.RequestProcess(&context_, &call_, &queue, &queue, &edge_tag_);
     return true;
   };
