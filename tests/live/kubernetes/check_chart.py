@@ -1,15 +1,18 @@
 """The chart with each of its options."""
 
 import json
+import os
 import re
 import shlex
 import ssl
+import subprocess
 
 import grpc
 import pytest
 from certificates import certify
+from control_plane import TOOLS
 from fake_gateway import Call
-from harness import KVATLAS, eventually
+from harness import KVATLAS, ROOT, eventually
 from release import CHART, GATEWAYS, chat, usage_of
 from service_api import choosable, warnings, workers
 from streams import metric
@@ -52,6 +55,27 @@ def test_by_default_there_is_one_closed_router_without_any_permission(release):
     tokens = (release.token, release.proxy_token)
     release.install({"requireProxyToken": False})
     assert (release.token, release.proxy_token) == tokens and release.get("/v1/models", token="any").status == 200
+
+
+def test_the_manual_leads_to_a_first_hit(release):
+    def run(block):
+        script = re.sub(r"\b(helm|kubectl) ", rf"\1 -n {release.namespace} ", block).replace("REGISTRY/", "")
+        env = release.api.env | {"PATH": f"{TOOLS}/bin:{os.environ['PATH']}"}
+        return subprocess.run(
+            ["bash", "-ec", script], cwd=ROOT, env=env, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    _, with_vllm, with_selector, _, two_turns = re.findall(
+        r"```sh\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S
+    )
+    assert "--discover-pods=app=vllm" in run(with_selector.replace("install", "template"))
+    release.enforce("baseline")
+    run(with_vllm)
+    release.await_rollout()
+    # Only a kubelet could forward a port.
+    two_turns = two_turns.partition("\n")[2].replace("127.0.0.1", release.find("service")["spec"]["clusterIP"])
+    shown = re.findall(r"x-kvatlas-(?:worker|cached-tokens): (\S+)", run(two_turns))
+    assert shown[0] == shown[2] and int(shown[1]) == 0 < int(shown[3])
 
 
 def test_a_changed_token_needs_no_restart(release):

@@ -1,7 +1,7 @@
 # Shared by the checks that run a Kubernetes control plane. KVATLAS_BUILD may name a folder that already has bin/kvatlas.
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/kvatlas
-need_packages iproute2 openssl
+need_packages curl iproute2 openssl
 need_conda "$cache/kubernetes" "kubernetes-server 1.34.*" "kubernetes-client 1.34.*" "kubernetes-helm 4.*" etcd
 need_venv "$cache/envoy" tools/bench/picker/requirements.txt
 need_venv build/venv scripts/requirements.txt
