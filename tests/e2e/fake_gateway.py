@@ -119,7 +119,7 @@ class Gateway:
         grpc.channel_ready_future(self.channel).result(60)
 
     def connect(self, authority=None, client=None):
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.initial_reconnect_backoff_ms", 100)]
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         if not authority:
             return grpc.insecure_channel(self.address, options)
         identity = [client.key.read_bytes(), client.cert.read_bytes()] if client else []

@@ -131,6 +131,24 @@ def test_a_reply_from_an_unknown_server_passes_and_counts_for_no_worker(gateway,
     assert (found["worker_id"], found["outcome"]) == (None, "ok")
 
 
+def test_a_decode_worker_serves_alone(gateway, fake):
+    front = gateway()
+    fake(front.router, "p", role="prefill")
+    decode = endpoint(fake(front.router, "d", role="decode"))
+    call = front.pick(PROMPT)
+    assert call.endpoints == [decode] and json.loads(call.body) == PROMPT
+
+
+def test_a_stored_response_is_asked_of_the_worker_that_made_it(gateway, fake):
+    front = gateway("--policy", "round-robin")
+    fleet(fake, front.router, "abc")
+    made = front.pick({"model": "m", "input": "Hello"}, path="/v1/responses")
+    made.reply(b'{"id":"resp_1","object":"response"}', content_type="application/json")
+    assert [front.pick(None, path="/v1/responses/resp_1").endpoints for _ in range(3)] == [made.endpoints[:1]] * 3
+    unknown = front.pick(None, path="/v1/responses/resp_2")
+    assert unknown.reply(b"{}", status=404, content_type="application/json") and not warnings(front.router)
+
+
 def test_a_rank_is_named_and_its_fallbacks_have_that_rank(gateway, fake):
     front = gateway("--policy", "round-robin")
     wide, narrow = fake(None), fake(None)
@@ -352,5 +370,7 @@ def test_an_open_or_taken_address_is_refused(gateway):
 
     assert "--tls-client-ca-file" in serve("192.0.2.1:9002").stderr
     assert serve("127.0.0.1:0", "--shadow").returncode == serve("9002").returncode == 2
-    taken = serve(gateway().address)
+    running = gateway()
+    assert kvatlas("serve", "--picker-listen", "127.0.0.1:0", "--listen", endpoint(running.router)).returncode == 1
+    taken = serve(running.address)
     assert taken.returncode == 1 and "cannot listen" in taken.stderr and "already in use" in taken.stderr

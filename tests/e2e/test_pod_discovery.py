@@ -3,8 +3,8 @@
 import pytest
 from fake_engine import A, stored
 from fake_kubernetes import POOLS, FakeKubernetes, pod, pool
-from harness import eventually, free_port, kvatlas
-from service_api import choosable, scores, warnings, workers
+from harness import KVATLAS, eventually, free_port, kvatlas
+from service_api import await_exact, choosable, complete, scores, warnings, workers
 
 EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old resource version"}}
 
@@ -92,6 +92,25 @@ def test_a_terminating_pod_is_not_asked_whether_it_sleeps_and_raises_no_warning(
     worker.received.clear()
     eventually(lambda: len(worker.got("/health")) > 2)
     assert not worker.got("/is_sleeping")
+
+
+def test_a_publisher_is_its_pod_and_hands_its_conversations_over_when_that_terminates(stage, serve, api):
+    broker, port, hosts = stage.nats(), free_port(), {"a": "127.0.0.2", "b": "127.0.0.3"}
+    router = serve("--nats", broker.url, "--discover-pods", "app=a", "--discover-ports", port)
+    for name, host in hosts.items():
+        flags = ["--listen", f"{host}:{port}", "--worker", name, "--model", "m", "--nats", broker.url, "--no-delay"]
+        flags += ["--peer-listen", f"{host}:0", "--host-cache-tokens", 1 << 16]
+        stage.start(KVATLAS, "mock-engine", *flags, port=port, host=host, env={"KVATLAS_FLEET_KEY": "k" * 32})
+        api.put(pod(name, host))
+    await_exact(router, *hosts)
+
+    prompt = list(range(2049))
+    home = complete(router, prompt, headers={"x-kvatlas-flush": "1"}).headers["x-kvatlas-worker"]
+    api.put(terminating(pod(home, hosts[home])))
+    eventually(lambda: set(scores(router, prompt)) == set(hosts))
+    reply = complete(router, prompt)
+    assert reply.headers["x-kvatlas-worker"] != home
+    assert reply.json["usage"]["prompt_tokens_details"]["cached_tokens"] == 2048
 
 
 def test_a_pod_that_has_ended_leaves_and_a_namesake_starts_afresh(router, api):

@@ -28,8 +28,9 @@ def names(release, kind):
 
 def check_a_hit(release):
     eventually(lambda: choosable(release) == {pod.name for pod in release.pods("vllm")})
-    replies = [release.post(CHAT, chat("m", "word " * 200, 2)) for _ in range(2)]
-    assert usage_of(replies[1])["prompt_tokens_details"]["cached_tokens"] > 0
+    # The mock workers have no events here, so a hit takes a second request through the same replica.
+    replies = [release.post(CHAT, chat("m", "word " * 200, 2)) for _ in range(len(release.pods("router")) + 1)]
+    assert any(usage_of(reply)["prompt_tokens_details"]["cached_tokens"] for reply in replies)
 
 
 def check_the_notes(release):
