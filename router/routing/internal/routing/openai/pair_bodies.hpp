@@ -4,6 +4,7 @@
 // `json_padding` readable bytes follow, and it throws RequestError otherwise.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
