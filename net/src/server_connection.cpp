@@ -92,8 +92,7 @@ Task<> ServerConnection::serve_request() {
 void ServerConnection::refuse(int status, std::string_view message) {
   if (turn_.status != 0 || !socket_.is_open()) return;
   if (phase_ == Phase::reading && admitted_ && status != 408) ++shard_.counters.refused_requests;
-  const Header retry[] = {{"retry-after", "1"}};
-  reply_error(status, message, {retry, status == 503 ? 1U : 0U});
+  reply_refusal(status, message);
 }
 
 Task<> ServerConnection::read_head() {

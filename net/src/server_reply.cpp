@@ -15,6 +15,11 @@ void Exchange::reply_error(int status, std::string_view message, Headers headers
   reply(status, json_type, error_body(request().path, status, message), headers);
 }
 
+void Exchange::reply_refusal(int status, std::string_view message, std::vector<Header> headers) {
+  if (status == 429 || status == 503) headers.push_back({"retry-after", "1"});
+  reply_error(status, message, headers);
+}
+
 void ServerConnection::begin(int status, std::string_view content_type, Headers headers,
                              std::optional<std::uint64_t> content_length) {
   if (turn_.status != 0 || turn_.hang_up.stop_requested()) return;

@@ -28,6 +28,8 @@ class Exchange {
   void reply(int status, std::string_view content_type, std::string_view body, Headers headers = {});
   /// Replies with error_body().
   void reply_error(int status, std::string_view message, Headers headers = {});
+  /// As reply_error(), and with a 429 or a 503 it tells the client when to try again.
+  void reply_refusal(int status, std::string_view message, std::vector<Header> headers = {});
 
   /// The head leaves with the first write() or end(). Without a length the body is chunked.
   virtual void begin(int status, std::string_view content_type, Headers headers = {},

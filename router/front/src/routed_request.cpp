@@ -57,10 +57,8 @@ void RoutedRequest::on_reply_begun() {
 void RoutedRequest::refuse(const RequestError& error) {
   dispatch_.reset();
   record_.error = error.what();
-  std::vector<http::Header> headers{{request_id_header, request_id_}};
   front_.counters.unserved += error.status() == 503;
-  if (error.status() == 503 || error.status() == 429) headers.push_back({"retry-after", "1"});
-  exchange_.reply_error(error.status(), error.what(), headers);
+  exchange_.reply_refusal(error.status(), error.what(), {{request_id_header, request_id_}});
 }
 
 bool RoutedRequest::may_see_choice(int engine_status, bool scores_are_secret) {

@@ -122,8 +122,7 @@ class Picker::Impl {
       if (is_open) is_open = co_await exchange.read_body();
       if (!is_open) co_return false;
     } catch (const RequestError& error) {
-      const http::Header retry[] = {{"retry-after", "1"}};
-      exchange.reply_error(error.status(), error.what(), {retry, error.status() == 503 ? 1U : 0U});
+      exchange.reply_refusal(error.status(), error.what());
       front_.counters.count_reply(error.status());
       co_return true;
     }
