@@ -61,8 +61,10 @@ http::Task<bool> GatewayExchange::read_body() {
 }
 
 void GatewayExchange::take_piece(wire::ProcessingRequest& message) {
-  if (message.has_request_trailers()) ending_ = Ending::trailers;
-  if (message.has_request_trailers()) return;
+  if (message.has_request_trailers()) {
+    ending_ = Ending::trailers;
+    return;
+  }
   // The gateway has given up on the upload, and is answering its client itself.
   if (!message.has_request_body()) throw RequestError(400, "the request is incomplete");
   const std::string& piece = message.request_body().body();
@@ -73,7 +75,7 @@ void GatewayExchange::take_piece(wire::ProcessingRequest& message) {
 }
 
 // In full duplex, the gateway passes on only what it gets back.
-http::Task<bool> GatewayExchange::send_on(wire::ProcessingResponse head, std::string_view body) {
+http::Task<> GatewayExchange::send_on(wire::ProcessingResponse head, std::string_view body) {
   stream.write(std::move(head));
   for (std::size_t count = 1; ending_ != Ending::headers; ++count) {
     wire::ProcessingResponse message;
@@ -85,14 +87,13 @@ http::Task<bool> GatewayExchange::send_on(wire::ProcessingResponse head, std::st
     if (body.empty()) break;
     if (count % pieces_in_flight != 0) continue;
     const bool is_open = co_await stream.flush();
-    if (!is_open) co_return false;
+    if (!is_open) co_return;
   }
   if (ending_ == Ending::trailers) {
     wire::ProcessingResponse message;
     message.mutable_request_trailers();
     stream.write(std::move(message));
   }
-  co_return true;
 }
 
 void GatewayExchange::begin(int status, std::string_view content_type, http::Headers headers,

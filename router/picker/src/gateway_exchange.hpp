@@ -16,8 +16,8 @@ class GatewayExchange final : public http::Exchange {
   /// or if the gateway is not set up for a picker.
   http::Task<bool> read_head();
   http::Task<bool> read_body();
-  /// Has the gateway send the request on, with this answer to its headers and this body. False if it has gone.
-  http::Task<bool> send_on(wire::ProcessingResponse head, std::string_view body);
+  /// Has the gateway send the request on, with this answer to its headers and this body. Stops early if it has gone.
+  http::Task<> send_on(wire::ProcessingResponse head, std::string_view body);
   /// The reply is a worker's, and has this status.
   void note_status(int status) { status_ = status; }
 

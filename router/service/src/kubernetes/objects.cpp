@@ -35,7 +35,7 @@ Readiness readiness_of(const Json& object) {
 
 Pod Pod::read(const Json& object, std::string_view family) {
   const Json& metadata = object.at("metadata");
-  Pod pod{metadata.at("name"), metadata.at("uid"), address_of(field(object, "status"), family), readiness_of(object)};
+  Pod pod{metadata.at("uid"), address_of(field(object, "status"), family), readiness_of(object)};
   // llm-d's charts mark the two halves of a pool in this way.
   const Json& role = field(field(metadata, "labels"), "llm-d.ai/role");
   if (role == "prefill") pod.role = Role::prefill;

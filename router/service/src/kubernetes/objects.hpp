@@ -11,7 +11,6 @@ struct Pod {
   /// `family` is "ipv4", "ipv6", or empty for the pod's first address.
   static Pod read(const Json& object, std::string_view family);
 
-  std::string name;
   std::string uid;
   /// Empty while it has none of that family, and once its containers have ended for good.
   std::string address;
