@@ -8,13 +8,13 @@ need_venv build/venv scripts/requirements.txt
 [[ -n ${KVATLAS_BUILD:-} ]] || build release kvatlas
 
 # The definitions of the chart's custom resources come with their projects' Go modules.
-command -v go >/dev/null || fail "this check needs Go, to fetch the definitions of custom resources"
+need_conda "$cache/go" go-nocgo
 definitions=$cache/kubernetes/definitions
 mkdir -p "$definitions"
 while read -r module file; do
   [[ -f $definitions/${file##*/} ]] && continue
-  go mod download "$module"
-  install -m 644 "$(go env GOMODCACHE)/$module/$file" "$definitions"
+  "$cache/go/bin/go" mod download "$module"
+  install -m 644 "$("$cache/go/bin/go" env GOMODCACHE)/$module/$file" "$definitions"
 done <<'LIST'
 sigs.k8s.io/gateway-api-inference-extension@v1.6.2 config/crd/bases/inference.networking.k8s.io_inferencepools.yaml
 github.com/prometheus-operator/prometheus-operator@v0.85.0 example/prometheus-operator-crd/monitoring.coreos.com_podmonitors.yaml
