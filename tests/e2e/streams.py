@@ -38,6 +38,12 @@ class Stream:
         self.close()
 
 
+def usage_of(reply):
+    """The usage in the last chunk of a stream, which must be whole."""
+    assert reply.status == 200 and reply.body.endswith(b"data: [DONE]\n\n"), (reply.status, reply.body[-300:])
+    return json.loads(reply.body.split(b"data: ")[-2])["usage"]
+
+
 def metric(server, name, label="", **options):
     """The sum of a metric's samples, or of those with this text among their labels."""
     lines = server.get("/metrics", **options).body.decode().splitlines()

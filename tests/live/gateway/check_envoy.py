@@ -1,6 +1,5 @@
 """A real Envoy, which asks the picker over TLS and sends streamed chats to mock workers."""
 
-import json
 import random
 import signal
 import tempfile
@@ -12,7 +11,7 @@ from certificates import certify
 from envoy_setup import envoy_command, envoy_config, without_picker
 from harness import eventually, free_port
 from service_api import active, await_exact, warnings
-from streams import Stream, metric
+from streams import Stream, metric, usage_of
 
 CHAT = "/v1/chat/completions"
 SUBSET_FILTER = """http_filters:
@@ -39,11 +38,6 @@ def chat(text="Hello", tokens=8, messages=()):
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-
-
-def usage_of(reply):
-    assert reply.status == 200 and reply.body.endswith(b"data: [DONE]\n\n"), (reply.status, reply.body[-300:])
-    return json.loads(reply.body.split(b"data: ")[-2])["usage"]
 
 
 class Site:

@@ -13,9 +13,9 @@ from certificates import certify
 from control_plane import TOOLS
 from fake_gateway import Call
 from harness import KVATLAS, ROOT, eventually
-from release import CHART, GATEWAYS, chat, usage_of
+from release import CHART, GATEWAYS, chat
 from service_api import choosable, warnings, workers
-from streams import metric
+from streams import metric, usage_of
 
 CHAT = "/v1/chat/completions"
 FLEET = {"model": "m", "vllm": {"enabled": True}, "workers": {"eventsPort": 0}}

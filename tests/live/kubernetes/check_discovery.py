@@ -4,8 +4,9 @@ import json
 
 import pytest
 from harness import eventually
-from release import chat, usage_of
+from release import chat
 from service_api import choosable, warnings, workers
+from streams import usage_of
 
 SELECTED = {"model": "m", "workers": {"selector": {"app": "engine"}, "eventsPort": 0}}
 

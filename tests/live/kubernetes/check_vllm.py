@@ -5,9 +5,9 @@ import signal
 import pytest
 from envoy_setup import envoy_command, envoy_config
 from harness import eventually, free_port
-from release import GATEWAYS, chat, usage_of
+from release import GATEWAYS, chat
 from service_api import choosable, scores, warnings, workers
-from streams import metric
+from streams import metric, usage_of
 from vllm_servers import CPU_FLAGS, CPU_VARIABLES, make_model, random_text, vllm_serve
 
 CHAT = "/v1/chat/completions"

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from certificates import Identity
 from harness import ROOT, eventually, request
+from streams import usage_of
 
 CHART = ROOT / "deploy/helm/kvatlas"
 GATEWAYS = {"gateways": [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "gateway"}}}]}
@@ -16,11 +17,6 @@ GATEWAYS = {"gateways": [{"namespaceSelector": {"matchLabels": {"kubernetes.io/m
 def chat(model, text, tokens):
     body = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": tokens, "ignore_eos": True}
     return body | {"stream": True, "stream_options": {"include_usage": True}}
-
-
-def usage_of(reply):
-    assert reply.status == 200 and reply.body.endswith(b"data: [DONE]\n\n"), (reply.status, reply.body[-300:])
-    return json.loads(reply.body.split(b"data: ")[-2])["usage"]
 
 
 class Release:
